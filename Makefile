@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install -c constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed-examples
+	$(BIN)/python examples/byte_gpt.py $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed-examples
+	$(BIN)/python benchmarks/throughput.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes first and by its exact pin: asked for by a range, pip may take a CUDA build of several GB.
+$(VENV)/.installed-torch: constraints.txt | $(BIN)/python
+	$(INSTALL) torch==2.13.0
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed-torch pyproject.toml
+	$(INSTALL) -e '.[$*]'
+	touch $@
