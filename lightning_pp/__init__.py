@@ -1,0 +1,9 @@
+"""Pipeline parallelism for an unchanged LightningModule: `Trainer(strategy="pp_align")`."""
+
+from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
+
+from lightning_pp.plugin.strategy import PPAlignStrategy
+
+__all__ = ["PPAlignStrategy"]
+
+PPAlignStrategy.register_strategies(_StrategyRegistry)

@@ -1,0 +1,30 @@
+"""The errors that the package raises, and help with wording them."""
+
+import difflib
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class PipelineError(RuntimeError):
+    """The module, its data or the options cannot be pipelined as they are."""
+
+
+class CutError(PipelineError):
+    """The cut step would not do what the uncut step does."""
+
+    # These are raised inside the user's code, which may swallow them. A pass looks here when it ends.
+    latest: ClassVar["CutError | None"] = None
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        CutError.latest = self
+
+
+class UnplannedError(CutError):
+    """A micro-batch took a path that the plan does not cover. A survey of that micro-batch may repair it."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or nothing."""
+    matches = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,149 @@
+"""Run chunks forward and backward, from the packets that they receive to the packets that they send."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from lightning_pp.partition.crossing import Receipt
+from lightning_pp.partition.intercept import Handler, Interceptor
+from lightning_pp.partition.plan import Route
+from lightning_pp.partition.replay import Handover, Pass
+from lightning_pp.partition.state import ModuleState
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.tape import Tape, ValueKey
+from lightning_pp.partition.trees import fresh_copy
+from lightning_pp.partition.values import Delivery, Offer
+
+
+class Packet(NamedTuple):
+    """The content of a message. The header seldom changes, so the transport seldom sends it."""
+
+    header: Any
+    tensors: Sequence[Tensor]
+
+
+class _Manifest(NamedTuple):
+    """The header of activations. The values come first among the tensors, and the random stream's position last."""
+
+    labels: tuple[tuple[ValueKey, int, bool], ...]  # key, as of which chunk, whether it needs a gradient
+    tape: Tape | None  # only the next chunk gets it
+
+
+class Work(Protocol):
+    """The micro-batches of a batch, and what to do with them."""
+
+    def data(self, index: int) -> Any: ...
+    def seed(self, index: int) -> int: ...
+    def step(self, data: Any) -> Any: ...
+    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+        """Take the step's output. Return what starts its backward, if it has one."""
+
+
+@dataclass
+class _Pending:
+    """What a forward leaves for its backward."""
+
+    receipts: dict[int, list[Receipt]] = field(default_factory=dict)  # by the chunk that sent them
+    edges: dict[int, list[GradientEdge | None]] = field(default_factory=dict)  # by the chunk that they went to
+    start: Callable[[], None] | None = None
+
+
+class Chunks:
+    """One rank's share of one batch."""
+
+    def __init__(
+        self, route: Route, work: Work, interceptor: Interceptor, state: ModuleState, streams: Streams
+    ) -> None:
+        self.notes: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk
+        self._route, self._work = route, work
+        self._interceptor, self._state, self._streams = interceptor, state, streams
+        self._last = len(route.segments) - 1
+        self._pending: dict[tuple[int, int], _Pending] = {}
+
+    def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
+        pending, tape, position = _Pending(), Tape(), []
+        deliveries: dict[ValueKey, Delivery] = {}
+        for source, (manifest, tensors) in inbox.items():
+            pending.receipts[source] = []
+            for (key, as_of, requires_grad), tensor in zip(manifest.labels, tensors, strict=False):
+                pending.receipts[source].append(receipt := Receipt(tensor, requires_grad))
+                if key not in deliveries or deliveries[key].as_of < as_of:
+                    deliveries[key] = Delivery(receipt.unpack, as_of)
+            if manifest.tape is not None:
+                tape, position = manifest.tape, list(tensors[len(manifest.labels) :])
+        handover: Handover | None
+        if chunk < tape.next_chunk:  # the step skipped all of this chunk's layers
+            offers = {key: Offer(delivery.unpack(), delivery.as_of) for key, delivery in deliveries.items()}
+            handover = Handover(tape, position, offers, set(offers))
+        else:
+            handover, output = self._run(chunk, index, tape, position, deliveries)
+            if chunk == self._last:
+                pending.start = self._work.finish(index, output)
+        for receipts in pending.receipts.values():
+            for receipt in receipts:
+                receipt.data = None
+        packets = [self._pack(chunk, target, handover, pending) for target in targets if handover]
+        if torch.is_grad_enabled():
+            self._pending[chunk, index] = pending
+        return packets
+
+    def backward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
+        pending = self._pending.pop((chunk, index))
+        edges, gradients = [], []
+        for source, (positions, tensors) in inbox.items():
+            edges += [pending.edges[source][position] for position in positions]
+            gradients += tensors
+        with self._state.view(chunk, self._carried(chunk)):
+            if pending.start is not None:
+                pending.start()
+            elif edges:
+                torch.autograd.backward(edges, gradients)  # type: ignore[arg-type]
+        packets = []
+        for target in targets:
+            found = {at: r.gradient for at, r in enumerate(pending.receipts[target]) if r.gradient is not None}
+            packets.append(Packet(tuple(found), list(found.values())))
+        return packets
+
+    def discard(self, chunk: int, index: int) -> None:
+        self._pending.pop((chunk, index), None)
+
+    def _run(
+        self, chunk: int, index: int, tape: Tape, position: list[Tensor], deliveries: dict[ValueKey, Delivery]
+    ) -> tuple[Handover | None, Any]:
+        data = fresh_copy(self._work.data(index))
+        notes = self.notes[index, chunk] = []
+        self._streams.seed(self._work.seed(index))
+        with self._state.view(chunk, self._carried(chunk)):
+            if not self._route.is_cut:
+                with self._interceptor.handled_by(Handler(), notes):
+                    return None, self._work.step(data)
+            current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams)
+            with self._interceptor.handled_by(current, notes), self._around(chunk, current):
+                output = current.run(self._work.step, data)
+            return current.handover, output
+
+    def _around(self, chunk: int, current: Pass) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _carried(self, chunk: int) -> Callable[[Any], bool]:
+        return lambda attribute: chunk == self._last or (chunk, attribute) in self._route.carried
+
+    def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
+        readers = self._route.readers.get((chunk, key))
+        return target in (readers or ()) or (target == chunk + 1 and (readers is None or key in handover.wanted))
+
+    def _pack(self, chunk: int, target: int, handover: Handover, pending: _Pending) -> Packet:
+        sent = {key: offer for key, offer in handover.offers.items() if self._is_sent(chunk, target, key, handover)}
+        # Edges, not the tensors, wait for the gradients, so an output is freed as soon as it has been sent.
+        pending.edges[target] = [get_gradient_edge(t) if t.requires_grad else None for t, _ in sent.values()]
+        labels = tuple((key, as_of, tensor.requires_grad) for key, (tensor, as_of) in sent.items())
+        tensors = [tensor.detach() for tensor, _ in sent.values()]
+        if target == chunk + 1:
+            return Packet(_Manifest(labels, handover.tape), tensors + handover.position)
+        return Packet(_Manifest(labels, None), tensors)

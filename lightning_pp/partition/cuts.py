@@ -1,0 +1,158 @@
+"""Choose where segments begin, from what a probe found."""
+
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from lightning_pp.errors import PipelineError, nearest
+from lightning_pp.partition.balance import balance
+from lightning_pp.partition.layers import has_state, lineage
+from lightning_pp.partition.plan import Plan
+from lightning_pp.partition.probe import ELEMENT_COST, Findings
+from lightning_pp.torch_private import is_compiled
+
+_MOST_CROSSINGS = 16  # a cut that the step crosses more often lies inside a loop, such as an RNN's
+_TOLERATED_IMBALANCE = 1.25
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    stages: int
+    chunks: int | None  # None: two where the model has the layers for it
+    cuts: tuple[str, ...] | None = None
+
+
+class Row:
+    """The layers that can begin a segment, in the order of their first call."""
+
+    def __init__(self, layers: Mapping[str, nn.Module], opened: Collection[str], findings: Findings) -> None:
+        self._layers, self._opened = layers, opened
+        self._calls = calls = Counter(findings.calls)
+        # One activation module often serves a whole model. Such a layer runs wherever it is called.
+        placed = [path for path, module in layers.items() if has_state(module) or calls[path] == 1]
+        self.paths = [path for path in calls if has_state(layers[path]) or calls[path] == 1]
+        for earlier, path in itertools.pairwise([None, *placed]):
+            if path is not None and path not in calls:  # by order of registration
+                self.paths.insert(self.paths.index(earlier) + 1 if earlier else 0, path)
+        index = {path: position for position, path in enumerate(self.paths)}
+        self.costs = [
+            ELEMENT_COST * float(sum(p.numel() for p in layers[path].parameters(recurse=path not in opened)))
+            for path in self.paths
+        ]
+        position = 0
+        for path, cost in findings.costs.items():
+            position = index.get(path, position)
+            if self.costs:
+                self.costs[position] += cost
+        self._crossings: Counter[int] = Counter()
+        for pair in itertools.pairwise(index[path] for path in findings.calls if path in index):
+            self._crossings.update(range(min(pair) + 1, max(pair) + 1))
+        self._undividable: set[int] = set()
+        for region in findings.regions:
+            inside = [index[path] for path in region if path in index]
+            self._undividable.update(range(min(inside, default=0) + 1, max(inside, default=0) + 1))
+
+    def to_open(self, request: Request) -> set[str]:
+        """The layers that are too coarse for an even plan."""
+        parts = request.stages * (request.chunks or 1)
+        if request.cuts is not None or parts == 1:
+            return set()
+        openable = {
+            path: cost
+            for path, cost in zip(self.paths, self.costs, strict=True)
+            if path not in self._opened
+            and not is_compiled(self._layers[path])
+            and sum(map(has_state, self._layers[path].children())) + (len(self.paths) < parts) > 1
+        }
+        allowed = self._allowed(parts)
+        if len(allowed) + 1 < parts:
+            return set(openable)
+        parts = request.stages * self._chunks(request)
+        starts = [0, *balance(self.costs, self._allowed(parts), parts), len(self.costs)]
+        ideal = sum(self.costs) / parts
+        if max(sum(self.costs[a:b]) for a, b in itertools.pairwise(starts)) <= _TOLERATED_IMBALANCE * ideal:
+            return set()
+        return {path for path, cost in openable.items() if cost > ideal / 2}
+
+    def plan(self, request: Request, root: nn.Module) -> Plan:
+        if request.cuts is not None:
+            starts = self._given_starts(request, root)
+        else:
+            chunks = self._chunks(request)
+            if request.chunks and chunks < request.chunks:
+                warnings.warn(f"The model has layers for only {chunks} of `chunks={request.chunks}`.", stacklevel=1)
+            parts = request.stages * chunks
+            starts = balance(self.costs, self._allowed(parts), parts) if parts > 1 else []
+        segment_of: dict[str, int | None] = dict.fromkeys(self._layers)
+        for position, path in enumerate(self.paths):
+            if has_state(self._layers[path]) or position in starts:
+                segment_of[path] = sum(start <= position for start in starts)
+        return Plan(request.stages, tuple(self.paths[start] for start in starts), frozenset(self._opened), segment_of)
+
+    def _allowed(self, parts: int) -> list[int]:
+        """The best class of positions that has enough of them."""
+        possible = [position for position in range(1, len(self.paths)) if position not in self._undividable]
+        first = next((position for position, path in enumerate(self.paths) if path in self._calls), 0)
+        called = [position for position in possible if position > first and self.paths[position] in self._calls]
+        outside_loops = [position for position in called if self._crossings[position] <= _MOST_CROSSINGS]
+        stateful = [position for position in outside_loops if has_state(self._layers[self.paths[position]])]
+        return next((found for found in (stateful, outside_loops, called) if len(found) + 1 >= parts), possible)
+
+    def _chunks(self, request: Request) -> int:
+        pieces = len(self._allowed(len(self.paths) + 1)) + 1
+        if pieces < request.stages:
+            raise PipelineError(
+                f"There are more stages ({request.stages}) than layers to place on them ({pieces}). Use "
+                f"`PPAlignStrategy(stages={pieces})`, which makes replicas of the other ranks, or build the model from "
+                "more submodules. What is compiled or checkpointed in one piece counts as one layer."
+            )
+        if request.chunks is not None:
+            return min(request.chunks, pieces // request.stages)
+        weighty = sum(1 for path in self.paths if path in self._calls and list(self._layers[path].parameters()))
+        return 2 if request.stages > 1 and min(weighty, pieces) >= 2 * request.stages else 1
+
+    def _given_starts(self, request: Request, root: nn.Module) -> list[int]:
+        starts: dict[int, str] = {}
+        for cut in request.cuts or ():
+            target = canonical_path(root, cut)
+            inside = [position for position, path in enumerate(self.paths) if target in lineage(path)]
+            if not inside:
+                raise PipelineError(
+                    f"No chunk can begin at {cut!r}: it is a metric, part of a compiled layer, or a module without "
+                    f"weights that is not called exactly once. Choose among {_listing(self.paths)}."
+                )
+            if inside[0] in starts:
+                raise PipelineError(f"The cuts {starts[inside[0]]!r} and {cut!r} are the same place. Drop one.")
+            if inside[0] in self._undividable:
+                raise PipelineError(f"The cut {cut!r} divides a checkpointed region. Move it to the region's start.")
+            starts[inside[0]] = cut
+        starts.pop(0, None)  # the first chunk begins there anyway
+        segments = len(starts) + 1
+        if segments % request.stages or request.chunks not in (None, segments // request.stages):
+            chunks = request.chunks or max(1, round(segments / request.stages))
+            raise PipelineError(
+                f"`cuts` makes {segments} chunks, but {request.stages} stages with {chunks} each need "
+                f"{request.stages * chunks}. Give {request.stages * chunks - 1} cuts after the first layer."
+            )
+        return sorted(starts)
+
+
+def canonical_path(root: nn.Module, cut: str) -> str:
+    """The name under which a module is first registered."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    if not cut or cut not in modules:
+        raise PipelineError(
+            f"The cut {cut!r} is not the path of a submodule.{nearest(cut, modules)} Paths are those of "
+            f"`named_modules()`: {_listing([path for path in modules if path])}."
+        )
+    return next(path for path, module in modules.items() if module is modules[cut])
+
+
+def _listing(paths: list[str]) -> str:
+    return ", ".join(map(repr, paths[:12])) + (", ..." if len(paths) > 12 else "")

@@ -1,0 +1,119 @@
+"""Put a handler between the user's step and its layers, metrics, autograd Functions and checkpoints."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
+
+from lightning_pp import torch_private
+from lightning_pp.partition.layers import METRICS
+from lightning_pp.partition.trees import detached, fresh_copy
+
+Call = Callable[..., Any]
+_MISSING = object()
+
+
+class Handler:
+    """Lets everything through: the uncut step."""
+
+    def layer(self, path: str, forward: Call, args: Any, kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
+        """An `autograd.Function`, or any other call that must run once and in one piece."""
+        return apply(*args, **kwargs)
+
+    def metric(self, name: str, method: Call, args: Any, kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    def checkpoint(self, inputs: Any) -> AbstractContextManager[bool]:
+        return contextlib.nullcontext(True)
+
+    def note(self, content: Any) -> Any:
+        """What to keep of a note that the step makes, or None if another pass keeps it."""
+        return fresh_copy(detached(content))
+
+
+_TRANSPARENT = Handler()
+
+
+class Interceptor:
+    """The hooks are there only during a batch, so between batches the module copies and pickles as it always did."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.metrics = {path: module for path, module in root.named_modules() if isinstance(module, METRICS)}
+        self.handler = _TRANSPARENT
+        self._notes: list[Any] | None = None
+
+    @contextlib.contextmanager
+    def installed(
+        self, layers: Mapping[str, nn.Module], tap: Callable[[str, Any], None] | None = None
+    ) -> Iterator[None]:
+        """`tap` is shown the result of each layer that really runs."""
+        replacements = []
+        for path, module in layers.items():
+            # `forward`, not `__call__`: hooks then stay in the glue, where every pass sees them.
+            name = torch_private.entry_point(module)
+            forward = getattr(module, name)
+            real = forward if tap is None else functools.partial(_tapped, tap, path, forward)
+            replacements.append((module, name, self._redirect("layer", path, real, forward)))
+        for path, module in self.metrics.items():
+            for name in ("forward", "update", "compute", "reset"):
+                method = getattr(module, name)
+                replacements.append((module, name, self._redirect("metric", f"{path}.{name}", method, method)))
+        with (
+            shadowed(replacements),
+            torch_private.intercept_functions(lambda *call: self.handler.function(*call)),
+            torch_private.intercept_checkpoints(lambda inputs: self.handler.checkpoint(inputs)),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def handled_by(self, handler: Handler, notes: list[Any]) -> Iterator[None]:
+        self.handler, self._notes = handler, notes
+        try:
+            yield
+        finally:
+            self.handler, self._notes = _TRANSPARENT, None
+
+    @property
+    def in_step(self) -> bool:
+        return self._notes is not None
+
+    def note(self, content: Any) -> None:
+        """Keep something that the step reports, once, however often replay or recomputation runs that line."""
+        if self._notes is not None and (kept := self.handler.note(content)) is not None:
+            self._notes.append(kept)
+
+    def _redirect(self, event: str, name: str, real: Call, original: Call) -> Call:
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            return getattr(self.handler, event)(name, real, args, kwargs)
+
+        redirected.__wrapped__ = original  # type: ignore[attr-defined]  # some models inspect the signature
+        return redirected
+
+
+@contextlib.contextmanager
+def shadowed(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Set attributes on instances for a while."""
+    before = [vars(owner).get(name, _MISSING) for owner, name, _ in replacements]
+    for owner, name, value in replacements:
+        vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        for (owner, name, _), value in zip(replacements, before, strict=True):
+            if value is _MISSING:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
+
+
+def _tapped(tap: Callable[[str, Any], None], path: str, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+    result = forward(*args, **kwargs)
+    tap(path, result)
+    return result

@@ -1,0 +1,63 @@
+"""Find the layers of a module: the parts that are placed whole."""
+
+from collections.abc import Collection, Iterator
+
+from torch import nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_pp.torch_private import is_compiled
+
+METRICS = (Metric, MetricCollection)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def find_layers(root: nn.Module, opened: Collection[str]) -> dict[str, nn.Module]:
+    """Layers by path, in order of registration: the elements of containers, and the modules that hold no container.
+
+    An opened layer gives way to its children, and its own code becomes glue. If its weight lies in that code, it also
+    stays listed, as a place where a chunk can begin.
+    """
+    layers: dict[str, nn.Module] = {}
+    seen: set[nn.Module] = set()
+
+    def visit(parent: nn.Module, prefix: str) -> None:
+        for name, module in parent.named_children():
+            path = prefix + name
+            if module in seen or isinstance(module, METRICS):
+                continue
+            seen.add(module)
+            if path in opened and (list(module.parameters(recurse=False)) or not list(module.children())):
+                layers[path] = module
+            if path in opened or not _is_layer(module, parent):
+                visit(module, path + ".")
+            else:
+                layers[path] = module
+
+    visit(root, "")
+    return layers
+
+
+def has_state(module: nn.Module) -> bool:
+    return any(True for _ in module.parameters()) or any(True for _ in module.buffers())
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The path and its ancestors, nearest first, without the root."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+
+
+def glue_modules(root: nn.Module, closed: Collection[str]) -> dict[str, nn.Module]:
+    """The modules that lie in none of the closed layers."""
+    return {path: module for path, module in root.named_modules() if not any(p in closed for p in lineage(path))}
+
+
+def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
+    if is_compiled(module):
+        return True
+    if type(module).forward is nn.Module.forward:  # only a holder of others, such as a ModuleList
+        return False
+    return isinstance(parent, _CONTAINERS) or not any(
+        isinstance(inner, _CONTAINERS) and not isinstance(inner, METRICS) for inner in module.modules()
+    )

@@ -1,0 +1,189 @@
+"""Split a batch into micro-batches.
+
+A batch does not say which of its entries run over the samples, so we look for the one number of samples that
+explains every entry. Where none does, or two readings are possible, we refuse: a wrong guess would train silently.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.trees import data_children, reachable_tensors, rebuild
+
+SplitBatch = Callable[[Any, int], Any]
+_DECLARE = (
+    "Declare how to split it with `PPAlignStrategy(split_batch=f)`, where `f(batch, count)` returns the micro-batches."
+)
+
+
+class MicroBatch(NamedTuple):
+    data: Any
+    samples: int
+
+
+class _Length(NamedTuple):
+    """A candidate for the number of samples."""
+
+    path: str
+    length: int
+    doubt: int  # least for a tensor outside any list, most for a list
+
+
+class _MisfitError(PipelineError):
+    """An entry that does not fit the number of samples being tried."""
+
+
+class Splitter:
+    """Splits the batches of one loader."""
+
+    def __init__(self, count: int, size: int | None = None, custom: SplitBatch | None = None) -> None:
+        """Into at most `count` pieces or, if it is given, into pieces of `size` samples."""
+        self._count, self._size, self._custom = count, size, custom
+        # Earlier batches tell whether a list runs over samples, for the day when its length does not.
+        self._per_sample: dict[str, bool] = {}
+
+    def split(self, batch: Any, smallest: int = 1) -> list[MicroBatch]:
+        """Consecutive pieces, the larger ones first. The count gives way so that they hold `smallest` samples."""
+        try:
+            samples, paths = self._read(batch)
+        except _MisfitError:
+            if self._custom is None and (self._count > 1 or self._size):
+                raise
+            samples, paths = None, set()
+        if samples == 0:
+            raise PipelineError("The batch has no samples. Drop empty batches in the loader.")
+        count = self._count
+        if samples is not None:
+            count = math.ceil(samples / self._size) if self._size else max(1, min(count, samples // smallest))
+        if self._custom is not None:
+            pieces = list(self._custom(batch, count))
+            if not pieces:
+                raise PipelineError("`split_batch` returned no micro-batches. It must return a list of one or more.")
+            return [MicroBatch(*pair) for pair in zip(pieces, _sizes(batch, pieces, samples), strict=True)]
+        if samples is None:
+            return [MicroBatch(batch, 1)]
+        size, longer = (self._size, 0) if self._size else divmod(samples, count)
+        starts = [min(samples, index * size + min(index, longer)) for index in range(count + 1)]
+        return [MicroBatch(_take(batch, "batch", paths, slice(a, b)), b - a) for a, b in itertools.pairwise(starts)]
+
+    def _read(self, batch: Any) -> tuple[int, set[str]]:
+        """The number of samples, and the paths of the entries that run over them."""
+        witnesses: dict[int, str] = {}
+        for found in sorted(_lengths(batch, "batch"), key=lambda found: (found.doubt, found.length == 1)):
+            witnesses.setdefault(found.length, found.path)
+        first: _MisfitError | None = None
+        for samples, witness in witnesses.items():
+            lists: dict[str, bool] = {}
+            try:
+                paths = self._explain(batch, "batch", samples, witness, lists)
+            except _MisfitError as misfit:
+                first = first or misfit
+                continue
+            if paths:
+                self._per_sample.update(lists)
+                return samples, paths
+        raise first or _MisfitError(f"The batch, a {type(batch).__name__}, has no tensor or list to split. {_DECLARE}")
+
+    def _explain(self, node: Any, path: str, samples: int, witness: str, lists: dict[str, bool]) -> set[str]:
+        def misfit(length: int) -> _MisfitError:
+            return _MisfitError(
+                f"Cannot split the batch: {path} has length {length}, but {witness} has length {samples}, so it is "
+                f"not clear whether it belongs to the samples. {_DECLARE}"
+            )
+
+        if isinstance(node, (Tensor, np.ndarray)):
+            if node.ndim and node.shape[0] not in (samples, 1):
+                raise misfit(node.shape[0])
+            return {path} if node.ndim and node.shape[0] == samples else set()
+        entries = data_children(node)
+        if not entries:
+            return set()
+        if _is_column(node):
+            if len(node) not in (samples, 1):
+                raise misfit(len(node))
+            return {path} if len(node) == samples else set()
+
+        def descend() -> set[str]:
+            parts = [self._explain(v, _extend(path, node, k), samples, witness, lists) for k, v in entries.items()]
+            if path != "batch" and _is_sequence(node) and not any(parts) and reachable_tensors(node):
+                raise misfit(len(node))
+            return set().union(*parts)
+
+        if not _may_list_samples(node, path):
+            return descend()
+        known = self._per_sample.get(path)
+        if len(node) != samples:
+            if known:
+                raise misfit(len(node))
+            lists[path] = False
+            return descend()
+        if known is not None:
+            return {path} if known else descend()
+        try:
+            columns = descend()
+        except _MisfitError:
+            columns = set()
+        if samples == 1:
+            return {path}
+        if columns:
+            raise _MisfitError(
+                f"Cannot split the batch: {path} has {samples} entries, each of length {samples}, so it is not clear "
+                f"which of the two runs over the samples. {_DECLARE}"
+            )
+        lists[path] = True
+        return {path}
+
+
+def _is_column(node: Any) -> bool:
+    """A list of strings, numbers or other single things."""
+    return _is_sequence(node) and all(getattr(item, "ndim", 0) == 0 and data_children(item) is None for item in node)
+
+
+def _is_sequence(node: Any) -> bool:
+    return isinstance(node, (list, tuple)) and not hasattr(node, "_fields")
+
+
+def _may_list_samples(node: Any, path: str) -> bool:
+    """The outermost list is `[inputs, targets]`, unless it holds records."""
+    return _is_sequence(node) and (path != "batch" or all(isinstance(item, dict) for item in node))
+
+
+def _lengths(node: Any, path: str, in_list: bool = False) -> Iterator[_Length]:
+    if isinstance(node, (Tensor, np.ndarray)):
+        if node.ndim:
+            yield _Length(path, node.shape[0], int(in_list))
+    elif entries := data_children(node):
+        listed = _is_column(node) or _may_list_samples(node, path)
+        if listed:
+            yield _Length(path, len(node), 2)
+        for key, child in entries.items():
+            yield from _lengths(child, _extend(path, node, key), in_list or listed)
+
+
+def _extend(path: str, node: Any, key: Any) -> str:
+    return f"{path}[{key!r}]" if isinstance(node, (dict, list, tuple)) else f"{path}.{key}"
+
+
+def _take(node: Any, path: str, paths: set[str], span: slice) -> Any:
+    if path in paths:
+        return node[span]
+    entries = data_children(node)
+    if entries is None:
+        return node
+    return rebuild(node, {key: _take(child, _extend(path, node, key), paths, span) for key, child in entries.items()})
+
+
+def _sizes(batch: Any, pieces: list[Any], samples: int | None) -> list[int]:
+    """How many samples the user's pieces hold: the shortest dimension that they share out, or else the same."""
+    candidates = []
+    for whole, *parts in zip(reachable_tensors(batch), *map(reachable_tensors, pieces), strict=False):
+        for dim in range(min(tensor.ndim for tensor in (whole, *parts))):
+            sizes = [part.shape[dim] for part in parts]
+            if sum(sizes) == whole.shape[dim]:
+                candidates.append(sizes)
+    return [samples or 1] if len(pieces) == 1 else min(candidates, key=sum, default=[1] * len(pieces))

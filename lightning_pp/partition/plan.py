@@ -1,0 +1,54 @@
+"""What the survey decides, as plain data that every rank gets a copy of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lightning_pp.partition.cells import Path
+from lightning_pp.partition.state import Attribute
+from lightning_pp.partition.tape import ValueKey
+from lightning_pp.schedule.actions import Edge, Placement
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where the model lives. The cuts divide its layers into segments, and each segment belongs to a stage."""
+
+    stages: int
+    cuts: tuple[str, ...]
+    opened: frozenset[str]
+    segment_of: Mapping[str, int | None]  # by layer; None for one without state, which runs wherever it is called
+    # Parameter or buffer -> the stages that keep it current. Several make it tied. Unlisted ones are on every stage.
+    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    ghosted: frozenset[str] = frozenset()  # those that are ghosts elsewhere: parameters, and buffers that change
+
+    def stage_of(self, segment: int) -> int:
+        return segment % self.stages
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one kind of step, such as `training_step`, runs over the plan."""
+
+    segments: tuple[int, ...]  # chunk -> segment. A step that calls a layer twice visits its segment twice.
+    placement: Placement
+    opened: frozenset[str] = frozenset()
+    layers: Mapping[str, int | None] = field(default_factory=dict)  # layer -> segment
+    probed: frozenset[str] = frozenset()  # the layers that a probe has seen at work
+    # (chunk, a value that is alive at its cut) -> the chunks that read it
+    readers: Mapping[tuple[int, ValueKey], frozenset[int]] = field(default_factory=dict)
+    watched: frozenset[Attribute] = frozenset()  # attributes that the step changes
+    carried: frozenset[tuple[int, Attribute]] = frozenset()  # those that it has finished changing by a chunk's cut
+    glue_writes: frozenset[Path] = frozenset()  # tensors of the module that glue changes in place
+    layer_writes: frozenset[Path] = frozenset()  # and those that only their own layer touches
+
+    @property
+    def shortcuts(self) -> set[Edge]:
+        return {(chunk, reader) for (chunk, _), readers in self.readers.items() for reader in readers}
+
+    @property
+    def closed(self) -> set[str]:
+        return self.layers.keys() - self.opened
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.segments) > 1

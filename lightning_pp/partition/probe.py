@@ -1,0 +1,238 @@
+"""Run the step once, uncut, and watch: which layers it calls, what they cost, and which of them leak."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition import cells
+from lightning_pp.partition.cells import Path
+from lightning_pp.partition.chunks import Work
+from lightning_pp.partition.intercept import Call, Handler, Interceptor
+from lightning_pp.partition.layers import lineage
+from lightning_pp.partition.pickling import UNPICKLABLE
+from lightning_pp.partition.sites import call_site
+from lightning_pp.partition.state import Attribute, ModuleState, Outline
+from lightning_pp.partition.streams import Streams, host_state
+from lightning_pp.partition.tape import split_result
+from lightning_pp.partition.trees import fresh_copy, reachable_tensors, tensors_in
+from lightning_pp.torch_private import TorchDispatchMode, base_of, storage_of, written_arguments
+
+ELEMENT_COST = 20  # moving an element through memory takes about as long as this many multiplications
+
+
+@dataclass
+class Findings:
+    calls: list[str] = field(default_factory=list)
+    costs: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # with the glue that follows
+    regions: list[list[str]] = field(default_factory=list)  # layers that must stay in one chunk
+    # Layers that cannot be skipped and answered from the tape, because more than their result reaches later code.
+    leaks: set[str] = field(default_factory=set)
+    watched: set[Attribute] = field(default_factory=set)
+    glue_writes: set[Path] = field(default_factory=set)
+    layer_writes: set[Path] = field(default_factory=set)
+    rounding: float = 0.0  # the machine epsilon of the coarsest type in use
+
+
+class OpWatcher(TorchDispatchMode):
+    """Shows each operator to `run(op, inputs, args, kwargs)`, inside layers too."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Any, list[Tensor], Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return self._run(op, tensors_in((args, kwargs), []), args, kwargs)
+
+
+def probe(
+    work: Work, interceptor: Interceptor, streams: Streams, layers: Mapping[str, nn.Module], opened: Collection[str]
+) -> Findings:
+    """The module is left as it was found."""
+    with interceptor.installed(layers):
+        state = ModuleState(Outline(interceptor.root, (), None), None)
+        data = fresh_copy(work.data(0))
+        streams.seed(work.seed(0))
+        with state.view(0):
+            watcher = _Probe(state, layers, opened)
+            try:
+                with watcher.watching(), interceptor.handled_by(watcher, []):
+                    output = work.step(data)
+                work.finish(0, output)  # for what it learns from the output; the probe has no backward
+            finally:
+                written = watcher.undo_writes()
+            return watcher.conclude(written)
+
+
+@dataclass
+class _LayerCall:
+    path: str
+    own: set[int]  # storages that it may write to: its arguments', and those that it made
+    made: list[weakref.ref[Tensor]] = field(default_factory=list)
+
+
+class _Probe(Handler):
+    def __init__(self, state: ModuleState, layers: Mapping[str, nn.Module], opened: Collection[str]) -> None:
+        self._findings = Findings()
+        self._state, self._layers, self._opened = state, layers, opened
+        self._call: _LayerCall | None = None
+        self._region: list[str] | None = None
+        self._saving = False
+        self._private: dict[int, tuple[weakref.ref[Tensor], _LayerCall]] = {}  # by id: made, and not returned
+        self._storages = {path: storage_of(tensor) for path, tensor in state.tensors.items()}
+        self._users: dict[int, set[str | None]] = {storage: set() for storage in self._storages.values()}
+        self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
+        self._backups: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by storage, for all that was written to
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        # Autograd keeps stand-ins, so a tensor that outlives its layer is one that the user's code holds.
+        with OpWatcher(self._op), torch.autograd.graph.saved_tensors_hooks(self._stand_in, lambda saved: saved):
+            yield
+
+    def layer(self, path: str, forward: Call, args: Any, kwargs: Any) -> Any:
+        if self._call:
+            return forward(*args, **kwargs)
+        self._findings.calls.append(path)
+        if self._region is not None:
+            self._region.append(path)
+        if path in self._opened:
+            return forward(*args, **kwargs)
+        places = [found for _, found in Outline(self._layers[path], (), None).walk()]
+        places += [found for value in (*args, *kwargs.values()) for _, found in cells.walk(value, (), objects=False)]
+        before = [(cell, cells.read(cell)) for cell in places if not isinstance(cell, Tensor)]
+        draws = host_state()
+        call = self._call = _LayerCall(path, {storage_of(tensor) for tensor in tensors_in((args, kwargs), [])})
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._call = None
+        changed = draws != host_state() or not all(cells.holds(cell, content) for cell, content in before)
+        if self._keeps_tensors(call, result, [*args, *kwargs.values()]) or changed:
+            self._findings.leaks.add(path)
+        return result
+
+    def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
+        with self.checkpoint(None):
+            return apply(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def checkpoint(self, inputs: Any) -> Iterator[bool]:
+        outer = self._region
+        if outer is None:
+            self._region = []
+            self._findings.regions.append(self._region)
+        try:
+            yield True
+        finally:
+            self._region = outer
+
+    def metric(self, name: str, method: Call, args: Any, kwargs: Any) -> Any:
+        if self._call:
+            self._findings.leaks.add(self._call.path)
+        return method(*args, **kwargs)
+
+    def note(self, content: Any) -> Any:
+        return None
+
+    def undo_writes(self) -> set[Path]:
+        """Restore the parameters, and return the paths of all tensors that the step wrote to."""
+        written = {path for path, storage in self._storages.items() if storage in self._backups}
+        for path, (parameter, data) in self._parameters.items():
+            if storage_of(parameter) != self._storages[path]:
+                parameter.data = data
+                written.add(path)
+        for backups in self._backups.values():
+            for data, backup in backups:
+                data.copy_(backup)
+        return written | set(self._state.rewritten())
+
+    def conclude(self, written: set[Path]) -> Findings:
+        findings = self._findings
+        findings.watched = set(self._state.changed_attributes())
+        for path, storage in self._storages.items():
+            users = self._users[storage]
+            if path in written and len(users) == 1 and None not in users and self._layer_of(path) in users:
+                findings.layer_writes.add(path)
+            elif path in written:
+                findings.glue_writes.add(path)
+                findings.leaks.update(user for user in users if user)
+            elif None in users and (layer := self._layer_of(path)) and layer not in findings.calls:
+                findings.leaks.add(layer)  # it works through other methods than `forward`
+        return findings
+
+    def _layer_of(self, path: Path) -> str | None:
+        return next((name for name in lineage(path[0]) if name in self._layers and name not in self._opened), None)
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        self._saving = True
+        try:
+            return tensor.detach()
+        finally:
+            self._saving = False
+
+    def _op(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+        if self._saving:
+            return op(*args, **kwargs)
+        if op.namespace in ("c10d", "_c10d_functional"):
+            raise PipelineError(
+                f"{call_site()} calls torch.distributed from inside the step, but the other stages are not running "
+                "that line. Use `self.all_gather` or `self.log(..., sync_dist=True)`, which talk to the replicas."
+            )
+        call = self._call
+        for tensor in inputs:
+            if (storage := storage_of(tensor)) in self._users:
+                self._users[storage].add(call.path if call else None)
+            reference, maker = self._private.get(id(tensor), (None, call))
+            if reference and maker and maker is not call and reference() is tensor:
+                self._findings.leaks.add(maker.path)
+        for storage in map(storage_of, tensors_in(written_arguments(op, args, kwargs), [])):
+            if storage in self._users and storage not in self._backups:
+                affected = [data for path, (_, data) in self._parameters.items() if self._storages[path] == storage]
+                self._backups[storage] = [(data, data.clone()) for data in affected]
+            elif call and storage not in self._users and storage not in call.own:
+                self._findings.leaks.add(call.path)
+        result = op(*args, **kwargs)
+        outputs = [tensor for tensor in tensors_in((result,), []) if not any(tensor is known for known in inputs)]
+        if call:
+            borrowed = {storage_of(tensor) for tensor in inputs} if op is not torch.ops.aten.lift_fresh.default else ()
+            call.own.update(storage for storage in map(storage_of, (*outputs, *inputs)) if storage not in borrowed)
+            for tensor in outputs:
+                call.made.append(weakref.ref(tensor))
+                self._private[id(tensor)] = call.made[-1], call
+        self._count(op, inputs, outputs, args, kwargs, result)
+        return result
+
+    def _count(self, op: Any, inputs: list[Tensor], outputs: list[Tensor], args: Any, kwargs: Any, result: Any) -> None:
+        findings = self._findings
+        if getattr(op, "is_view", False) or any(tensor.is_nested for tensor in (*inputs, *outputs)):
+            return
+        cost = ELEMENT_COST * sum(tensor.numel() for tensor in outputs)
+        if formula := flop_registry.get(getattr(op, "overloadpacket", None)):
+            cost += formula(*args, **kwargs, out_val=result)
+        trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        findings.costs[findings.calls[-1] if findings.calls else ""] += cost * (3 if trained else 1)
+        for tensor in outputs:
+            if tensor.is_floating_point():
+                findings.rounding = max(findings.rounding, torch.finfo(tensor.dtype).eps)
+
+    def _keeps_tensors(self, call: _LayerCall, result: Any, arguments: list[Any]) -> bool:
+        try:
+            returned = tensors_in(split_result(result, arguments)[1], [])
+        except UNPICKLABLE:
+            return True
+        for tensor in returned:
+            self._private.pop(id(tensor), None)
+        # What a layer leaves in an object that it was given, such as a key-value cache, counts only once it is read.
+        excused = {id(t) for tensor in (*returned, *reachable_tensors(arguments)) for t in (tensor, base_of(tensor))}
+        return any((tensor := reference()) is not None and id(tensor) not in excused for reference in call.made)

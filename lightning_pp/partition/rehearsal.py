@@ -1,0 +1,210 @@
+"""Run a micro-batch uncut and then cut, in one process. Learn what must cross each cut, and check that both agree."""
+
+import contextlib
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp.errors import CutError
+from lightning_pp.partition import cells
+from lightning_pp.partition.chunks import Chunks, Packet, Work
+from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.plan import Route
+from lightning_pp.partition.probe import OpWatcher
+from lightning_pp.partition.replay import Handover, Pass
+from lightning_pp.partition.state import Attribute, ModuleState, Outline, find_tensor, tensor_name
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.tape import ValueKey
+from lightning_pp.partition.trees import reachable_tensors
+from lightning_pp.torch_private import no_overrides, storage_of
+
+Fingerprint = tuple[float, float]  # a tensor's norm, and its product with a fixed pattern
+
+
+@dataclass
+class Lessons:
+    readers: dict[tuple[int, ValueKey], set[int]] = field(default_factory=dict)
+    users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # parameter or buffer -> chunks
+    attributes: dict[int, dict[Attribute, Any]] = field(default_factory=dict)  # chunk -> sketches of its changes
+
+    @property
+    def carried(self) -> set[tuple[int, Attribute]]:
+        final = self.attributes[max(self.attributes)]
+        return {(c, name) for c, own in self.attributes.items() for name in own if own[name] == final.get(name)}
+
+
+@dataclass
+class _Outcome:
+    layers: dict[str, Fingerprint] = field(default_factory=dict)
+    results: dict[str, Fingerprint] = field(default_factory=dict)
+    gradients: dict[str, Fingerprint] = field(default_factory=dict)
+
+
+def rehearse(
+    route: Route,
+    work: Work,
+    interceptor: Interceptor,
+    streams: Streams,
+    layers: Mapping[str, nn.Module],
+    rounding: float,
+) -> Lessons:
+    """Raise CutError unless the cut step gives the uncut step's results and gradients."""
+    uncut = dataclasses.replace(route, segments=(0,), placement=(0,))
+    expected, _ = _run(uncut, work, interceptor, streams, layers)
+    actual, lessons = _run(route, work, interceptor, streams, layers)
+    if (difference := _first_difference(expected, actual, rounding)) is None:
+        return lessons
+    if repeated := _first_difference(expected, _run(uncut, work, interceptor, streams, layers)[0], rounding):
+        raise CutError(
+            f"Two runs of the step on one micro-batch differ in {repeated}, so its chunks would disagree. Draw random "
+            "numbers from torch, `random` or `numpy.random`, and keep changing state in attributes of the module."
+        )
+    raise CutError(
+        f"The cut step differs from the uncut step, first in {difference}. Choose other cuts with "
+        "`PPAlignStrategy(cuts=[...])`, and look there for state that is kept outside the module."
+    )
+
+
+def _run(
+    route: Route, work: Work, interceptor: Interceptor, streams: Streams, layers: Mapping[str, nn.Module]
+) -> tuple[_Outcome, Lessons]:
+    outcome, root, chunks = _Outcome(), interceptor.root, range(len(route.segments))
+    parameters = dict(root.named_parameters())
+    gradients = {parameter: parameter.grad for parameter in parameters.values()}
+
+    def tap(path: str, result: Any) -> None:
+        if interceptor.in_step and path not in route.opened:
+            with no_overrides():
+                outcome.layers.setdefault(f"the output of `{path}`", _fingerprint(result))
+
+    with interceptor.installed(layers, tap):
+        state = ModuleState(Outline(root, route.closed, None), route.glue_writes, route.layer_writes)
+        rehearsal = _Rehearsal(route, _Observed(work, outcome), interceptor, state, streams)
+        mail: dict[int, dict[int, Packet]] = defaultdict(dict)
+        try:
+            for parameter in gradients:
+                parameter.grad = None
+            for chunk in chunks:
+                packets = rehearsal.forward(chunk, 0, mail.pop(chunk, {}), chunks[chunk + 1 :])
+                for target, packet in zip(chunks[chunk + 1 :], packets, strict=True):
+                    mail[target][chunk] = packet
+            with state.view(chunks[-1]):
+                for path in route.glue_writes:
+                    outcome.results[f"`{tensor_name(path)}`"] = _fingerprint(find_tensor(state.modules, path))
+                for (name, key), value in state.changed_attributes().items():
+                    outcome.results[f"`{tensor_name((name, key))}`"] = _fingerprint(value)
+            outcome.results["what it logs"] = _fingerprint(list(rehearsal.notes.values()))
+            for chunk in reversed(chunks) if torch.is_grad_enabled() else ():
+                for target, packet in enumerate(rehearsal.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
+                    mail[target][chunk] = packet
+            # In the order of the backward, so that the first to differ is the nearest to the cause.
+            for name, parameter in reversed(parameters.items()):
+                outcome.gradients[f"the gradient of `{name}`"] = _fingerprint(parameter.grad)
+        finally:
+            state.undo()
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+    return outcome, rehearsal.lessons
+
+
+class _Observed:
+    """The work, with a fingerprint taken of its output."""
+
+    def __init__(self, work: Work, outcome: _Outcome) -> None:
+        self.data, self.seed, self.step = work.data, work.seed, work.step
+        self._work, self._outcome = work, outcome
+
+    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+        self._outcome.results["its output"] = _fingerprint(output)
+        return self._work.finish(index, output)
+
+
+class _Rehearsal(Chunks):
+    """Offers every live value to every later chunk, and sees which of them are read."""
+
+    def __init__(self, route: Route, work: Any, interceptor: Interceptor, state: ModuleState, streams: Streams) -> None:
+        super().__init__(route, work, interceptor, state, streams)
+        self.lessons = Lessons()
+        self._senders: dict[ValueKey, int] = {}
+
+    def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
+        if handover.offers[key].as_of != chunk:  # only relayed
+            return False
+        self._senders[key] = chunk
+        self.lessons.readers.setdefault((chunk, key), set())
+        return True
+
+    @contextlib.contextmanager
+    def _around(self, chunk: int, current: Pass) -> Iterator[None]:
+        root = self._interceptor.root
+        names = defaultdict(list)
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+            names[storage_of(tensor)].append(name)
+
+        def read(tensor: Tensor) -> None:
+            current.values.require(tensor)
+            storage = storage_of(tensor)
+            if key := current.values.received.get(storage):
+                self.lessons.readers[self._senders[key], key].add(chunk)
+            for name in names.get(storage, ()):
+                self.lessons.users[name].add(chunk)
+
+        def run(op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+            with no_overrides():
+                for tensor in inputs:
+                    read(tensor)
+                return op(*args, **kwargs)
+
+        current.on_read = read
+        with OpWatcher(run):
+            yield
+        changed = self._state.changed_attributes()
+        self.lessons.attributes[chunk] = {name: cells.sketch(value) for name, value in changed.items()}
+        if chunk == self._last:
+            self._refuse_split_generators(changed)
+
+    def _refuse_split_generators(self, changed: Mapping[Attribute, Any]) -> None:
+        for name, value in changed.items():
+            states = {own[name] for own in self.lessons.attributes.values() if isinstance(own.get(name), bytes)}
+            if isinstance(value, cells.GENERATORS) and len(states) > 1:
+                raise CutError(
+                    f"The step draws from `{tensor_name(name)}` on both sides of a cut, so its chunks would disagree "
+                    "on the next micro-batch. Draw from torch's, `random`'s or `numpy.random`'s global generator."
+                )
+
+
+def _fingerprint(node: Any) -> Fingerprint:
+    square = product = 0.0
+    for tensor in reachable_tensors(node):
+        if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            continue
+        flat = tensor.detach().to_dense().flatten()
+        flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
+        flat = flat.double().nan_to_num(0.0, 0.0, 0.0)
+        square += flat.dot(flat).item()
+        product += flat.dot(torch.arange(len(flat), device=flat.device, dtype=flat.dtype).cos_()).item()
+    return math.sqrt(square), product
+
+
+def _first_difference(expected: _Outcome, actual: _Outcome, rounding: float) -> str | None:
+    # Only the order of some sums differs between the runs.
+    tolerance = min(0.05, max(1e-6, 2000 * rounding))
+
+    def differing(want: dict[str, Fingerprint], got: dict[str, Fingerprint], noise: float = 0.0) -> str | None:
+        for name, (norm, product) in want.items():
+            other_norm, other_product = got.get(name, (0.0, 0.0))
+            if max(abs(norm - other_norm), abs(product - other_product)) > tolerance * (norm + noise):
+                return f"{name} (norm {other_norm:.6g} against {norm:.6g})"
+        return None
+
+    # A gradient that should cancel to zero is all rounding, so it is judged against the others.
+    noise = 0.01 * max((norm for norm, _ in expected.gradients.values()), default=0.0)
+    if result := differing(expected.results, actual.results):
+        return differing(expected.layers, actual.layers) or result
+    return differing(expected.gradients, actual.gradients, noise)

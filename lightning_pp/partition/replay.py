@@ -1,0 +1,349 @@
+"""One pass: the user's step, run for one chunk and one micro-batch.
+
+The step starts from its first line every time. Up to the chunk's first layer, calls that earlier chunks made are
+answered from the tape. From there they are real, and go on the tape. At a later chunk's layer the pass leaves.
+"""
+
+import contextlib
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from lightning_pp.errors import CutError, UnplannedError
+from lightning_pp.partition.crossing import refuse_gradient_across_cut
+from lightning_pp.partition.ghosts import FREEZING, METADATA, SET_DATA, writes_first_argument
+from lightning_pp.partition.intercept import Call, Handler
+from lightning_pp.partition.plan import Route
+from lightning_pp.partition.sites import call_site
+from lightning_pp.partition.state import ModuleState
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.tape import CallKey, Tape, ValueKey
+from lightning_pp.partition.trees import detached, fresh_copy, reachable_tensors, tensors_in
+from lightning_pp.partition.values import Delivery, Offer, Values, numbers_in
+from lightning_pp.torch_private import call_without
+
+_HOOKS = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
+_DIFFERENTIATION = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_NORMS = (F.batch_norm, F.instance_norm)  # these update their statistics without advancing the version counter
+
+
+class Handover(NamedTuple):
+    tape: Tape
+    position: list[Tensor]  # of the random stream
+    offers: dict[ValueKey, Offer]
+    wanted: set[ValueKey]  # what the call at the cut was given
+
+
+class _Leave(BaseException):
+    """Unwinds the user's step at a cut. It is no Exception, so that `except Exception` lets it by."""
+
+
+@dataclass
+class _Region:
+    """An autograd Function or a checkpoint. It runs again as a whole in the backward, so no cut may divide it."""
+
+    key: CallKey
+    inputs: Any
+    entries: int
+    writes: int
+    position: list[Tensor]
+    has_layers: bool = False
+
+
+class Pass(TorchFunctionMode, Handler):
+    def __init__(
+        self,
+        route: Route,
+        chunk: int,
+        tape: Tape,
+        position: list[Tensor],
+        deliveries: Mapping[ValueKey, Delivery],
+        state: ModuleState,
+        streams: Streams,
+    ) -> None:
+        super().__init__()
+        self.values = Values(chunk, tape, deliveries, state.modules)
+        self.on_read: Callable[[Tensor], None] = self.values.require
+        self.handover: Handover | None = None
+        self._route, self._chunk, self._tape, self._position = route, chunk, tape, position
+        self._state, self._streams = state, streams
+        self._last = chunk == len(route.segments) - 1
+        self._replaying = chunk > 0
+        self._replayed = 0
+        self._anchor: Any = None
+        self._layer_calls: Counter[str] = Counter()
+        self._site_calls: dict[str, int] = {}
+        self._inside: str | None = None  # the kind of taped call that is running; calls within it are its own affair
+        self._region: _Region | None = None
+        self._metric_arguments: list[Any] = []
+
+    def run(self, step: Callable[[Any], Any], micro_batch: Any) -> Any:
+        """The step's output, in the last chunk. Any other sets `handover`."""
+        self.values.add_free(reachable_tensors(micro_batch))
+        if self._replaying:
+            self._streams.move_to(self._position)
+        output = CutError.latest = None
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()), self:
+                output = step(micro_batch)
+        except _Leave:
+            pass
+        except Exception:
+            self._raise_swallowed()
+            raise
+        else:
+            self._raise_swallowed()
+            self._finish(output)
+        if CutError.latest is not None:
+            raise CutError.latest
+        return output
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._inside or self.handover:
+            return function(*args, **kwargs)
+        if function in METADATA:
+            if self.values.stand_ins and args:
+                args = (self.values.stand_ins.get(id(args[0]), args[0]), *args[1:])
+            return function(*args, **kwargs)
+        if function in FREEZING and isinstance(args[0], nn.Parameter):
+            return function(*args, **kwargs)
+        self._inside = "op"
+        try:
+            return self._op(function, args, kwargs)
+        finally:
+            self._inside = None
+
+    def layer(self, path: str, forward: Call, args: Any, kwargs: Any) -> Any:
+        if self._inside == "function":
+            self._arrive(path, None, None)
+            return self._within("layer", forward, *args, **kwargs)
+        if self._inside:
+            return forward(*args, **kwargs)
+        self._layer_calls[path] += 1
+        self._anchor, self._site_calls = (path, self._layer_calls[path]), {}
+        key = (self._anchor, f"`{path}`", 0)
+        self._within("layer", self._arrive, path, key, (args, kwargs))
+        if path in self._route.opened:
+            return forward(*args, **kwargs)
+        return self._within(
+            "layer", self._taped, key, lambda: self._state.guarded(path, forward, args, kwargs), args, kwargs
+        )
+
+    def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
+        if self._inside or self.handover:
+            return apply(*args, **kwargs)
+        key = self._key(name)
+        with self._undivided(key, (args, kwargs)):
+            return self._within("function", self._taped, key, lambda: apply(*args, **kwargs), args, kwargs)
+
+    @contextlib.contextmanager
+    def checkpoint(self, inputs: Any) -> Iterator[bool]:
+        if self._inside or self.handover:
+            yield True
+        else:
+            with self._undivided(self._key("checkpoint"), inputs):
+                yield not self._replaying
+
+    def metric(self, name: str, method: Call, args: Any, kwargs: Any) -> Any:
+        """The last chunk repeats each call that earlier ones made, so its metrics are complete."""
+        if self._inside == "metric" or self.handover:
+            return method(*args, **kwargs)
+        if self._inside:
+            raise UnplannedError(
+                f"{call_site()} calls the metric `{name}` inside a compiled layer or a reentrant checkpoint, where "
+                "the pipeline cannot follow it. Call it from the step."
+            )
+
+        def call() -> tuple[Any, Any]:
+            kept = None if self._last or name.endswith(".compute") else fresh_copy(detached((args, kwargs)))
+            self._metric_arguments.append(kept)  # alive at the cut, and so on offer
+            return method(*args, **kwargs), kept
+
+        def taped() -> Any:
+            result, kept = self._taped(self._key(f"`{name}`"), call, args, kwargs)
+            if kept is not None and self._last:
+                self._read(reachable_tensors(kept))
+                method(*kept[0], **kept[1])
+            return result
+
+        return self._within("metric", taped)
+
+    def note(self, content: Any) -> Any:
+        def keep() -> Any:
+            self._read(reachable_tensors(content))
+            return Handler.note(self, content)
+
+        return None if self._replaying or self.handover else self._within("note", keep)
+
+    def _op(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "a call")
+        key = self._key(function.__self__.__name__ if name in ("__get__", "__set__") else name)
+        inputs = tensors_in(kwargs.values(), tensors_in(args, []))
+        if self._replaying:
+            if (entry := self._upcoming()) and entry.key == key:
+                if function not in _HOOKS:
+                    return self._replay(key, inputs, [*args, *kwargs.values()])
+                self._replayed += 1
+                return RemovableHandle(OrderedDict())
+            if self.values.any_taped(inputs):
+                self._diverge(key)
+            result = function(*args, **kwargs)
+            self.values.add_free(tensors_in((result,), []))
+            return result
+        if self.values.all_free(inputs):
+            return self._free_op(key, function, inputs, args, kwargs)
+        if function in _DIFFERENTIATION:
+            refuse_gradient_across_cut(function, args, kwargs, self.values.made_here)
+        writes = inputs[1:3] if function in _NORMS and kwargs.get("training") else []
+        if inputs and writes_first_argument(function):
+            self._allow_writes(inputs[:1])
+            writes = inputs[:1] if function == SET_DATA else []
+        return self._record(key, inputs, [*args, *kwargs.values()], lambda: function(*args, **kwargs), writes)
+
+    def _free_op(self, key: CallKey, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """An op on the batch alone is every pass's own to compute, unless it turns out to draw random numbers."""
+        position = self._streams.position()
+        result = function(*args, **kwargs)
+        if kwargs.get("generator") is None and all(map(torch.equal, position, self._streams.position())):
+            self.values.add_free(tensors_in((result,), []))
+            return result
+        writes = inputs[:1] if writes_first_argument(function) or kwargs.get("inplace") else []
+        writes += tensors_in((kwargs.get("out"),), [])
+        return self.values.record(key, inputs, [*args, *kwargs.values()], lambda: result, writes)[0]
+
+    def _taped(self, key: CallKey, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        inputs, arguments = tensors_in(kwargs.values(), tensors_in(args, [])), [*args, *kwargs.values()]
+        return (
+            self._replay(key, inputs, arguments) if self._replaying else self._record(key, inputs, arguments, call, [])
+        )
+
+    def _record(
+        self, key: CallKey, inputs: list[Tensor], arguments: list[Any], call: Callable[[], Any], writes: list[Tensor]
+    ) -> Any:
+        self._read(inputs)
+        result, written = self.values.record(key, inputs, arguments, call, writes)
+        self._allow_writes(written)
+        return result
+
+    def _replay(self, key: CallKey, inputs: list[Tensor], arguments: list[Any]) -> Any:
+        entry = self._upcoming()
+        if entry is None or entry.key != key:
+            self._diverge(key)
+        if entry.numbers != numbers_in(arguments):
+            self._diverge((None, f"{key[1]} with {numbers_in(arguments)}", 0), f" with {entry.numbers}")
+        self._replayed += 1
+        return self.values.replay(entry, inputs, arguments)
+
+    def _upcoming(self) -> Any:
+        return self._tape.entries[self._replayed] if self._replayed < len(self._tape.entries) else None
+
+    def _key(self, name: str) -> CallKey:
+        site = f"{name} at {call_site()}"
+        count = self._site_calls[site] = self._site_calls.get(site, -1) + 1
+        return self._anchor, site, count
+
+    def _within(self, kind: str, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        outer, self._inside = self._inside, kind
+        try:
+            return call_without(self, function, args, kwargs)
+        finally:
+            self._inside = outer
+
+    def _read(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self.on_read(tensor)
+
+    def _allow_writes(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if self.values.is_from_outside(tensor):
+                self._state.check_write(tensor)
+
+    @contextlib.contextmanager
+    def _undivided(self, key: CallKey, inputs: Any) -> Iterator[None]:
+        self._within("layer", self._resume_if_due, key)
+        if self._replaying or self._region:
+            yield
+            return
+        position = self._within("layer", self._streams.position)
+        self._region = _Region(key, inputs, len(self.values.entries), self.values.writes, position)
+        try:
+            yield
+        finally:
+            self._region = None
+
+    def _resume_if_due(self, key: CallKey | None) -> None:
+        if self._replaying and key == self._tape.resume_at and self._upcoming() is None:
+            self._replaying = False
+            self.values.stop_replaying()
+            self._streams.move_to(self._position)
+
+    def _arrive(self, path: str, key: CallKey | None, inputs: Any) -> None:
+        """Return if the layer is this pass's to run or replay, and leave if it is a later chunk's."""
+        if self.handover:
+            raise _Leave
+        self._resume_if_due(key)
+        if self._replaying:
+            return
+        segment, segments, region = self._route.layers[path], self._route.segments, self._region
+        if path not in self._route.probed:
+            raise UnplannedError(f"{call_site()} calls `{path}`, which the same micro-batch did not call in a probe.")
+        if segment is None or segment == segments[self._chunk]:
+            if region and segment is not None:
+                region.has_layers = True
+            return
+        if segment not in segments[self._chunk :]:
+            raise UnplannedError(f"{call_site()} goes back to `{path}`, which the same micro-batch did not in a probe.")
+        position = self._streams.position()
+        if region:
+            if region.has_layers or region.writes != self.values.writes:
+                raise UnplannedError(
+                    f"The cut before `{path}` divides {region.key[1]}, which must run in one piece. Choose "
+                    "`PPAlignStrategy(cuts=[...])` outside it, or checkpoint each layer by itself."
+                )
+            # The next chunk runs the region from its start.
+            del self.values.entries[region.entries :]
+            key, inputs, position = region.key, region.inputs, region.position
+        self._hand_over(segments.index(segment, self._chunk), key, position, tensors_in(inputs, []))
+        raise _Leave
+
+    def _hand_over(self, next_chunk: int, key: CallKey | None, position: list[Tensor], wanted: list[Tensor]) -> None:
+        offers = self.values.offers()
+        entries = self._tape.entries + tuple(self.values.entries)
+        tape = Tape(entries, tuple(self.values.writers.items()), next_chunk, key)
+        self.handover = Handover(tape, position, offers, self.values.keys_of(wanted))
+
+    def _finish(self, output: Any) -> None:
+        """The last chunk always runs to the `return`, even if it only replays, so the results end up in one place."""
+        if self._replaying and (self._upcoming() or self._tape.resume_at):
+            self._diverge((None, "the end of the step", 0))
+        results = reachable_tensors(output)
+        if self._last:
+            self._read(results + self._state.changed_tensors())
+        else:
+            self._hand_over(len(self._route.segments) - 1, None, self._streams.position(), results)
+
+    def _raise_swallowed(self) -> None:
+        if CutError.latest is not None:
+            raise CutError.latest
+        if self.handover:
+            raise CutError(
+                f"The step caught the signal that ends a chunk at {(self.handover.tape.resume_at or '??')[1]}. Write "
+                "`except Exception:` in place of a bare `except:` or `except BaseException:`."
+            )
+
+    def _diverge(self, key: CallKey, detail: str = "") -> NoReturn:
+        expected = entry.key if (entry := self._upcoming()) else self._tape.resume_at
+        raise CutError(
+            f"The step took two paths for one micro-batch: chunk {self._chunk} came to {key[1]} where an earlier chunk "
+            f"came to {expected[1] if expected else 'the end of the step'}{detail}. Before its last cut, a step must "
+            "not depend on the rank, the time, an unseeded generator, or an attribute that it changes further on. "
+            "Move that code after the last layer, or count with `self.global_step`."
+        )

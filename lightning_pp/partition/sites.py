@@ -1,0 +1,27 @@
+"""Name the line of the user's code from which a call came."""
+
+import functools
+import os
+import sys
+from types import CodeType, FrameType
+
+import torch
+
+_NOT_THE_USERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_names: dict[tuple[CodeType, int], str] = {}
+
+
+def call_site() -> str:
+    """`file.py:line` of the nearest caller outside torch and this package. It is the same on every rank."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and _is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    position = frame.f_code, frame.f_lasti
+    if position not in _names:
+        _names[position] = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return _names[position]
+
+
+@functools.cache
+def _is_ours(filename: str) -> bool:
+    return filename.startswith(_NOT_THE_USERS) or filename.endswith(os.sep + "contextlib.py")

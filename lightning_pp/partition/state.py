@@ -1,0 +1,248 @@
+"""Make a step's side effects on its module happen once, though its first lines run in every pass.
+
+Each chunk works on a view of its own of the module's attributes. Only the last chunk runs the whole step for every
+micro-batch in order, so its view is the truth, and it replaces the others when the batch ends.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp.errors import UnplannedError
+from lightning_pp.partition import cells
+from lightning_pp.partition.cells import Path
+from lightning_pp.partition.ghosts import Absent
+from lightning_pp.partition.layers import METRICS, glue_modules
+from lightning_pp.partition.sites import call_site
+from lightning_pp.partition.trees import reachable_tensors
+from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES, is_compiled, storage_of
+
+Attribute = tuple[str, str]  # a module's name, and an attribute of it
+_FLAGS = ("", "<flags>")
+
+
+class Patch(NamedTuple):
+    """What the step did to the module during a batch."""
+
+    contents: dict[Path, tuple[Any, Any]]
+    incomplete: list[Path]  # cells with contents that cannot be sent, such as hooks
+    data: dict[Path, Tensor]
+
+
+@dataclass
+class _View:
+    contents: dict[Path, Any] = field(default_factory=dict)
+    data: dict[Path, Tensor] = field(default_factory=dict)
+
+
+class Outline:
+    """The parts of a module in which to look for changes. It is made once for a route, and used for every batch."""
+
+    def __init__(self, root: nn.Module, closed: Collection[str], watched: Collection[Attribute] | None) -> None:
+        """With `watched=None`, look everywhere. Otherwise look at the glue's modules and the watched attributes."""
+        self.modules = dict(root.named_modules())
+        self.flags = cells.Flags(list(self.modules.values()), list(root.parameters()))
+        self.watched = watched
+        self.glue = self.modules.keys() if watched is None else glue_modules(root, closed).keys()
+        self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
+        self.guarded = {
+            path: [cell for inner in self.modules[path].modules() for cell in (vars(inner), vars(inner)[BUFFERS])]
+            for path in closed
+            if not is_compiled(self.modules[path])
+        }
+
+    def walk(self) -> Iterator[tuple[Path, Any]]:
+        yield _FLAGS, self.flags
+        for name, module in self.visited.items():
+            yield (name,), vars(module)
+            for attribute, value in vars(module).items():
+                watched = self.watched is None or (name, attribute) in self.watched
+                usual = name in self.glue and (attribute == BUFFERS or attribute not in MODULE_INTERNALS)
+                if (watched or usual) and attribute != SUBMODULES and not isinstance(value, (int, float, str)):
+                    yield from cells.walk(value, (name, attribute), objects=watched)
+
+
+class ModuleState:
+    """The module as it stood when a batch began, and each chunk's changes since."""
+
+    def __init__(self, outline: Outline, written: Collection[Path] | None, local: Collection[Path] = ()) -> None:
+        """`written` names the tensors that glue changes in place; None means all but the parameters.
+
+        The `local` ones are changed by their own layer alone, once for each call, so they need no views.
+        """
+        self.modules = outline.modules
+        self._outline = outline
+        self._cells: dict[Path, tuple[Any, Any]] = {}
+        self.tensors: dict[Path, Tensor] = {}
+        seen: set[int] = set()
+        for path, found in outline.walk():
+            if isinstance(found, Tensor):
+                self.tensors[path] = found
+            elif id(found) not in seen:
+                seen.add(id(found))
+                self._cells[path] = found, cells.read(found)
+        if written is None:
+            written = [path for path, tensor in self.tensors.items() if not isinstance(tensor, nn.Parameter)]
+        metric_states = [
+            path for path in self.tensors if isinstance(self.modules[path[0]], METRICS) and path[1] != PARAMETERS
+        ]
+        self._data: dict[Path, tuple[Tensor, Tensor]] = {}
+        for path in sorted({*written, *metric_states}, key=repr):
+            tensor = find_tensor(self.modules, path)
+            if tensor is not None and id(tensor) not in seen and tensor.layout is torch.strided:
+                seen.add(id(tensor))
+                self._data[path] = tensor, tensor.data
+        self._views: dict[int, _View] = {}
+        found_locally = (find_tensor(self.modules, path) for path in local)
+        self._backups = [(tensor, tensor.data.clone()) for tensor in found_locally if tensor is not None]
+
+    def undo(self) -> None:
+        """Give up the batch. The views need no undoing, since none is on show."""
+        for tensor, backup in self._backups:
+            tensor.data.copy_(backup)
+
+    @contextlib.contextmanager
+    def view(self, chunk: int, carried: Callable[[Attribute], bool] = lambda attribute: True) -> Iterator[None]:
+        """Show the chunk its own changes. Of new ones keep the `carried`: the others were broken off by the cut."""
+        if chunk not in self._views:
+            self._views[chunk] = _View({}, {path: data.clone() for path, (_, data) in self._data.items()})
+        view = self._views[chunk]
+        self._show(view)
+        try:
+            yield
+        finally:
+            changes = self._changes()
+            view.data = {path: tensor.data for path, (tensor, _) in self._data.items()}
+            self._show(_View({p: self._cells[p][1] for p in changes}, {p: data for p, (_, data) in self._data.items()}))
+            view.contents = {}
+            for path, content in changes.items():
+                if len(path) == 1:
+                    removed, new = cells.difference(self._cells[path][1], content)
+                    kept = {key: value for key, value in new.items() if carried((path[0], key))}
+                    view.contents[path] = cells.patched(self._cells[path][1], removed, kept)
+                elif carried(path[:2]):
+                    view.contents[path] = content
+
+    def changed_attributes(self) -> dict[Attribute, Any]:
+        """The attributes that the current view has changed, with their values."""
+        changed: set[Any] = set()
+        for path, content in self._changes().items():
+            if len(path) == 1:
+                removed, new = cells.difference(self._cells[path][1], content)
+                changed.update((path[0], key) for key in (*removed, *new))
+            else:
+                changed.add(path[:2])
+        return {
+            (name, key): self._outline.flags if (name, key) == _FLAGS else vars(self.modules[name]).get(key)
+            for name, key in changed
+        }
+
+    def changed_tensors(self) -> list[Tensor]:
+        """The tensors that the current view has put on the module, and those that it may have written to."""
+        new = [cells.difference(self._cells[path][1], content)[1] for path, content in self._changes().items()]
+        return reachable_tensors(new) + [tensor for tensor, _ in self._data.values()]
+
+    def rewritten(self) -> list[Path]:
+        """The tensors whose contents differ in the current view."""
+        return [path for path, (tensor, data) in self._data.items() if not _same(tensor.data, data)]
+
+    def patch(self, chunk: int, can_send: Callable[[Any], bool]) -> Patch:
+        """The last chunk's changes, for the other stages."""
+        view = self._views[chunk]
+        patch = Patch({}, [], {path: data for path, data in view.data.items() if not _same(data, self._data[path][1])})
+        for path, content in view.contents.items():
+            stays, new = cells.difference(self._cells[path][1], content)
+            if not can_send(new):
+                patch.incomplete.append(path)
+                if not isinstance(new, dict):
+                    continue
+                new = {key: value for key, value in new.items() if can_send((key, value))}
+            patch.contents[path] = stays, new
+        return patch
+
+    def commit(self, chunk: int) -> None:
+        """Make the last chunk's view the module's state."""
+        self._show(_View(self._views[chunk].contents))
+        self._overwrite(self._views[chunk].data)
+
+    def apply(self, patch: Patch, chunk: int) -> None:
+        """Follow the last stage. Where it could not send its changes, keep those that our own `chunk` made."""
+        own = self._views.get(chunk, _View()).contents
+        self._show(_View({path: own[path] for path in patch.incomplete if path in own}))
+        self._overwrite(patch.data)
+        for path, (stays, new) in patch.contents.items():
+            if path in self._cells:
+                cell = self._cells[path][0]
+                cells.write(cell, cells.patched(cells.read(cell), stays, new))
+
+    def guarded(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a closed layer, and stop if it sets an attribute: passes that skip the layer would never see it."""
+        watched = self._outline.guarded.get(path, ())
+        before = [cell.copy() for cell in watched]
+        result = forward(*args, **kwargs)
+        if not all(map(cells.holds, watched, before)):
+            for cell, content in zip(watched, before, strict=True):
+                cells.write(cell, content)
+            raise UnplannedError(f"`{path}` sets an attribute, which it did not for the same micro-batch in a probe.")
+        return result
+
+    def check_write(self, tensor: Tensor) -> None:
+        """Stop a write to the module's tensors that the views are not prepared for."""
+        storage = storage_of(tensor)
+        if not any(storage == storage_of(known) for known, _ in self._data.values()) and storage in self._storages:
+            raise UnplannedError(
+                f"{call_site()} changes `{tensor_name(self._storages[storage])}` in place, which it did not for the "
+                "same micro-batch in a probe."
+            )
+
+    @functools.cached_property
+    def _storages(self) -> dict[int, Path]:
+        registered = {
+            (name, kind, key): tensor
+            for name, module in self.modules.items()
+            for kind in (PARAMETERS, BUFFERS)
+            for key, tensor in vars(module)[kind].items()
+            if tensor is not None and (name, kind) not in self._cells
+        }
+        return {storage_of(tensor): path for path, tensor in (registered | self.tensors).items()}
+
+    def _changes(self) -> dict[Path, Any]:
+        return {path: cells.read(cell) for path, (cell, base) in self._cells.items() if not cells.holds(cell, base)}
+
+    def _show(self, view: _View) -> None:
+        for path, content in view.contents.items():
+            cells.write(self._cells[path][0], content)
+        for path, data in view.data.items():
+            self._data[path][0].data = data
+
+    def _overwrite(self, changes: Mapping[Path, Tensor]) -> None:
+        for path, data in changes.items():
+            if path in self._data:
+                tensor, original = self._data[path]
+                tensor.data = original.copy_(data) if original.shape == data.shape else data.clone()
+
+
+def find_tensor(modules: Mapping[str, nn.Module], path: Path) -> Tensor | None:
+    node: Any = modules[path[0]]
+    for key in path[1:]:
+        try:
+            node = node[key] if isinstance(node, Collection) and not isinstance(node, nn.Module) else vars(node)[key]  # type: ignore[index]
+        except (LookupError, TypeError):
+            return None
+    return node if isinstance(node, Tensor) and not isinstance(node, Absent) else None
+
+
+def tensor_name(path: Path) -> str:
+    """The name that `named_parameters` or `named_buffers` would give."""
+    return ".".join(str(key) for key in path if key not in ("", PARAMETERS, BUFFERS))
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())

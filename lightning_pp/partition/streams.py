@@ -1,0 +1,55 @@
+"""One stream of random numbers for each micro-batch, wherever its chunks run."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def derive_seed(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def host_state() -> tuple[object, bytes, object]:
+    """The position of Python's and NumPy's global generators."""
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), keys.tobytes(), rest  # type: ignore[attr-defined]
+
+
+class Streams:
+    """The global generators of a rank."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            self._generators.append(torch.cuda.default_generators[device.index or 0])
+
+    def seed(self, seed: int) -> None:
+        # Every pass repeats the glue's draws from Python and NumPy, so all of them take the same branches.
+        random.seed(seed)
+        np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+        for generator in self._generators:
+            generator.manual_seed(seed)
+
+    def position(self) -> list[Tensor]:
+        """Where torch's generators stand. This travels with the activations."""
+        return [generator.get_state() for generator in self._generators]
+
+    def move_to(self, position: Sequence[Tensor]) -> None:
+        for generator, state in zip(self._generators, position, strict=True):
+            generator.set_state(state.clone())  # set_state cannot read a view into a larger buffer
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        python, numpy, position = random.getstate(), np.random.get_state(), self.position()
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            self.move_to(position)

@@ -1,0 +1,52 @@
+"""The record of what earlier chunks did for a micro-batch."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_pp.partition.ghosts import Spec
+from lightning_pp.partition.pickling import take_apart
+
+# A call is known by the layer call before it, its site, and how often that site has come up since. A position on the
+# tape would shift whenever a branch changed.
+CallKey = tuple[Any, str, int]
+# The n-th tensor that a call returned or, if n is negative, a tensor from outside that it took in.
+ValueKey = tuple[CallKey, int]
+
+
+class Made(NamedTuple):
+    """A new tensor. Tensors that share memory have one `family`: the key of the first of them."""
+
+    spec: Spec
+    family: ValueKey
+
+
+class Known(NamedTuple):
+    """Something that the replaying pass has already."""
+
+    among: str  # "inputs", "arguments", "values" or "modules"
+    address: Any
+
+
+class Entry(NamedTuple):
+    key: CallKey
+    numbers: tuple[Any, ...]  # the call's plain numeric arguments, on which all passes must agree
+    skeleton: bytes | str | None  # the pickled result, or why there is none; None for a lone tensor
+    parts: tuple[Made | Known, ...]
+    adopted: tuple[int, ...]  # inputs from outside the tape that the call wrote to or made a view of
+    reshaped: tuple[tuple[int, Spec], ...]  # inputs whose shape or `requires_grad` it changed
+
+
+class Tape(NamedTuple):
+    entries: tuple[Entry, ...] = ()
+    writers: tuple[tuple[ValueKey, int], ...] = ()  # family -> the last chunk that changed it in place
+    next_chunk: int = 0
+    resume_at: CallKey | None = None  # the call with which that chunk begins; None at the step's start and end
+
+
+def split_result(result: Any, arguments: list[Any]) -> tuple[bytes | None, list[Any]]:
+    """A call's result as a skeleton, and the tensors, modules and passed-in objects that it holds."""
+    if isinstance(result, Tensor):
+        return None, [result]
+    passed = {id(argument) for argument in arguments if hasattr(argument, "__dict__") and not callable(argument)}
+    return take_apart(result, lambda part: isinstance(part, (Tensor, nn.Module)) or id(part) in passed)

@@ -1,0 +1,42 @@
+"""Checkpoints are DDP's: one file, with the whole model under its own names."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.plugin.window import Window
+from lightning_pp.runtime.pipeline import Pipeline
+
+KEY, VERSION = "lightning_pp", 1
+
+
+@contextlib.contextmanager
+def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
+    """Other stages' weights arrive in host memory, and a `state_dict` taken meanwhile keeps them."""
+    weights = pipeline.weights
+    weights.give_back()
+    try:
+        if pipeline.ranks.replica == 0:
+            weights.lend([pipeline.ranks.last_stage], on_host=True)
+        yield
+    finally:
+        weights.give_back()
+
+
+def with_window(checkpoint: dict[str, Any], window: Window) -> dict[str, Any]:
+    """Only a step that returns a `loss_weight` has anything to add."""
+    if not (window.unit_is_stated and "optimizer_states" in checkpoint):
+        return checkpoint
+    return {**checkpoint, KEY: {"version": VERSION, "weight_unit": window.unit}}
+
+
+def restore_window(checkpoint: Mapping[str, Any], window: Window) -> None:
+    if KEY not in checkpoint:
+        return
+    if checkpoint[KEY]["version"] > VERSION:
+        raise PipelineError(
+            f"This checkpoint has format {checkpoint[KEY]['version']}, and this release of lightning-pp reads up to "
+            f"{VERSION}. Upgrade lightning-pp."
+        )
+    window.calibrate(checkpoint[KEY]["weight_unit"], stated=True)

@@ -1,0 +1,98 @@
+"""`self.log` inside a step: note each call during the schedule, then make one real call for each key on every rank."""
+
+import functools
+import inspect
+import numbers
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.plugin.losses import weighted_mean
+
+# Stands for a process group in a value that is merged over the replicas already, so that `reduce` leaves it alone.
+MERGED = "merged over the replicas"
+_POSITIONAL = list(inspect.signature(LightningModule.log).parameters)[3:]
+_REDUCTIONS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "max": max, "min": min}
+
+
+class LogCall(NamedTuple):
+    owner: str  # the path of the LightningModule whose `log` was called
+    name: str
+    value: Any  # None for a metric
+    metric: str | None
+    options: dict[str, Any]
+    order: tuple[int, int] = (0, 0)  # micro-batch and chunk
+    samples: int = 0
+    dtype: torch.dtype | None = None
+
+
+class Recorder:
+    def __init__(self, interceptor: Interceptor, device: torch.device) -> None:
+        self._interceptor, self._device = interceptor, device
+        self._owners = {path: m for path, m in interceptor.root.named_modules() if isinstance(m, LightningModule)}
+        self._metric_paths = {id(metric): path for path, metric in interceptor.metrics.items()}
+
+    def replacements(self) -> list[tuple[Any, str, Any]]:
+        return [(module, "log", functools.partial(self._note, path)) for path, module in self._owners.items()]
+
+    def log(self, calls: list[list[LogCall]], replica: int) -> None:
+        """Make the real calls, given those of every replica."""
+        by_key: dict[tuple[str, str], list[LogCall]] = defaultdict(list)
+        for source, own in enumerate(calls):
+            for call in sorted(own, key=lambda call: call.order):
+                shared = call.options.get("sync_dist") and not call.options.get("rank_zero_only")
+                if source == replica or shared:
+                    by_key[call.owner, call.name].append(call)
+        for (owner, name), same in by_key.items():
+            first = same[0]
+            options = dict(first.options)
+            if first.metric is not None:
+                self._owners[owner].log(name, self._interceptor.metrics[first.metric], **options)  # type: ignore[arg-type]
+                continue
+            weights = [call.samples if (size := call.options.get("batch_size")) is None else size for call in same]
+            value, options["batch_size"] = weighted_mean(zip((call.value for call in same), weights, strict=True))
+            if reduction := _REDUCTIONS.get(str(options.get("reduce_fx")).lower()):
+                value = reduction([call.value for call in same])
+            elif not options["batch_size"]:
+                continue
+            if options.get("sync_dist") or len(calls) == 1:
+                options.update(sync_dist=True, sync_dist_group=MERGED)
+            self._owners[owner].log(name, torch.tensor(value, dtype=first.dtype, device=self._device), **options)
+
+    def _note(self, owner: str, /, name: str, value: Any, *args: Any, **options: Any) -> None:
+        options.update(zip(_POSITIONAL, args, strict=False))
+        if options.pop("sync_dist_group", None) not in (None, dist.group.WORLD):
+            raise PipelineError(f"`self.log({name!r})` has a `sync_dist_group`. Leave it out to reduce over replicas.")
+        if callable(options.get("reduce_fx")):
+            options["reduce_fx"] = getattr(options["reduce_fx"], "__name__", "a custom function")
+        if isinstance(value, Metric):
+            if id(value) not in self._metric_paths:
+                raise PipelineError(f"The metric logged as {name!r} must be a submodule of the LightningModule.")
+            self._interceptor.note(LogCall(owner, name, None, self._metric_paths[id(value)], options))
+        elif isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
+            self._interceptor.note(LogCall(owner, name, value, None, options))
+        else:
+            what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"`self.log({name!r}, ...)` takes a number, a one-element tensor or a Metric, not {what}.")
+
+
+def to_plain(notes: dict[tuple[int, int], list[LogCall]], samples: list[int]) -> list[LogCall]:
+    """The calls with floats for tensors. This waits for the device, so it is done after the schedule."""
+    plain = []
+    for order, calls in notes.items():
+        for call in calls:
+            options = {key: value.item() if isinstance(value, Tensor) else value for key, value in call.options.items()}
+            dtype = torch.float64 if getattr(call.value, "dtype", None) is torch.float64 else torch.float32
+            value = None if call.value is None else float(call.value)
+            plain.append(
+                call._replace(value=value, options=options, order=order, samples=samples[order[0]], dtype=dtype)
+            )
+    return plain

@@ -1,0 +1,94 @@
+"""Read the losses out of a step's output, and average them."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pp.errors import PipelineError, nearest
+
+WEIGHT = "loss_weight"
+
+
+class Score(NamedTuple):
+    """The raw losses of one micro-batch."""
+
+    weight: float
+    losses: dict[str, Any]  # detached tensors until the batch ends, then floats
+    trained: Any = None  # the loss that was trained on
+
+
+def is_loss(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 0)
+
+
+def losses_in(output: Any, chosen: Iterable[str] = ()) -> dict[str, Any]:
+    """Every floating-point scalar. A chosen loss may also have the shape (1,), as `backward` allows."""
+    entries = output if isinstance(output, Mapping) else {"loss": output}
+    losses = {name: value for name, value in entries.items() if isinstance(name, str) and is_loss(value)}
+    for name in chosen:
+        value = entries.get(name)
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1 and value.ndim:
+            losses[name] = value.reshape(())
+    losses.pop(WEIGHT, None)
+    return losses
+
+
+def trained_loss(output: Any, factors: Mapping[str, float]) -> Tensor:
+    if not isinstance(output, (Tensor, Mapping)):
+        raise PipelineError(f"`training_step` must return a tensor, a dict or None, not a {type(output).__name__}.")
+    entries, losses = output if isinstance(output, Mapping) else {"loss": output}, losses_in(output, factors)
+    for name in factors:
+        if not isinstance(losses.get(name), Tensor):
+            found = entries.get(name)
+            problem = "does not return it." + nearest(name, losses)
+            if name in entries:
+                what = f"{found.dtype} of shape {tuple(found.shape)}" if isinstance(found, Tensor) else repr(found)
+                problem = f"returns it as {what}, where a floating-point scalar tensor is needed."
+            raise PipelineError(
+                f"The loss to train on is {name!r}, but `training_step` {problem} Its losses are {list(losses)}. "
+                "Choose among them with `PPAlignStrategy(backward_loss=...)`."
+            )
+    terms = [losses[name] if factor == 1 else losses[name] * factor for name, factor in factors.items()]
+    return sum(terms[1:], terms[0])
+
+
+def stated_weight(output: Any) -> float | None:
+    weight = output.get(WEIGHT) if isinstance(output, Mapping) else None
+    if weight is None:
+        return None
+    single = isinstance(weight, numbers.Real) or (isinstance(weight, Tensor) and weight.numel() == 1)
+    number = float(weight.detach() if isinstance(weight, Tensor) else weight) if single else math.nan
+    if not 0 <= number < math.inf:
+        raise PipelineError(f"`{WEIGHT}` must be one finite number of 0 or more, such as a token count, not {weight}.")
+    return number
+
+
+def to_floats(scores: list[Score | None]) -> tuple[list[Score | None], torch.dtype]:
+    """Also the type in which to report them: at least float32."""
+    tensors = [v for s in scores if s for v in (*s.losses.values(), s.trained) if isinstance(v, Tensor)]
+    dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
+    plain = [
+        Score(s.weight, {n: float(v) for n, v in s.losses.items()}, None if s.trained is None else float(s.trained))
+        if s
+        else None
+        for s in scores
+    ]
+    return plain, dtype
+
+
+def weighted_mean(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
+    """The mean and the total weight of (value, weight) pairs. What has no weight adds nothing, even if it is NaN."""
+    counted = [(value, weight) for value, weight in pairs if weight]
+    total = sum(weight for _, weight in counted)
+    return (sum(value * weight for value, weight in counted) / total if total else math.nan), total
+
+
+def means(scores: Iterable[Score | None]) -> dict[str, tuple[float, float]]:
+    """Each loss's mean and total weight, over the micro-batches that have it."""
+    present = [score for score in scores if score]
+    names = dict.fromkeys(name for score in present for name in score.losses)
+    return {name: weighted_mean((s.losses[name], s.weight) for s in present if name in s.losses) for name in names}

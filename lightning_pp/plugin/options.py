@@ -1,0 +1,71 @@
+"""Check the strategy's options as soon as they are given."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lightning_pp.errors import nearest
+from lightning_pp.partition.cuts import Request
+from lightning_pp.partition.microbatches import SplitBatch, Splitter
+from lightning_pp.schedule.generators import GENERATORS
+
+
+@dataclass(frozen=True)
+class Options:
+    stages: int | None
+    micro_batches: int | None
+    micro_batch_size: int | None
+    schedule: str
+    chunks: int | None
+    cuts: Sequence[str] | None
+    split_batch: SplitBatch | None
+    log_micro_batch_losses: bool
+    delay_loss_scaling: bool
+
+    def __post_init__(self) -> None:
+        for name in ("stages", "micro_batches", "micro_batch_size", "chunks"):
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+                raise ValueError(f"`{name}` must be a whole number of 1 or more, or None, not {value!r}.")
+        if self.micro_batches is not None and self.micro_batch_size is not None:
+            raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
+        schedules = ["auto", *GENERATORS]
+        if self.schedule not in schedules:
+            raise ValueError(
+                f"There is no schedule {self.schedule!r}.{nearest(str(self.schedule).lower(), schedules)} Choose one "
+                f"of {', '.join(map(repr, schedules))}."
+            )
+        if self.schedule == "1f1b" and self.chunks not in (None, 1):
+            raise ValueError(f"'1f1b' has one chunk on a stage. For `chunks={self.chunks}` use 'interleaved'.")
+        if self.cuts is not None and (isinstance(self.cuts, str) or not all(isinstance(c, str) for c in self.cuts)):
+            raise ValueError(f"`cuts` must be a list of module paths, such as ['blocks.4'], not {self.cuts!r}.")
+        if self.split_batch is not None and not callable(self.split_batch):
+            raise ValueError(f"`split_batch` must be a function of (batch, count), not {self.split_batch!r}.")
+
+    @property
+    def generator(self) -> str:
+        return "interleaved" if self.schedule == "auto" else self.schedule
+
+    def request(self, stages: int) -> Request:
+        one_chunk = self.schedule == "1f1b" or (self.schedule == "gpipe" and self.cuts is None)
+        return Request(
+            stages, self.chunks or (1 if one_chunk else None), None if self.cuts is None else tuple(self.cuts)
+        )
+
+    def splitter(self, stages: int) -> Splitter:
+        return Splitter(self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch)
+
+
+def loss_factors(backward_loss: str | Mapping[str, float]) -> dict[str, float]:
+    factors = {backward_loss: 1.0} if isinstance(backward_loss, str) else backward_loss
+    if not (
+        isinstance(factors, Mapping)
+        and factors
+        and all(isinstance(n, str) and isinstance(f, numbers.Real) and math.isfinite(f) for n, f in factors.items())
+    ):
+        raise ValueError(
+            "`backward_loss` must be the name of a loss, or map names to finite factors, as in "
+            f"{{'task': 1.0, 'penalty': 0.1}}. It is {backward_loss!r}."
+        )
+    return {name: float(factor) for name, factor in factors.items()}

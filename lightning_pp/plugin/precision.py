@@ -1,0 +1,68 @@
+"""Make Lightning's precision plugins see one model where each stage holds a part of it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import Precision
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pp.partition.intercept import shadowed
+from lightning_pp.runtime.gradients import Gradients
+
+
+@contextlib.contextmanager
+def clipping_by_whole_norm(plugin: Precision, gradients: Gradients) -> Iterator[None]:
+    """Shadowed on the instance, since the plugin's class name is the loss scale's key in checkpoints."""
+
+    def clip_grad_by_norm(optimizer: Optimizer, clip_val: float) -> None:
+        parameters = list(plugin.main_params(optimizer))
+        nn.utils.clip_grads_with_norm_(parameters, clip_val, gradients.norm(parameters))
+
+    def clip_grad_by_value(optimizer: Optimizer, clip_val: float) -> None:
+        if parameters := [p for p in plugin.main_params(optimizer) if p.grad is not None]:  # a stage may have none
+            nn.utils.clip_grad_value_(parameters, clip_val)
+
+    with shadowed(
+        [(plugin, "clip_grad_by_norm", clip_grad_by_norm), (plugin, "clip_grad_by_value", clip_grad_by_value)]
+    ):
+        yield
+
+
+def scaled(plugin: Precision, loss: Tensor) -> Tensor:
+    scaler = getattr(plugin, "scaler", None)
+    return loss if scaler is None else scaler.scale(loss)
+
+
+@contextlib.contextmanager
+def overflow_shared(plugin: Precision, optimizer: Optimizer, device: torch.device) -> Iterator[None]:
+    """If a gradient has overflowed on any rank, make this rank's scaler find one that has. Collective over the world."""
+    scaler = getattr(plugin, "scaler", None)
+    if scaler is None:
+        yield
+        return
+    scaler.scale(torch.zeros((), device=device))  # the scaler starts on first use, and only the last stage has a loss
+    dense: list[Any] = [p.grad for p in plugin.main_params(optimizer) if p.grad is not None]
+    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in dense]
+    finite = torch.stack([torch.tensor(True, device=device), *(g.isfinite().all() for g in dense)]).all().float()
+    dist.all_reduce(finite, dist.ReduceOp.MIN)
+    # The witness also serves a stage with no gradient of its own, on which the scaler would fail.
+    witness = nn.Parameter(torch.zeros(1, device=device))
+    witness.grad = finite.log().reshape(1)
+    parameters = optimizer.param_groups[0]["params"]
+    original = scaler.unscale_, scaler.step
+
+    @contextlib.contextmanager
+    def witnessed() -> Iterator[None]:
+        parameters.append(witness)
+        try:
+            yield
+        finally:
+            parameters.pop()
+            optimizer.state.pop(witness, None)
+
+    with shadowed([(scaler, "unscale_", witnessed()(original[0])), (scaler, "step", witnessed()(original[1]))]):
+        yield

@@ -1,0 +1,99 @@
+"""Every private name of Lightning's and torchmetrics' that the package relies on. A test fails when one changes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from lightning.pytorch.trainer import call
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_pp.partition.intercept import shadowed
+
+__all__ = ["ClosureResult"]
+
+AutomaticOptimization = _AutomaticOptimization
+optimizers_to_device = _optimizers_to_device
+call_strategy_hook = call._call_strategy_hook
+_OUR_HOOK = "lightning_pp"  # what our own logged values are filed under, so that they never collide with the user's
+
+
+def call_hook(trainer: Trainer, name: str, *args: Any) -> None:
+    call._call_callback_hooks(trainer, name, *args)
+    call._call_lightning_module_hook(trainer, name, *args)
+
+
+def closes_window(trainer: Trainer) -> bool:
+    return not trainer.fit_loop._should_accumulate()
+
+
+def logs_this_batch(trainer: Trainer) -> bool:
+    return closes_window(trainer) and trainer._logger_connector.should_update_logs
+
+
+def write_to_loggers(trainer: Trainer, values: dict[str, float]) -> int:
+    """Return the step under which they were written."""
+    trainer._logger_connector.log_metrics(values)  # type: ignore[arg-type]
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def log_unless_user_does(trainer: Trainer, name: str, value: Tensor, weight: float, on_step: bool) -> None:
+    results = trainer._results
+    if results is None or trainer.barebones:
+        return
+    same_name = {
+        key: logged.meta.fx.startswith(_OUR_HOOK) for key, logged in results.items() if logged.meta.name == name
+    }
+    if all(same_name.values()):
+        results.log(_OUR_HOOK, name, value, on_step=on_step, on_epoch=not on_step, batch_size=weight, sync_dist=True)  # type: ignore[arg-type]
+        return
+    for key in (key for key, ours in same_name.items() if ours):
+        del results[key]
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    """What `self.log(name, metric, on_step=True)` shows."""
+    metric._forward_cache = value
+
+
+def make_local(metric: Metric) -> None:
+    metric.sync_on_compute = metric._to_sync = False
+
+
+@contextlib.contextmanager
+def trainer_adjusted(trainer: Trainer, replicas: int) -> Iterator[None]:
+    # Replay finds in-place writes by version counters, which inference tensors do not have.
+    changes: list[tuple[Any, str, Any]] = [
+        (loop, "inference_mode", False) for loop in (trainer.validate_loop, trainer.test_loop)
+    ]
+    if replicas == 1:  # the injected sampler would shuffle, whatever the user's loader says
+        changes.append((trainer._accelerator_connector, "use_distributed_sampler", False))
+    with shadowed(changes):
+        yield
+
+
+def converts_batch_norm(strategy: Any) -> bool:
+    return strategy._layer_sync is not None
+
+
+def has_batch_norm_in_training(module: LightningModule) -> bool:
+    return any(
+        isinstance(inner, torch.nn.modules.batchnorm._BatchNorm) and inner.training for inner in module.modules()
+    )
+
+
+def is_compiled_whole(module: LightningModule) -> bool:
+    return module._compiler_ctx is not None
+
+
+def evaluation_position(trainer: Trainer) -> tuple[int, int]:
+    """The indices of the current batch and of its loader."""
+    results = trainer._results
+    return (
+        trainer._evaluation_loop.batch_progress.current.ready - 1,
+        0 if results is None else results.dataloader_idx or 0,
+    )

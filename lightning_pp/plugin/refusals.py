@@ -1,0 +1,60 @@
+"""What the pipeline cannot do is refused at start-up, by name, with the way round."""
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.ghosts import Absent
+from lightning_pp.plugin import private
+
+
+def check_module(trainer: Trainer, module: LightningModule, replicas: int) -> None:
+    fitting = trainer.state.fn is TrainerFn.FITTING
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        _refuse(f"the {trainer.strategy.root_device.type} accelerator", "Use `accelerator='cpu'` or 'cuda'.")
+    if fitting and not module.automatic_optimization:
+        _refuse("manual optimization", "Leave `automatic_optimization` on, or use `strategy='ddp'`.")
+    for name in ("training_step", "validation_step", "test_step"):
+        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
+            _refuse(f"`{name}(dataloader_iter)`", "Take `batch, batch_idx`: the strategy splits the batch itself.")
+    if private.is_compiled_whole(module):
+        _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
+    if fitting and replicas > 1 and private.converts_batch_norm(trainer.strategy):
+        _refuse("`sync_batchnorm=True` with several replicas", "Leave it off, or give every rank a stage.")
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if isinstance(tensor, Absent):
+            _refuse(
+                f"`{name}`, which a failed run left on another rank", "Build the module anew, or load a checkpoint."
+            )
+        if nn.parameter.is_lazy(tensor):
+            _refuse(f"the lazy parameter `{name}`", "Call the module once before you give it to the Trainer.")
+        if tensor.is_meta:
+            _refuse(f"`{name}` on the meta device", "Build the module on the CPU.")
+
+
+def check_optimizers(optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            _refuse("LBFGS, which runs the step several times", "Choose another optimizer.")
+        if hasattr(optimizer, "consolidate_state_dict"):
+            _refuse(type(optimizer).__name__, "Use a plain optimizer: each stage keeps only its own state anyway.")
+
+
+def check_loader(loader: object, replicas: int) -> None:
+    for holder in (loader, getattr(loader, "batch_sampler", None)):
+        sampler = getattr(holder, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas not in (1, replicas):
+            raise PipelineError(
+                f"The loader's DistributedSampler divides the data among {sampler.num_replicas} ranks, but there are "
+                f"{replicas} replicas, so some samples would never be seen. Leave the sampler out, or build it with "
+                "`**trainer.strategy.distributed_sampler_kwargs`."
+            )
+
+
+def _refuse(what: str, way_round: str) -> None:
+    raise PipelineError(f"`PPAlignStrategy` does not support {what}. {way_round}")

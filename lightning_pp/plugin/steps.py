@@ -1,0 +1,116 @@
+"""The training, validation and test steps of one run of the Trainer."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_pp.partition.intercept import shadowed
+from lightning_pp.partition.microbatches import MicroBatch, Splitter
+from lightning_pp.partition.streams import derive_seed
+from lightning_pp.plugin import private
+from lightning_pp.plugin.logs import Recorder
+from lightning_pp.plugin.metrics import StepValues
+from lightning_pp.plugin.options import Options
+from lightning_pp.plugin.reporting import BatchLosses
+from lightning_pp.plugin.tasks import Evaluation, Training
+from lightning_pp.plugin.window import Window
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.task import Outcome
+
+
+class Steps:
+    def __init__(self, trainer: Trainer, pipeline: Pipeline, options: Options, window: Window) -> None:
+        self._trainer, self._pipeline, self._options, self._window = trainer, pipeline, options, window
+        self._ranks, self._module = pipeline.ranks, trainer.lightning_module
+        self._seed = self._ranks.broadcast(torch.initial_seed(), 0)
+        self._splitters: dict[str, Splitter] = defaultdict(lambda: options.splitter(self._ranks.stages))
+        self._recorder = Recorder(pipeline.interceptor, self._ranks.device)
+        self._step_values = StepValues(pipeline.interceptor.metrics.values())
+        self._buffers_differ = self._warned_of_batch_norm = False
+
+    def train(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> dict[str, Any] | None:
+        trainer, ranks, window, options = self._trainer, self._ranks, self._window, self._options
+
+        def seed(index: int) -> int:
+            in_window = (window.own_micro_batches + index) * ranks.replicas + ranks.replica
+            return derive_seed(self._seed, trainer.global_step, in_window)
+
+        step = self._step("training_step", rest, trainer.precision_plugin.train_step_context)
+        task = Training(
+            *("training_step", trainer, step, self._split_for_training, seed, self._step_values),
+            window=window,
+            closes_window=private.closes_window(trainer),
+            factors=factors,
+            delayed=options.delay_loss_scaling,
+        )
+        outcome = self._run(task, batch)
+        window.add([summary.scores for summary in outcome.summaries], ranks.replica)
+        if task.closes_window:
+            assert window.unit is not None
+            divisor = window.weight / window.unit if options.delay_loss_scaling else ranks.replicas
+            self._pipeline.gradients.divide(divisor)
+        losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
+        losses.warn_if_not_finite(f"step {trainer.global_step}")
+        losses.log_training(window.scores, options.log_micro_batch_losses)
+        trained = losses.trained()
+        return None if trained is None else {**losses.add_to(outcome.output), "loss": trained}
+
+    def evaluate(self, hook: str, batch: Any, rest: tuple[Any, ...]) -> Any:
+        trainer, ranks, plugin = self._trainer, self._ranks, self._trainer.precision_plugin
+        batch_index, loader = private.evaluation_position(trainer)
+        # Until training has made the plan, the model is whole, and the sanity check is no basis for cutting it.
+        pipelined = trainer.state.fn is not TrainerFn.FITTING or self._pipeline.weights.plan is not None
+        name = hook + (f" on loader {loader}" if loader else "")
+
+        def seed(index: int) -> int:
+            position = index * ranks.replicas + ranks.replica
+            return derive_seed(self._seed, name, trainer.global_step, batch_index, position)
+
+        prefix, context = (
+            ("test", plugin.test_step_context) if hook == "test_step" else ("val", plugin.val_step_context)
+        )
+        step, split = self._step(hook, rest, context), self._splitters[name].split
+        route_name = name if pipelined else f"{name} before training"
+        outcome = self._run(Evaluation(route_name, trainer, step, split, seed, self._step_values, pipelined), batch)
+        losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
+        losses.warn_if_not_finite(f"batch {batch_index} of `{name}` at step {trainer.global_step}")
+        losses.log_evaluation(prefix)
+        return losses.add_to(outcome.output) if outcome.summaries[ranks.replica].returns_dict else outcome.output
+
+    def _step(
+        self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> Callable[[Any], Any]:
+        def step(data: Any) -> Any:
+            with context():
+                return getattr(self._module, hook)(data, *rest)
+
+        return step
+
+    def _run(self, task: Evaluation, batch: Any) -> Outcome:
+        if task.training or self._buffers_differ:
+            self._pipeline.weights.follow_first_replica()
+        self._buffers_differ = task.training
+        with shadowed(self._recorder.replacements() + self._step_values.replacements()):
+            outcome = self._pipeline.run(task, batch)
+        calls = [[call for report in reports for call in report.calls] for reports in outcome.reports]
+        self._recorder.log(calls, self._ranks.replica)
+        self._trainer.should_stop = any(report.should_stop for reports in outcome.reports for report in reports)
+        return outcome
+
+    def _split_for_training(self, batch: Any) -> list[MicroBatch]:
+        normalises = private.has_batch_norm_in_training(self._module)
+        smallest = 2 if normalises and self._options.micro_batches is None else 1
+        pieces = self._splitters["training_step"].split(batch, smallest)
+        if normalises and len(pieces) > 1 and not self._warned_of_batch_norm:
+            self._warned_of_batch_norm = True
+            rank_zero_warn(
+                f"Batch norm takes its statistics from micro-batches of {pieces[0].samples} samples, not from the whole "
+                "batch. Set `PPAlignStrategy(micro_batch_size=...)` to give it more."
+            )
+        return pieces

@@ -1,0 +1,272 @@
+"""The strategy: a list of Lightning's hooks, each handed on to the part that does the work."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.plugin import checkpoints, private, refusals
+from lightning_pp.plugin.collectives import Collectives
+from lightning_pp.plugin.logs import MERGED
+from lightning_pp.plugin.loop import pipeline_loop
+from lightning_pp.plugin.metrics import synced_over_replicas
+from lightning_pp.plugin.options import Options, loss_factors
+from lightning_pp.plugin.precision import clipping_by_whole_norm
+from lightning_pp.plugin.steps import Steps
+from lightning_pp.plugin.window import Window
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.ranks import Ranks, count_replicas
+
+
+@dataclass
+class _Run:
+    """One call of `fit`, `validate`, `test` or `predict`."""
+
+    pipeline: Pipeline
+    steps: Steps
+    collectives: Collectives
+    adjustments: contextlib.ExitStack
+
+
+class PPAlignStrategy(DDPStrategy):
+    """Pipeline parallelism for an unchanged LightningModule, with data-parallel replicas.
+
+    Args:
+        stages: Ranks in a pipeline. By default all of them; the rest of the world becomes replicas.
+        micro_batches: Pieces that a batch is cut into. By default 8, or twice the stages if that is more.
+        micro_batch_size: Samples in a piece, in place of ``micro_batches``.
+        schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, or ``"auto"`` to let the strategy choose.
+        chunks: Pieces of the model on each stage.
+        cuts: Paths of the modules at which chunks begin. By default they are balanced by cost.
+        backward_loss: The name of the loss to train on, or a factor for each of several names.
+        log_micro_batch_losses: Whether the loggers get the loss of each micro-batch.
+        delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, and not each loss.
+        split_batch: A function from ``(batch, count)`` to micro-batches, for batches that cannot be split unaided.
+        timeout: How long a rank waits for another.
+        process_group_backend: By default ``"nccl"`` on GPUs and ``"gloo"`` on CPUs.
+        start_method: How the ranks are started, as in ``DDPStrategy``.
+
+    """
+
+    strategy_name = "pp_align"
+
+    def __init__(
+        self,
+        *,
+        stages: int | None = None,
+        micro_batches: int | None = None,
+        micro_batch_size: int | None = None,
+        schedule: str = "auto",
+        chunks: int | None = None,
+        cuts: list[str] | None = None,
+        backward_loss: str | dict[str, float] = "loss",
+        log_micro_batch_losses: bool = False,
+        delay_loss_scaling: bool = True,
+        split_batch: Callable[[Any, int], Any] | None = None,
+        timeout: timedelta | None = timedelta(minutes=30),
+        process_group_backend: str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+        )
+        self._options = Options(
+            stages=stages,
+            micro_batches=micro_batches,
+            micro_batch_size=micro_batch_size,
+            schedule=schedule,
+            chunks=chunks,
+            cuts=cuts,
+            split_batch=split_batch,
+            log_micro_batch_losses=log_micro_batch_losses,
+            delay_loss_scaling=delay_loss_scaling,
+        )
+        self.backward_loss = backward_loss
+        self._patience = timeout
+        self._window = Window()
+        self._ranks: Ranks | None = None
+        self._run: _Run | None = None  # outlives the run, for checkpoints that are saved after it
+        self._out_of_step = False
+
+    @property
+    def backward_loss(self) -> str | dict[str, float]:
+        """The loss to train on. It may be changed between batches, alike on every rank."""
+        return self._backward_loss
+
+    @backward_loss.setter
+    def backward_loss(self, value: str | dict[str, float]) -> None:
+        loss_factors(value)
+        self._backward_loss = value
+
+    def gradient_norm(self) -> Tensor:
+        """The 2-norm of the whole model's gradient. Call it on every rank, as from ``on_before_optimizer_step``."""
+        assert self.lightning_module is not None
+        return self._current.pipeline.gradients.norm(self.lightning_module.parameters())
+
+    @property
+    def _current(self) -> _Run:
+        if self._run is None:
+            raise PipelineError("The strategy has no pipeline until the Trainer has started to fit, validate or test.")
+        return self._run
+
+    @property
+    def _stages(self) -> int:
+        return self._options.stages or self.num_nodes * self.num_processes
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        replicas = count_replicas(self.num_nodes * self.num_processes, self._stages)
+        return {"num_replicas": replicas, "rank": self.global_rank % replicas}
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        if cls.strategy_name not in strategy_registry:
+            strategy_registry.register(cls.strategy_name, cls, description="Pipeline parallelism with replicas")
+
+    @override
+    def setup_environment(self) -> None:
+        count_replicas(self.num_nodes * self.num_processes, self._stages)
+        super().setup_environment()
+        self._ranks = Ranks(self._stages, self.root_device, self._patience)
+        self._window, self._run, self._out_of_step = Window(), None, False
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        module, ranks = self.lightning_module, self._ranks
+        assert self.accelerator is not None
+        assert module is not None
+        assert ranks is not None
+        refusals.check_module(trainer, module, ranks.replicas)
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(module)
+        self.model_to_device()
+        options = self._options
+        pipeline = Pipeline(module, ranks, options.request(ranks.stages), options.generator, lambda: self.optimizers)
+        pipeline.weights.start_alike()
+        run = _Run(
+            pipeline,
+            Steps(trainer, pipeline, options, self._window),
+            Collectives(ranks, pipeline),
+            contextlib.ExitStack(),
+        )
+        self._run, enter = run, run.adjustments.enter_context
+        enter(private.trainer_adjusted(trainer, ranks.replicas))
+        enter(synced_over_replicas(pipeline.interceptor.metrics.values(), run.collectives.gather_metric_state))
+        if trainer.state.fn is TrainerFn.FITTING:
+            enter(pipeline_loop(trainer, self._window))
+            enter(clipping_by_whole_norm(self.precision_plugin, pipeline.gradients))
+            self.setup_optimizers(trainer)
+            refusals.check_optimizers(self.optimizers)
+            private.optimizers_to_device(self.optimizers, self.root_device)
+        self.setup_precision_plugin()
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        refusals.check_loader(dataloader, self.distributed_sampler_kwargs["num_replicas"])
+        return dataloader
+
+    @override
+    def training_step(self, batch: Any, *rest: Any) -> Any:
+        return self._current.steps.train(batch, rest, loss_factors(self.backward_loss))
+
+    @override
+    def validation_step(self, batch: Any, *rest: Any) -> Any:
+        return self._current.steps.evaluate("validation_step", batch, rest)
+
+    @override
+    def test_step(self, batch: Any, *rest: Any) -> Any:
+        return self._current.steps.evaluate("test_step", batch, rest)
+
+    @override
+    def on_validation_end(self) -> None:
+        self._current.pipeline.weights.give_back()
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if group is MERGED or not isinstance(tensor, Tensor):
+            return tensor
+        if self._ranks is None or group not in (None, dist.group.WORLD):
+            return super().reduce(tensor, group, reduce_op)
+        return self._collectives.reduce(tensor, reduce_op, super().reduce)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self._ranks is None or group not in (None, dist.group.WORLD):
+            return super().all_gather(tensor, group, sync_grads)
+        return self._collectives.all_gather(tensor, sync_grads)
+
+    @property
+    def _collectives(self) -> Collectives:
+        assert self._ranks is not None
+        return self._run.collectives if self._run else Collectives(self._ranks, None)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
+        return bool(votes == self.world_size) if all else bool(votes)
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._out_of_step:
+            raise PipelineError("No checkpoint can be saved: the run broke off, and the other stages hold part of it.")
+        if self._run is None:
+            return super().lightning_module_state_dict()
+        with checkpoints.whole_on_rank_zero(self._run.pipeline):
+            return super().lightning_module_state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        saved = super().optimizer_state(optimizer)
+        if self._run is None or self._run.pipeline.ranks.replica:
+            return saved
+        return self._run.pipeline.weights.merge_optimizer_state(saved)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(checkpoints.with_window(checkpoint, self._window), filepath, storage_options)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        checkpoints.restore_window(checkpoint, self._window)
+        super().load_optimizer_state_dict(checkpoint)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        # Only a failure that the pipeline itself passed round is known to have reached every rank.
+        run = self._run
+        self._out_of_step = run is not None and run.pipeline.weights.is_spread and exception is not run.pipeline.agreed
+
+    @override
+    def teardown(self) -> None:
+        if self._run is not None:
+            self._run.adjustments.close()
+            if not self._out_of_step:
+                self._run.pipeline.weights.reassemble()
+        super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm

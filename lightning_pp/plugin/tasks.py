@@ -1,0 +1,143 @@
+"""One batch of a LightningModule's step, as a task for the pipeline."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.partition.trees import detached
+from lightning_pp.plugin import logs, losses, outputs, precision
+from lightning_pp.plugin.losses import Score
+from lightning_pp.plugin.metrics import StepValues
+from lightning_pp.plugin.window import Window
+
+
+class Summary(NamedTuple):
+    scores: list[Score | None]
+    dtype: torch.dtype
+    returns_dict: bool
+
+
+class Report(NamedTuple):
+    calls: list[logs.LogCall]
+    should_stop: bool
+
+
+class Evaluation:
+    training = closes_window = False
+
+    def __init__(
+        self,
+        name: str,
+        trainer: Trainer,
+        step: Callable[[Any], Any],
+        split: Callable[[Any], list[MicroBatch]],
+        seed: Callable[[int], int],
+        step_values: StepValues,
+        pipelined: bool = True,
+    ) -> None:
+        self.name, self.split, self.seed, self.pipelined = name, split, seed, pipelined
+        self._trainer, self._step, self._step_values = trainer, step, step_values
+        self._samples: list[int] = []
+        self._scores: dict[int, Score | None] = {}
+        self._outputs: dict[int, Any] = {}
+
+    def step(self, data: Any) -> Any:
+        self._step_values.begin_pass()
+        return self._step(data)
+
+    def begin(self, micro_batches: list[MicroBatch]) -> None:
+        self._samples, self._scores, self._outputs = [piece.samples for piece in micro_batches], {}, {}
+        self._step_values.begin_batch()
+
+    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+        # A bare tensor from an evaluation step may be anything, so it is no loss.
+        self._keep(index, output, losses.losses_in(output) if isinstance(output, Mapping) else None)
+        return None
+
+    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Callable[[], None] | None:
+        return None
+
+    def calibration(self) -> Any:
+        return None
+
+    def calibrate(self, calibration: Any) -> None:
+        pass
+
+    def conclude(self, can_send: Callable[[Any], bool]) -> tuple[Any, Any, Any]:
+        order = range(len(self._samples))
+        if len(order) > 1:
+            self._step_values.end_batch()
+        output = sendable = outputs.merge([self._outputs[index] for index in order], self._samples)
+        if output is not None and not can_send(output):
+            sendable = {k: v for k, v in output.items() if can_send(v)} if isinstance(output, Mapping) else None
+        scores, dtype = losses.to_floats([self._scores[index] for index in order])
+        return output, sendable, Summary(scores, dtype, isinstance(output, Mapping))
+
+    def report(self, notes: dict[tuple[int, int], list[Any]]) -> Report:
+        return Report(logs.to_plain(notes, self._samples), self._trainer.should_stop)
+
+    def _keep(self, index: int, output: Any, named: dict[str, Any] | None, trained: Tensor | None = None) -> float:
+        """Return the micro-batch's weight."""
+        if len(self._samples) > 1:
+            self._step_values.count_pass()
+        stated = losses.stated_weight(output)
+        weight = float(self._samples[index]) if stated is None else stated
+        self._scores[index] = None if named is None else Score(weight, detached(named), detached(trained))
+        self._outputs[index] = detached(output)
+        return weight
+
+
+class Training(Evaluation):
+    training = True
+
+    def __init__(
+        self, *args: Any, window: Window, closes_window: bool, factors: Mapping[str, float], delayed: bool
+    ) -> None:
+        super().__init__(*args)
+        self.closes_window = closes_window
+        self._window, self._factors, self._delayed = window, factors, delayed
+        self._calibration: tuple[float, bool] | None = None
+
+    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+        if output is None:
+            self._keep(index, None, None)
+            return None
+        loss, named = losses.trained_loss(output, self._factors), losses.losses_in(output, self._factors)
+        if not self._delayed and losses.stated_weight(output) is not None:
+            raise PipelineError(
+                "`loss_weight` needs the division at the end of the window. Set `delay_loss_scaling=True`, or do not "
+                "return a `loss_weight`."
+            )
+        rest = {k: v for k, v in output.items() if k not in named} if isinstance(output, Mapping) else {}
+        weight = self._keep(index, rest or None, named, loss)
+        if not weight:  # its loss may well be NaN
+            return None
+        assert self._window.unit is not None
+        divisor = self._window.unit if self._delayed else sum(self._samples) * self._trainer.accumulate_grad_batches
+        strategy = self._trainer.strategy
+        return functools.partial(
+            strategy.precision_plugin.backward,
+            precision.scaled(strategy.precision_plugin, loss if weight == divisor else loss * (weight / divisor)),
+            self._trainer.lightning_module,
+            strategy.optimizers[0],
+        )
+
+    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Callable[[], None] | None:
+        stated = losses.stated_weight(output)
+        self._calibration = stated or micro_batch.samples, stated is not None
+        if output is None or stated == 0:
+            return None
+        loss = losses.trained_loss(output, self._factors)
+        return loss.backward if loss.requires_grad else None
+
+    def calibration(self) -> Any:
+        return self._calibration
+
+    def calibrate(self, calibration: Any) -> None:
+        self._window.calibrate(*calibration)

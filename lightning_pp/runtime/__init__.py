@@ -1,0 +1,1 @@
+"""Ranks at work: process groups, transport, the executor and the gradient sums."""

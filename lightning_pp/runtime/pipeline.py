@@ -1,0 +1,254 @@
+"""Take a batch through the pipeline: share it, run the schedule, and agree on what came of it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_pp.errors import CutError, PipelineError, UnplannedError
+from lightning_pp.partition.chunks import Chunks, Packet
+from lightning_pp.partition.cuts import Request
+from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.partition.pickling import UNPICKLABLE
+from lightning_pp.partition.state import ModuleState
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.trees import reachable
+from lightning_pp.runtime import wire
+from lightning_pp.runtime.executor import FAILED, execute
+from lightning_pp.runtime.failures import AbandonedError, Failure
+from lightning_pp.runtime.gradients import Gradients, Tally
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.router import Course, Router
+from lightning_pp.runtime.task import Outcome, Task
+from lightning_pp.runtime.transport import Transport
+from lightning_pp.runtime.weights import Weights
+from lightning_pp.schedule.actions import Action, Kind
+from lightning_pp.schedule.generators import GENERATORS, forward_only
+
+
+class _Status(NamedTuple):
+    """What each rank tells all others when its part of an attempt is over."""
+
+    failure: Failure | None = None
+    repairable: bool = False
+    report: Any = None
+    summary: Any = None
+    tally: Tally | None = None
+    has_news: bool = False  # whether the last stage has an output or changed attributes for the others
+
+
+@dataclass
+class _Batch:
+    """The work of one batch, over as many attempts as it takes."""
+
+    task: Task
+    pieces: list[MicroBatch] = field(default_factory=list)
+    failure: Failure | None = None
+    error: Exception | None = None
+    finished: set[int] = field(default_factory=set)
+
+    def data(self, index: int) -> Any:
+        return self.pieces[index].data
+
+    def seed(self, index: int) -> int:
+        return self.task.seed(index)
+
+    def step(self, data: Any) -> Any:
+        return self.task.step(data)
+
+    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+        # A second attempt repeats every forward, since their side effects were undone, but no finished backward.
+        start, repeated = self.task.finish(index, output), index in self.finished
+        self.finished.add(index)
+        return None if repeated else start
+
+
+class Pipeline:
+    def __init__(
+        self,
+        root: nn.Module,
+        ranks: Ranks,
+        request: Request,
+        schedule: str,
+        optimizers: Callable[[], Sequence[Optimizer]],
+    ) -> None:
+        self.ranks, self.interceptor = ranks, Interceptor(root)
+        self.in_batch = False
+        self.agreed: Exception | None = None  # the failure that every rank has raised
+        self._generate, self._streams = GENERATORS[schedule], Streams(ranks.device)
+        self._transport = Transport(ranks)
+        self._transport.connect((ranks.last_stage, stage) for stage in range(ranks.stages))
+        self.weights = Weights(root, ranks, self._transport)
+        self.gradients = Gradients(root, ranks, self.weights)
+        self.router = Router(request, self.interceptor, self._streams, ranks, self._transport, self.weights, optimizers)
+        self._modules = dict(root.named_modules())
+        self._module_names = {id(module): name for name, module in self._modules.items()}
+
+    def run(self, task: Task, batch: Any) -> Outcome:
+        """Collective over the world. If any rank fails, all raise."""
+        self.in_batch = True
+        work = self._share(task, batch)
+        if task.name not in self.router.courses:
+            self._settle(work, self.ranks.exchange(_Status(work.failure)))
+            self._survey(work, None)
+        while (outcome := self._attempt(work)) is None:
+            pass
+        self.in_batch = False
+        return outcome
+
+    def _share(self, task: Task, batch: Any) -> _Batch:
+        """Every stage has a loader, but they may shuffle and augment differently. The last stage's batch is the truth."""
+        ranks, work = self.ranks, _Batch(task)
+        packet = FAILED
+        try:
+            if ranks.is_last:
+                work.pieces = task.split(batch)
+                packet = _wrap_batch(work.pieces) if ranks.stages > 1 else FAILED
+        except Exception as error:
+            work.pieces = []
+            self._note_failure(work, error, "while splitting the batch")
+        packet = self._from_last_stage(("batch", task.name), packet)
+        if not ranks.is_last and packet.header is not None:
+            work.pieces = wire.unwrap(packet, lambda name: _local_definitions(batch)[name])
+        return work
+
+    def _from_last_stage(self, topic: Any, packet: Packet) -> Packet:
+        ranks, transport = self.ranks, self._transport
+        if ranks.is_last:
+            for stage in range(ranks.last_stage):
+                transport.send(stage, (topic, stage), topic, packet)
+            return packet
+        transport.expect(ranks.last_stage, [(topic, topic)])
+        return transport.take(ranks.last_stage, topic)
+
+    def _attempt(self, work: _Batch) -> Outcome | None:
+        """None if the route had to be repaired, and the batch must be run again."""
+        ranks, task = self.ranks, work.task
+        course = self.router.courses[task.name]
+        route = course.route
+        if route.is_cut or task.training:
+            self.weights.give_back()
+        else:
+            self.weights.lend([ranks.last_stage])
+        own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
+        with self.interceptor.installed(course.layers), self._streams.preserved():
+            state = ModuleState(course.outline, route.glue_writes, route.layer_writes)
+            chunks = Chunks(route, work, self.interceptor, state, self._streams)
+            repairable = self._execute(work, course, chunks)
+            output = summary = report = news = None
+            try:
+                if ranks.is_last and len(work.finished) == len(work.pieces) and not work.failure:
+                    output, summary, news = self._conclude(task, state, own_chunk)
+                report = task.report(chunks.notes)
+            except Exception as error:
+                self._note_failure(work, error, "while merging the micro-batches' results")
+                repairable = False
+            tally = self.gradients.tally() if task.closes_window else None
+            statuses = ranks.exchange(_Status(work.failure, repairable, report, summary, tally, news is not None))
+            failed = any(status.failure for status in statuses)
+            if failed:
+                state.undo()
+            else:
+                if statuses[ranks.rank_of(ranks.last_stage)].has_news:
+                    news = self._from_last_stage(("news", task.name), news or FAILED)
+                if ranks.is_last:
+                    state.commit(own_chunk)
+                elif news is not None:
+                    output, patch = wire.unwrap(news, self._modules.__getitem__)
+                    state.apply(patch, own_chunk)
+        self._transport.finish()
+        if failed:
+            self.gradients.drop()
+            self._survey(work, self._settle(work, statuses))
+            return None
+        if task.closes_window:
+            self.gradients.collect([status.tally for status in statuses])
+        reports = [
+            [status.report for status in statuses[replica :: ranks.replicas]] for replica in range(ranks.replicas)
+        ]
+        return Outcome(output, [status.summary for status in statuses[: ranks.replicas]], reports)
+
+    def _execute(self, work: _Batch, course: Course, chunks: Chunks) -> bool:
+        """Run this stage's program. Return whether a survey might repair its failure."""
+        ranks, task, failure = self.ranks, work.task, None
+
+        def before(action: Action) -> None:
+            self.gradients.watch_for_last(action.kind is Kind.BACKWARD and action.micro_batch == len(work.pieces) - 1)
+
+        ranks.open_meetings()
+        with self.gradients.summing() if task.closes_window else contextlib.nullcontext():
+            if work.pieces:
+                task.begin(work.pieces)
+                program = course.program(
+                    self._generate if task.training else forward_only, len(work.pieces), ranks.stage
+                )
+                failure = execute(program, chunks, self._transport, task.name, before, lambda: ranks.meet(False))
+            ranks.meet(False)
+        if failure is None:
+            return False
+        error, action = failure
+        self._note_failure(work, error, f"in the {action}", action.micro_batch)
+        repairable = (UnplannedError if task.training else CutError, AbandonedError)
+        return action.kind is Kind.FORWARD and isinstance(error, repairable) and course.route.is_cut
+
+    def _conclude(self, task: Task, state: ModuleState, chunk: int) -> tuple[Any, Any, Packet | None]:
+        def can_send(item: Any) -> bool:
+            return wire.can_wrap(item, self._module_names)
+
+        with state.view(chunk):
+            output, sendable, summary = task.conclude(can_send if self.ranks.stages > 1 else lambda item: True)
+        if self.ranks.stages == 1:
+            return output, summary, None
+        patch = state.patch(chunk, can_send)
+        has_news = sendable is not None or any(patch)
+        return output, summary, wire.wrap((sendable, patch), self._module_names) if has_news else None
+
+    def _settle(self, work: _Batch, statuses: list[_Status]) -> Failure | None:
+        """Raise the failure that explains the others, unless a survey might repair it: then return it."""
+        failed = [status for status in statuses if status.failure]
+        if not failed:
+            return None
+        first = min(failed, key=lambda s: (s.failure and s.failure.is_a(AbandonedError), s.repairable))
+        assert first.failure is not None
+        if not all(status.repairable for status in failed) or first.failure.is_a(AbandonedError):
+            self._give_up(work, first.failure)
+        return first.failure
+
+    def _survey(self, work: _Batch, cause: Failure | None) -> None:
+        failure, error = self.router.survey(work.task, work.pieces, cause)
+        if failure is not None:
+            work.error = error or work.error
+            self._give_up(work, failure)
+        work.failure = work.error = None
+
+    def _give_up(self, work: _Batch, failure: Failure) -> None:
+        self._transport.finish()
+        self.in_batch = False
+        self.agreed = failure.as_error(work.error if failure.rank == self.ranks.rank else None)
+        raise self.agreed
+
+    def _note_failure(self, work: _Batch, error: Exception, place: str, micro_batch: int = 0) -> None:
+        place = f"stage {self.ranks.stage}, {place}"
+        work.failure, work.error = Failure.of(error, place, self.ranks.rank, micro_batch), error
+
+
+def _wrap_batch(pieces: list[MicroBatch]) -> Packet:
+    with contextlib.suppress(*UNPICKLABLE):
+        return wire.wrap(pieces)
+    try:
+        return wire.wrap(pieces, {id(found): name for name, found in _local_definitions(pieces).items()})
+    except UNPICKLABLE as error:
+        raise PipelineError(
+            f"The batch cannot be sent to the other stages: {error}. Leave that entry out of it, in the collate "
+            "function or in `on_before_batch_transfer`."
+        ) from error
+
+
+def _local_definitions(batch: Any) -> dict[str, Any]:
+    """Classes and functions that were defined inside a function. They do not pickle, but each stage has its own."""
+    found = (definition for item in reachable(batch) for definition in (item, type(item)))
+    return {item.__qualname__: item for item in found if callable(item) and "<" in getattr(item, "__qualname__", "")}

@@ -1,0 +1,102 @@
+"""Which rank is which stage of which replica, and the process groups between them."""
+
+import pickle
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_pp.errors import PipelineError
+
+# Groups hold threads and sockets, so every Trainer in a process shares them. The key begins with the world group.
+_groups: dict[tuple[Any, ...], Any] = {}
+_LENGTH = np.dtype(np.int64).itemsize
+
+
+def count_replicas(world_size: int, stages: int) -> int:
+    if world_size % stages:
+        fits = ", ".join(str(count) for count in range(1, world_size + 1) if world_size % count == 0)
+        raise PipelineError(
+            f"`stages={stages}` does not divide the {world_size} ranks (devices times nodes) into whole pipelines. "
+            f"Set `stages` to one of {fits}, or use a multiple of {stages} devices."
+        )
+    return world_size // stages
+
+
+class Ranks:
+    """Replica r's last stage is rank r, so rank 0 has the loss, and the ranks of one stage are neighbours.
+
+    Making this, and asking for a group for the first time, are collective over the world.
+    """
+
+    def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.stages, self.replicas = stages, count_replicas(self.size, stages)
+        self.stage, self.replica = stages - 1 - self.rank // self.replicas, self.rank % self.replicas
+        self.last_stage = stages - 1
+        self.is_last = self.stage == self.last_stage
+        self.device = device
+        self._timeout = timeout
+        self._capacity = 2048
+        self._met_for_the_last_time = False
+        self.host = self.group(range(self.size), "host", "gloo")
+        pipelines = [[self.rank_of(stage, replica) for stage in range(stages)] for replica in range(self.replicas)]
+        self.pipeline = [self.group(members, "pipeline") for members in pipelines][self.replica]
+        # The ranks that hold the same stage.
+        self.peers = [self.group(self.holding([stage]), "peers") for stage in range(stages)][self.stage]
+        self._meeting = [self.group(self.holding([s]), "meeting", "gloo") for s in range(stages)][self.stage]
+
+    def rank_of(self, stage: int, replica: int | None = None) -> int:
+        return (self.last_stage - stage) * self.replicas + (self.replica if replica is None else replica)
+
+    def holding(self, stages: Iterable[int]) -> list[int]:
+        return [self.rank_of(stage, replica) for stage in stages for replica in range(self.replicas)]
+
+    def group(self, members: Iterable[int], purpose: Any, backend: str | None = None) -> Any:
+        """A group for this purpose alone, so that no other traffic can come between. None for a single rank."""
+        members = tuple(sorted(members))
+        key = dist.group.WORLD, members, purpose, backend, self._timeout
+        if key not in _groups and len(members) > 1:
+            _groups[key] = dist.new_group(list(members), timeout=self._timeout, backend=backend)
+        return _groups.get(key)
+
+    def exchange(self, item: Any) -> list[Any]:
+        """Every rank's small object. It takes one collective, unless an object is larger than all before it."""
+        if self.host is None:
+            return [item]
+        content = np.frombuffer(pickle.dumps(item), np.uint8)
+        while True:
+            mine = np.zeros(_LENGTH + self._capacity, np.uint8)
+            mine[:_LENGTH].view(np.int64)[0] = len(content)
+            mine[_LENGTH:][: len(content)] = content[: self._capacity]
+            gathered = np.empty((self.size, len(mine)), np.uint8)
+            dist.all_gather(list(torch.from_numpy(gathered)), torch.from_numpy(mine), group=self.host)
+            lengths = [int(row[:_LENGTH].view(np.int64)[0]) for row in gathered]
+            if max(lengths) <= self._capacity:
+                return [pickle.loads(row[_LENGTH:][:n].tobytes()) for row, n in zip(gathered, lengths, strict=True)]
+            self._capacity = 2 * max(lengths)
+
+    def broadcast(self, item: Any, source: int) -> Any:
+        box = [item]
+        if self.host is not None:
+            dist.broadcast_object_list(box, source, group=self.host)
+        return box[0]
+
+    def open_meetings(self) -> None:
+        self._met_for_the_last_time = False
+
+    def meet(self, staying: bool = True) -> bool:
+        """Whether every peer has come to join a collective of the user's step.
+
+        A peer that has failed or finished comes with `staying=False`, so that none waits for it in the collective.
+        """
+        if self._meeting is None:
+            return True
+        if not self._met_for_the_last_time:
+            flag = torch.tensor(int(staying))
+            dist.all_reduce(flag, dist.ReduceOp.MIN, group=self._meeting)
+            self._met_for_the_last_time = not flag.item()
+        return not self._met_for_the_last_time

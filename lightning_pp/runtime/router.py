@@ -1,0 +1,148 @@
+"""Keep the plan and each step's route, alike on every rank, and survey when they fall short."""
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_pp.errors import CutError
+from lightning_pp.partition.cuts import Request
+from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.partition.plan import Plan, Route
+from lightning_pp.partition.state import Outline
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.survey import Surveyor
+from lightning_pp.runtime.failures import Failure
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.task import Task
+from lightning_pp.runtime.transport import Transport
+from lightning_pp.runtime.weights import Weights
+from lightning_pp.schedule.actions import Placement, Schedule
+from lightning_pp.schedule.programs import Program, write_programs
+from lightning_pp.schedule.simulator import prove_deadlock_free
+
+log = logging.getLogger(__name__)
+
+# An evaluation step that comes back to a segment more often is generating, which a pipeline only slows down.
+_MOST_EVALUATION_VISITS = 4
+
+
+@dataclass
+class Course:
+    """A route, with what this rank derives from it."""
+
+    route: Route
+    layers: dict[str, nn.Module]
+    outline: Outline
+    programs: dict[int, Program] = field(default_factory=dict)  # by number of micro-batches
+
+    def program(self, generate: Callable[[Placement, int], Schedule], micro_batches: int, stage: int) -> Program:
+        if micro_batches not in self.programs:
+            placement = self.route.placement
+            programs = write_programs(generate(placement, micro_batches), placement, self.route.shortcuts)
+            prove_deadlock_free(programs)
+            self.programs[micro_batches] = programs[stage]
+        return self.programs[micro_batches]
+
+
+class Router:
+    def __init__(
+        self,
+        request: Request,
+        interceptor: Interceptor,
+        streams: Streams,
+        ranks: Ranks,
+        transport: Transport,
+        weights: Weights,
+        optimizers: Callable[[], Sequence[Optimizer]],
+    ) -> None:
+        self.courses: dict[str, Course] = {}
+        self.surveying = False
+        self._request, self._interceptor, self._streams = request, interceptor, streams
+        self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
+
+    def survey(
+        self, task: Task, pieces: list[MicroBatch], cause: Failure | None
+    ) -> tuple[Failure | None, Exception | None]:
+        """Survey the micro-batch that failed, or else replica 0's first, on its last stage.
+
+        Return the failure that remains, and on the rank that did the survey the exception that it met.
+        """
+        ranks, weights = self._ranks, self._weights
+        replica, index = (cause.rank % ranks.replicas, cause.micro_batch) if cause else (0, 0)
+        before = weights.plan, self.courses[task.name].route if task.name in self.courses else None
+        if ranks.replica == replica:
+            weights.lend([ranks.last_stage])
+        surveyor, answer, own = ranks.rank_of(ranks.last_stage, replica), None, None
+        if ranks.rank == surveyor:
+            self.surveying = True
+            try:
+                answer = *self._decide(task, _Trial(task, pieces[index], index), *before, cause), task.calibration()
+            except Exception as error:
+                answer, own = Failure.of(error, f"in the trial run of `{task.name}`", ranks.rank), error
+            finally:
+                self.surveying = False
+        answer = ranks.broadcast(answer, surveyor)
+        weights.give_back()
+        if isinstance(answer, Failure):
+            return answer, own
+        plan, route, calibration = answer
+        task.calibrate(calibration)
+        if plan is not None:
+            if weights.plan is None and ranks.rank == 0:
+                log.info("Chunks begin at %s, on stages %s.", plan.cuts, route.placement)
+            weights.spread(plan, self._optimizers())
+        edges = {*route.shortcuts, *((chunk, chunk + 1) for chunk in range(len(route.placement) - 1))}
+        pairs = {(route.placement[first], route.placement[second]) for first, second in edges}
+        self._transport.connect(pairs | {(second, first) for first, second in pairs})
+        root = self._interceptor.root
+        layers = {path: root.get_submodule(path) for path in route.layers} if route.is_cut else {}
+        self.courses[task.name] = Course(route, layers, Outline(root, route.closed, route.watched))
+        return cause if (plan, route) == before else None, None
+
+    def _decide(
+        self, task: Task, trial: "_Trial", plan: Plan | None, route: Route | None, cause: Failure | None
+    ) -> tuple[Plan | None, Route]:
+        surveyor = Surveyor(trial, self._interceptor, self._streams, self._request)
+        if not task.pipelined:
+            return plan, surveyor.whole()
+        if task.training:
+            return surveyor.cut(plan, route)
+        try:
+            found = surveyor.cut(plan, route, _MOST_EVALUATION_VISITS)
+            if cause is None or found != (plan, route):
+                return found
+            reason = cause.text
+        except CutError as error:
+            reason = str(error)
+        warnings.warn(
+            f"`{task.name}` cannot be pipelined, so the last stage runs it alone, with the whole model. {reason}",
+            stacklevel=1,
+        )
+        return plan, surveyor.whole()
+
+
+@dataclass
+class _Trial:
+    """One micro-batch, as the work of a survey."""
+
+    task: Task
+    micro_batch: MicroBatch
+    index: int
+
+    def data(self, index: int) -> Any:
+        return self.micro_batch.data
+
+    def seed(self, index: int) -> int:
+        return self.task.seed(self.index)
+
+    def step(self, data: Any) -> Any:
+        return self.task.step(data)
+
+    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+        return self.task.rehearse(self.micro_batch, output)

@@ -1,0 +1,122 @@
+"""Every private name of torch's that the package relies on. A test fails when one of them changes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+no_overrides = torch._C.DisableTorchFunction
+TENSOR_BOOKKEEPING = frozenset(
+    {Tensor._version.__get__, Tensor._base.__get__, torch._has_compatible_shallow_copy_type}  # type: ignore[attr-defined, union-attr]
+)
+# What nn.Module keeps in its own __dict__. The rest is the user's.
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter that in-place writes advance."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that tensors share if they share memory. It is valid while one of them lives."""
+    try:
+        with no_subclass_overrides():
+            return tensor.untyped_storage()._cdata
+    except RuntimeError:  # sparse and vmapped tensors have no storage
+        return id(tensor)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an aten operator declares that it writes to."""
+    declared = op._schema.arguments if hasattr(op, "_schema") and op._schema.is_mutable else ()
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(declared)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def entry_point(module: nn.Module) -> str:
+    """The outermost attribute through which a call of the module passes before the compiler sees it."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return (
+        entry_point(module) != "forward" or isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+    )
+
+
+def call_without(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call with `mode` off the stack, unless the user has stacked another mode on it."""
+    depth = torch._C._len_torch_function_stack()
+    if not depth or torch._C._get_function_stack_at(depth - 1) is not mode:
+        return function(*args, **kwargs)
+    torch._C._pop_torch_function_stack()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def raw_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, beneath `intercept_functions`."""
+    return super(_SingleLevelFunction, function).apply  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def intercept_functions(handler: Callable[[str, Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
+    """Send each `autograd.Function.apply` to `handler(name, apply, args, kwargs)`.
+
+    `Function.apply` ends in `super().apply`. Catching that also catches aliases such as `reverse = Reverse.apply`.
+    """
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return handler(cls.__name__, raw_apply(cls), args, kwargs)
+
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def intercept_checkpoints(around: Callable[[Any], AbstractContextManager[bool]]) -> Iterator[None]:
+    """Enter `around(args)` for each non-reentrant checkpoint. It yields whether to prepare the recomputation."""
+    original = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+
+    @functools.wraps(original)
+    def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with around((args, kwargs)) as prepare:
+            yield from original(*args, **kwargs) if prepare else [None]
+
+    torch.utils.checkpoint._checkpoint_without_reentrant_generator = generator  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.utils.checkpoint._checkpoint_without_reentrant_generator = original
+
+
+def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:
+    """From the group's first rank, packed into large messages as DDP does it."""
+    if tensors:
+        torch.distributed._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
