@@ -84,9 +84,12 @@ def write(cell: Any, content: Any) -> None:
         cell.clear()
         for key, value in content.items():  # not `update`, which adds in a Counter
             cell[key] = value
-    elif isinstance(cell, _CONTAINERS):
+    elif isinstance(cell, set):
         cell.clear()
-        (cell.update if isinstance(cell, set) else cell.extend)(content)
+        cell.update(content)
+    elif isinstance(cell, (list, deque)):
+        cell.clear()
+        cell.extend(content)
     elif isinstance(cell, Flags):
         cell.write(content)
     elif isinstance(cell, np.random.Generator):

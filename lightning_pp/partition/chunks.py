@@ -95,7 +95,8 @@ class Chunks:
 
     def backward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         pending = self._pending.pop((chunk, index))
-        edges, gradients = [], []
+        edges: list[GradientEdge | None] = []
+        gradients: list[Tensor] = []
         for source, (positions, tensors) in inbox.items():
             edges += [pending.edges[source][position] for position in positions]
             gradients += tensors

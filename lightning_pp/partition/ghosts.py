@@ -1,6 +1,7 @@
 """Tensors with a shape, dtype and device, whose values live on another rank. Reading one is an error."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -38,7 +39,7 @@ _BOOKKEEPING = (
     | {Tensor.grad.__set__}  # type: ignore[union-attr]
 )
 _COPIES = _getters("data") | _methods("detach clone __deepcopy__")
-_AUGMENTED = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}
+_AUGMENTED = re.compile("__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__")
 
 
 class Spec(NamedTuple):
@@ -55,7 +56,7 @@ class Spec(NamedTuple):
 def writes_first_argument(function: Callable[..., Any]) -> bool:
     name = getattr(function, "__name__", "")
     in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or name in _AUGMENTED or name == "__setitem__" or function == SET_DATA
+    return in_place or bool(_AUGMENTED.fullmatch(name)) or name == "__setitem__" or function == SET_DATA
 
 
 @functools.cache
@@ -81,13 +82,13 @@ class Absent:
                 return Ghost(Spec.of(args[0])._replace(requires_grad=False), first.origin)
             if writes_first_argument(function) or function is Tensor.cpu or _moves_nowhere(function, args, kwargs):
                 return first
-        refuse(next(tensor for tensor in tensors_in((args, kwargs), []) if isinstance(tensor, Absent)).origin)
+        _refuse_first(args, kwargs)
 
     def __repr__(self) -> str:
         return f"<ghost of {describe(self.origin)}, {Spec.of(self).shape}>"  # type: ignore[arg-type]
 
 
-class Ghost(Absent, Tensor):
+class Ghost(Absent, Tensor):  # type: ignore[misc]
     """Stands for a value that an earlier chunk computed and did not send."""
 
     def __new__(cls, spec: Spec, origin: Any) -> "Ghost":
@@ -102,7 +103,7 @@ class Ghost(Absent, Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        refuse(next(tensor for tensor in tensors_in((args, kwargs), []) if isinstance(tensor, Absent)).origin)
+        _refuse_first(args, kwargs)
 
 
 def vacate(tensor: Tensor, name: str, device: torch.device) -> None:
@@ -140,6 +141,11 @@ def refuse(origin: Any) -> NoReturn:
         "one that is changed in place, `.clone()` it first."
     )
     raise UnplannedError(f"{call_site()} reads {describe(origin)}, whose values are on another stage. {advice}")
+
+
+def _refuse_first(args: Any, kwargs: Any) -> NoReturn:
+    tensors: list[Any] = tensors_in((args, kwargs), [])
+    refuse(next(tensor.origin for tensor in tensors if isinstance(tensor, Absent)))
 
 
 @functools.cache

@@ -235,4 +235,4 @@ class _Probe(Handler):
             self._private.pop(id(tensor), None)
         # What a layer leaves in an object that it was given, such as a key-value cache, counts only once it is read.
         excused = {id(t) for tensor in (*returned, *reachable_tensors(arguments)) for t in (tensor, base_of(tensor))}
-        return any((tensor := reference()) is not None and id(tensor) not in excused for reference in call.made)
+        return any((alive := reference()) is not None and id(alive) not in excused for reference in call.made)

@@ -173,8 +173,8 @@ def _merge(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
         )
     merged, row, column = [], len(first), len(second)
     while row or column:
-        same = row and column and first[row - 1] == second[column - 1]
-        from_first = row and (same or not column or lengths[row - 1][column] <= lengths[row][column - 1])
+        same = row > 0 and column > 0 and first[row - 1] == second[column - 1]
+        from_first = row > 0 and (same or not column or lengths[row - 1][column] <= lengths[row][column - 1])
         merged.append(first[row - 1] if from_first else second[column - 1])
-        row, column = row - bool(from_first), column - bool(same or not from_first)
+        row, column = row - from_first, column - (same or not from_first)
     return tuple(merged[::-1])

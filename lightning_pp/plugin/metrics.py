@@ -76,15 +76,17 @@ class StepValues:
 def _twin(metric: Metric) -> Metric:
     # The batch's hooks must not be copied along.
     inner = [module for module in metric.modules() if isinstance(module, Metric)]
-    hooks = [{name: vars(m).pop(name) for name in ("forward", "reset") if name in vars(m)} for m in inner]
+    hooks: list[dict[str, Any]] = [
+        {name: vars(m).pop(name) for name in ("forward", "reset") if name in vars(m)} for m in inner
+    ]
     try:
         private.set_step_value(metric, None)
         twin = metric.clone()
     finally:
         for module, own in zip(inner, hooks, strict=True):
             vars(module).update(own)
-    for module in twin.modules():
-        if isinstance(module, Metric):
-            private.make_local(module)
+    for part in twin.modules():
+        if isinstance(part, Metric):
+            private.make_local(part)
     twin.reset()
     return twin

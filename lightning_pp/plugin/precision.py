@@ -39,7 +39,7 @@ def scaled(plugin: Precision, loss: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def overflow_shared(plugin: Precision, optimizer: Optimizer, device: torch.device) -> Iterator[None]:
-    """If a gradient has overflowed on any rank, make this rank's scaler find one that has. Collective over the world."""
+    """Make the scaler find an overflow here if there is one on any rank. Collective over the world."""
     scaler = getattr(plugin, "scaler", None)
     if scaler is None:
         yield

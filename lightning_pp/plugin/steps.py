@@ -110,7 +110,7 @@ class Steps:
         if normalises and len(pieces) > 1 and not self._warned_of_batch_norm:
             self._warned_of_batch_norm = True
             rank_zero_warn(
-                f"Batch norm takes its statistics from micro-batches of {pieces[0].samples} samples, not from the whole "
-                "batch. Set `PPAlignStrategy(micro_batch_size=...)` to give it more."
+                f"Batch norm takes its statistics from micro-batches of {pieces[0].samples} samples, not from the "
+                "whole batch. Set `PPAlignStrategy(micro_batch_size=...)` to give it more."
             )
         return pieces

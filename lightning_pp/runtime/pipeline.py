@@ -101,7 +101,7 @@ class Pipeline:
         return outcome
 
     def _share(self, task: Task, batch: Any) -> _Batch:
-        """Every stage has a loader, but they may shuffle and augment differently. The last stage's batch is the truth."""
+        """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth."""
         ranks, work = self.ranks, _Batch(task)
         packet = FAILED
         try:

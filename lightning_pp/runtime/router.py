@@ -78,7 +78,8 @@ class Router:
         before = weights.plan, self.courses[task.name].route if task.name in self.courses else None
         if ranks.replica == replica:
             weights.lend([ranks.last_stage])
-        surveyor, answer, own = ranks.rank_of(ranks.last_stage, replica), None, None
+        surveyor, own = ranks.rank_of(ranks.last_stage, replica), None
+        answer: Any = None
         if ranks.rank == surveyor:
             self.surveying = True
             try:

@@ -96,11 +96,13 @@ def wrap(item: Any, names: Mapping[int, str] | None = None) -> Packet:
     """Any object as a packet. Parts whose id is in `names` go by name: the receiver has its own."""
     names = names or {}
     skeleton, parts = take_apart(item, lambda part: _is_plain_tensor(part) or id(part) in names)
-    kinds = tuple(names[id(part)] if id(part) in names else part.requires_grad and part.is_leaf for part in parts)
+    kinds = tuple(
+        names.get(id(part), isinstance(part, Tensor) and part.requires_grad and part.is_leaf) for part in parts
+    )
     return Packet((skeleton, kinds), [part for part in parts if id(part) not in names])
 
 
-def unwrap(packet: Packet, look_up: Callable[[str], Any] = {}.__getitem__) -> Any:
+def unwrap(packet: Packet, look_up: Callable[[str], Any] = str) -> Any:
     (skeleton, kinds), tensors = packet.header, iter(packet.tensors)
     parts = [look_up(kind) if isinstance(kind, str) else next(tensors).clone().requires_grad_(kind) for kind in kinds]
     return put_together(skeleton, parts)
