@@ -110,8 +110,8 @@ class Pass(TorchFunctionMode, Handler):
         if self._inside or self.handover:
             return function(*args, **kwargs)
         if function in METADATA:
-            if self.values.stand_ins and args:
-                args = (self.values.stand_ins.get(id(args[0]), args[0]), *args[1:])
+            if args and id(args[0]) in self.values.stand_ins:
+                args = (self.values.stand_ins[id(args[0])][1], *args[1:])
             return function(*args, **kwargs)
         if function in FREEZING and isinstance(args[0], nn.Parameter):
             return function(*args, **kwargs)

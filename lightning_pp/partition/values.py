@@ -54,7 +54,8 @@ class Values:
         self.writers = dict(tape.writers)
         self.writes = 0
         self.received: dict[int, ValueKey] = {}  # by storage
-        self.stand_ins: dict[int, Tensor] = {}  # by id: what a tensor looked like at this point of the replay
+        # By id: a tensor whose shape changes in place, and what it looked like at this point of the replay.
+        self.stand_ins: dict[int, tuple[Tensor, Ghost]] = {}
         self._chunk = chunk
         self._deliveries = deliveries
         self._modules = modules
@@ -156,7 +157,7 @@ class Values:
         for index in entry.adopted:
             self._catch_up((entry.key, -1 - index), inputs[index])
         for index, spec in entry.reshaped:
-            self.stand_ins[id(inputs[index])] = Ghost(spec, (entry.key, index))
+            self.stand_ins[id(inputs[index])] = inputs[index], Ghost(spec, (entry.key, index))
         among: dict[str, Any] = {
             "inputs": inputs,
             "arguments": arguments,
@@ -171,8 +172,7 @@ class Values:
 
     def stop_replaying(self) -> None:
         """Received tensors now look as they should. Only ghosts still need their stand-ins."""
-        ghosts = {id(tensor) for tensor in self._kept.values() if isinstance(tensor, Absent)} if self.stand_ins else ()
-        self.stand_ins = {identity: ghost for identity, ghost in self.stand_ins.items() if identity in ghosts}
+        self.stand_ins = {key: pair for key, pair in self.stand_ins.items() if isinstance(pair[0], Absent)}
 
     def offers(self) -> dict[ValueKey, Offer]:
         """The live values that this chunk made or changed."""
@@ -232,7 +232,7 @@ class Values:
             self.received[storage_of(tensor)] = key
             self._versions.append((self._add(key, made.family, tensor, None), tensor, version_of(tensor)))
             if tensor.shape != made.spec.shape or tensor.requires_grad != made.spec.requires_grad:
-                self.stand_ins[id(tensor)] = Ghost(made.spec, key)
+                self.stand_ins[id(tensor)] = tensor, Ghost(made.spec, key)
         self._kept[key] = tensor
         return tensor
 

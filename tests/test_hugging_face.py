@@ -1,0 +1,44 @@
+"""Architectures as the transformers package ships them, tiny and randomly initialised."""
+
+import pytest
+import torch
+import transformers
+
+from training import Module, assert_as_one_process
+
+SIZE = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+GPT2 = {"vocab_size": 32, "n_embd": 16, "n_layer": 4, "n_head": 2, "bos_token_id": 1, "eos_token_id": 2}
+T5 = {"vocab_size": 32, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+MODELS = {
+    "tied, with a cache": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**GPT2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    ),
+    "router losses from hooks": lambda: transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**SIZE, num_key_value_heads=1, num_local_experts=3, output_router_logits=True)
+    ),
+    "encoder and decoder": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**T5, dropout_rate=0, decoder_start_token_id=0)
+    ),
+}
+
+
+class Wrapped(Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch, batch_idx):
+        return self.model(**batch).loss
+
+
+def text(step):
+    """transformers takes another path for a batch with padding, which the first has not."""
+    tokens = torch.randint(3, 32, (4, 6 + step), generator=torch.Generator().manual_seed(step))
+    mask = torch.ones_like(tokens)
+    mask[::2, -2:] = 1 - step % 2
+    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_trains_as_in_one_process(name):
+    assert_as_one_process(lambda: Wrapped(MODELS[name]()), [text(step) for step in range(3)], micro_batches=2)

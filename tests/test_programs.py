@@ -1,0 +1,64 @@
+"""Whole programs in fresh processes, as users start them."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from launching import DEADLINE
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments, folder):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    process = subprocess.Popen(
+        [sys.executable, *arguments], cwd=folder, env=environment, start_new_session=True, **streams
+    )
+    try:
+        output = process.communicate(timeout=DEADLINE)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
+    assert process.returncode == 0, output
+    return output
+
+
+@pytest.mark.parametrize("strategy", ["pp_align", "ddp"])
+def test_the_demo_learns_and_leaves_logs_a_checkpoint_and_samples(strategy, tmp_path):
+    output = run(ROOT / "examples" / "byte_gpt.py", "--strategy", strategy, "--fraction", "0.03", folder=tmp_path)
+    losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", output)]
+    assert losses[-1] < losses[0]
+    assert re.search(r"Samples:\s+The .{20}", output, re.DOTALL)
+    assert list(tmp_path.rglob("events.out.tfevents.*"))
+    (path,) = tmp_path.rglob("*.ckpt")
+    assert all(weight.isfinite().all() for weight in torch.load(path, weights_only=True)["state_dict"].values())
+
+
+def test_the_benchmark_runs_and_its_contenders_agree(tmp_path):
+    output = run(ROOT / "benchmarks" / "throughput.py", "--quick", folder=tmp_path)
+    assert output.count("torch's time ÷ ours:") == 2
+
+
+@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+def test_the_parent_gets_the_trained_weights_back(start_method, tmp_path):
+    (tmp_path / "train.py").write_text(f"""
+import sys
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import torch
+from torch.utils.data import DataLoader
+from training import Stack, labelled, make_trainer, one_process, seeded
+
+if __name__ == "__main__":
+    module, options = seeded(Stack), dict(micro_batches=4, start_method={start_method!r})
+    make_trainer(2, ".", options).fit(module, DataLoader(labelled(), batch_size=None))
+    torch.testing.assert_close(module.state_dict(), one_process(Stack, labelled()).weights)
+    print("as one process")
+""")
+    assert "as one process" in run("train.py", folder=tmp_path)

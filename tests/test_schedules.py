@@ -1,0 +1,124 @@
+import dataclasses
+import itertools
+import random
+
+import pytest
+
+from lightning_pp.schedule.actions import Action, Kind
+from lightning_pp.schedule.generators import forward_only, gpipe, one_f_one_b
+from lightning_pp.schedule.programs import write_programs
+from lightning_pp.schedule.simulator import DeadlockError, prove_deadlock_free, simulate
+
+F, B = Kind.FORWARD, Kind.BACKWARD
+
+
+def round_robin(stages, chunks):
+    return tuple(range(stages)) * chunks
+
+
+def draw(seed):
+    """A placement, regular or with returns to any stage, some shortcuts and a number of micro-batches."""
+    rng = random.Random(seed)
+    stages = rng.randint(1, 6)
+    placement = round_robin(stages, rng.randint(1, 3))
+    if seed % 2:
+        placement += tuple(rng.randrange(stages) for _ in range(rng.randint(1, 5)))
+    pairs = list(itertools.combinations(range(len(placement)), 2))
+    return placement, rng.sample(pairs, min(len(pairs), rng.randint(0, 4))), rng.randint(1, 13)
+
+
+def unit_cost(action):
+    return 1.0 if action.kind is F else 2.0
+
+
+@pytest.mark.parametrize(("generate", "kinds"), [(gpipe, (F, B)), (one_f_one_b, (F, B)), (forward_only, (F,))])
+def test_every_action_runs_once_on_its_stage_and_in_micro_batch_order(generate, kinds):
+    for placement, _, count in map(draw, range(150)):
+        for stage, actions in enumerate(generate(placement, count)):
+            own = [chunk for chunk, holder in enumerate(placement) if holder == stage]
+            assert len(actions) == len(kinds) * len(own) * count
+            for kind, chunk in itertools.product(kinds, own):
+                assert [a.micro_batch for a in actions if a[:2] == (kind, chunk)] == list(range(count))
+
+
+@pytest.mark.parametrize("generate", [gpipe, one_f_one_b])
+def test_the_stages_orders_keep_every_dependency(generate):
+    for placement, _, count in map(draw, range(150)):
+        chain = [(F, chunk) for chunk in range(len(placement))] + [(B, chunk) for chunk in range(len(placement))][::-1]
+        queues, progress = [list(actions) for actions in generate(placement, count)], [0] * count
+        while any(queues):
+            ready = [queue for queue in queues if queue and queue[0][:2] == chain[progress[queue[0].micro_batch]]]
+            assert ready, (placement, count)
+            progress[ready[0].pop(0).micro_batch] += 1
+
+
+@pytest.mark.parametrize("generate", [gpipe, one_f_one_b, forward_only])
+@pytest.mark.parametrize("lookahead", [0, 1, 4])
+def test_no_deadlock_under_nccl_rules(generate, lookahead):
+    for placement, shortcuts, count in map(draw, range(80)):
+        programs = write_programs(generate(placement, count), placement, shortcuts)
+        prove_deadlock_free(programs, lookahead)
+        sent = [m for program in programs for instruction in program.instructions for m in instruction.outputs]
+        taken = [m for program in programs for instruction in program.instructions for m in instruction.inputs]
+        assert sorted(sent) == sorted(taken)
+
+
+def test_the_proof_fails_when_both_directions_share_a_communicator():
+    programs = write_programs(one_f_one_b((0, 1), 4), (0, 1))
+    with pytest.raises(DeadlockError, match="waits for"):
+        prove_deadlock_free(programs, communicator=lambda *pair: frozenset(pair))
+
+
+def test_the_proof_fails_when_receives_are_in_the_wrong_order():
+    first, second = write_programs(one_f_one_b((0, 1), 4), (0, 1))
+    swapped = dataclasses.replace(second, incoming={0: second.incoming[0][::-1]})
+    with pytest.raises(DeadlockError, match="for each other"):
+        prove_deadlock_free([first, swapped])
+
+
+def test_the_proof_fails_when_stages_wait_for_each_other():
+    schedule = (
+        (Action(F, 0, 0), Action(B, 0, 0), Action(F, 0, 1), Action(B, 0, 1)),
+        (Action(F, 1, 0), Action(F, 1, 1), Action(B, 1, 0), Action(B, 1, 1)),
+    )
+    with pytest.raises(DeadlockError, match=r"stage 0 waits for .* stage 1 waits for"):
+        prove_deadlock_free(write_programs(schedule, (0, 1)))
+
+
+@pytest.mark.parametrize("generate", [gpipe, one_f_one_b])
+def test_idle_share_with_one_chunk_is_the_textbook_one(generate):
+    for stages, count in itertools.product(range(1, 7), range(1, 14)):
+        placement = round_robin(stages, 1)
+        result = simulate(write_programs(generate(placement, count), placement), unit_cost)
+        assert result.time == 3 * (count + stages - 1)
+        assert result.idle_share == pytest.approx((stages - 1) / (count + stages - 1))
+
+
+def test_interleaving_divides_the_bubble_by_the_chunks():
+    for stages, chunks, count in itertools.product(range(2, 6), range(2, 5), range(2, 17)):
+        if count >= stages:
+            placement = round_robin(stages, chunks)
+            result = simulate(write_programs(one_f_one_b(placement, count), placement), unit_cost)
+            assert result.idle_share == pytest.approx((stages - 1) / (chunks * count + stages - 1))
+
+
+def test_latency_is_paid_once_for_each_crossing_of_a_lone_micro_batch():
+    placement = round_robin(3, 1)
+    assert simulate(write_programs(gpipe(placement, 1), placement), unit_cost, latency=0.5).time == 9 + 4 * 0.5
+
+
+def test_1f1b_bounds_activations_where_gpipe_does_not():
+    placement = round_robin(4, 1)
+    assert simulate(write_programs(one_f_one_b(placement, 32), placement), unit_cost).peak_activations == (4, 3, 2, 1)
+    assert simulate(write_programs(gpipe(placement, 32), placement), unit_cost).peak_activations == (32,) * 4
+
+
+def test_sends_are_released_as_the_schedule_goes():
+    def most_in_flight(count):
+        placement, most = round_robin(4, 2), 0
+        for program in write_programs(one_f_one_b(placement, count), placement):
+            changes = (len(step.outputs) - len(step.delivered) for step in program.instructions)
+            most = max(most, *itertools.accumulate(changes))
+        return most
+
+    assert most_in_flight(64) == most_in_flight(16)
