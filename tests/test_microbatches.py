@@ -8,7 +8,7 @@ import torch
 from transformers import BatchEncoding
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.microbatches import Splitter
+from lightning_pp.partition.microbatches import Splitter, emptied, is_empty
 
 ROWS = torch.arange(5.0)[:, None].repeat(1, 3)
 
@@ -110,6 +110,25 @@ def test_pieces_from_split_batch_are_weighted_by_their_samples():
     assert [piece.samples for piece in pieces] == [2, 1]
 
 
-def test_an_empty_batch_is_refused():
-    with pytest.raises(PipelineError, match="no samples"):
-        Splitter(2).split((ROWS[:0], ROWS[:0]))
+@pytest.mark.parametrize("batch", [[], ROWS[:0], (ROWS[:0], ROWS[:0].T), {"x": ROWS[:0], "names": [], "scale": 0.5}])
+def test_an_empty_batch_has_no_micro_batches(batch):
+    assert is_empty(batch)
+    for splitter in (Splitter(1), Splitter(2), Splitter(8, 2), Splitter(2, custom=lambda batch, count: [batch])):
+        assert splitter.split(batch) == []
+
+
+@pytest.mark.parametrize("batch", [ROWS, 7, "", {}, {"x": ROWS[:0], "names": ["a"]}, ([ROWS], [{"boxes": ROWS[:0]}])])
+def test_a_batch_with_anything_in_it_is_not_empty(batch):
+    assert not is_empty(batch)
+
+
+def test_a_batch_that_may_or_may_not_be_empty_is_refused():
+    with pytest.raises(PipelineError, match="not clear whether it has samples"):
+        Splitter(2).split({"image": ROWS[:1], "boxes": ROWS[:0]})
+
+
+def test_an_emptied_batch_keeps_its_entries_where_it_can():
+    batch = emptied({"x": ROWS[:1], "names": ["a"], "images": [ROWS], "extra": Extra(ROWS[:1], "web")})
+    assert (batch["x"].shape, batch["extra"].rows.shape, batch["names"], batch["images"]) == ((0, 3), (0, 3), [], [])
+    assert [entry.shape for entry in emptied([ROWS[:1]])] == [(0, 3)]
+    assert emptied({"time_first": ROWS[:, :1]}) == emptied(object()) == []

@@ -49,6 +49,8 @@ class Splitter:
 
     def split(self, batch: Any, smallest: int = 1) -> list[MicroBatch]:
         """Consecutive pieces, the larger ones first. The count gives way so that they hold `smallest` samples."""
+        if is_empty(batch):
+            return []
         try:
             samples, paths = self._read(batch)
         except _MisfitError:
@@ -56,7 +58,10 @@ class Splitter:
                 raise
             samples, paths = None, set()
         if samples == 0:
-            raise PipelineError("The batch has no samples. Drop empty batches in the loader.")
+            raise PipelineError(
+                "Some entries of the batch have length 0 and others do not, so it is not clear whether it has "
+                "samples. Make every entry of an empty batch empty."
+            )
         count = self._count
         if samples is not None:
             count = math.ceil(samples / self._size) if self._size else max(1, min(count, samples // smallest))
@@ -137,6 +142,33 @@ class Splitter:
             )
         lists[path] = True
         return {path}
+
+
+def is_empty(batch: Any) -> bool:
+    """Whether this is the batch of a replica that has no samples: it has lists or arrays, and all are empty."""
+    sizes = _entry_sizes(batch)
+    return next(sizes, None) == 0 and not any(sizes)
+
+
+def emptied(batch: Any) -> Any:
+    """A batch of one sample cut to length 0, so that hooks find its usual entries. Failing that, `[]`."""
+    try:
+        samples, paths = Splitter(1)._read(batch)
+    except _MisfitError:
+        return []
+    cut = _take(batch, "batch", paths, slice(0, 0))
+    return cut if samples == 1 and is_empty(cut) else []
+
+
+def _entry_sizes(node: Any) -> Iterator[int]:
+    if isinstance(node, (Tensor, np.ndarray)):
+        if node.ndim:
+            yield node.numel() if isinstance(node, Tensor) else node.size
+    elif _is_column(node):
+        yield len(node)
+    else:
+        for child in (data_children(node) or {}).values():
+            yield from _entry_sizes(child)
 
 
 def _is_column(node: Any) -> bool:
