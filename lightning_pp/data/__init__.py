@@ -1,0 +1,1 @@
+"""`AlignedDataModule`: the same global batches on any layout, under any strategy."""

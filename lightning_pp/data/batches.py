@@ -1,0 +1,152 @@
+"""Read and collate one replica's batches. This is the part that runs in the loader's workers."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from lightning_pp.data.order import Share
+from lightning_pp.partition.microbatches import emptied
+from lightning_pp.partition.streams import Streams, derive_seed
+
+
+class Position(NamedTuple):
+    """Of a global batch."""
+
+    epoch: int
+    batch: int
+
+
+class Loaded(NamedTuple):
+    data: Any
+    repeats: int  # samples of padding, on all replicas
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a dataset's batches."""
+
+    name: str
+    dataset: Any
+    share: Share
+    collate: Callable[[list[Any]], Any]
+    seed: int
+    shuffle: bool
+    drop_last: bool
+
+    def seed_generators(self, *place: int | str) -> None:
+        seed = derive_seed(self.seed, self.name, *place)
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # without the third word it would draw what Python draws
+
+    def assemble(self, position: Position, samples: int, sample: Callable[[int], Any]) -> Loaded:
+        """This replica's batch, from a global batch whose samples are `sample(0)` to `sample(samples - 1)`."""
+        own = self.share.positions(samples)
+        with _generators_preserved():
+            items = [sample(index) for index in own or [0]]
+            self.seed_generators("collate", *position, self.share.replica)
+            data = self.collate(items)
+        return Loaded(data if own else emptied(data), self.share.repeats(samples))
+
+    def check_enough(self, samples: int) -> None:
+        if samples == 0:
+            raise ValueError(
+                f"The `{self.name}` dataset is empty. Check its source and filters. An iterable dataset must start "
+                "again each time it is iterated."
+            )
+        if self.drop_last and samples < self.share.global_batch_size:
+            raise ValueError(
+                f"The `{self.name}` dataset has {samples} samples, so `drop_last=True` leaves no global batch of "
+                f"{self.share.global_batch_size}. Turn `drop_last` off, or lower `global_batch_size`."
+            )
+
+
+class Order:
+    """The sampler of a map-style dataset. Its keys carry the epoch, so persistent workers need not be told."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self.start = Position(0, 0)
+
+    def __iter__(self) -> Iterator[tuple[Position, list[int]]]:
+        recipe, (epoch, first) = self._recipe, self.start
+        samples, size = len(recipe.dataset), recipe.share.global_batch_size
+        # As DistributedSampler shuffles, so a run under stock DDP has the same global batches.
+        generator = torch.Generator().manual_seed(recipe.seed + epoch)
+        shuffled = torch.randperm(samples, generator=generator, device="cpu") if recipe.shuffle else None
+        for batch in range(first, count_batches(recipe)):
+            span = slice(batch * size, (batch + 1) * size)
+            yield Position(epoch, batch), list(range(samples)[span]) if shuffled is None else shuffled[span].tolist()
+
+
+class IndexedBatches(Dataset[Loaded]):
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def __getitem__(self, key: tuple[Position, list[int]]) -> Loaded:
+        recipe, (position, indices) = self._recipe, key
+
+        def sample(place: int) -> Any:
+            recipe.seed_generators(position.epoch, indices[place])
+            return recipe.dataset[indices[place]]
+
+        return recipe.assemble(position, len(indices), sample)
+
+
+class StreamedBatches(IterableDataset[Loaded]):
+    """A stream cannot be entered in the middle, so each replica reads all of it and keeps its share."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self.start = Position(0, 0)
+
+    def __iter__(self) -> Iterator[Loaded]:
+        recipe, (epoch, first) = self._recipe, self.start
+        stream, size = self._samples(epoch), recipe.share.global_batch_size
+        for batch in itertools.count():
+            with _generators_preserved():
+                samples = list(itertools.islice(stream, size))
+            if batch == 0:
+                recipe.check_enough(len(samples))
+            if len(samples) < (size if recipe.drop_last else 1):
+                return
+            if batch >= first:
+                yield recipe.assemble(Position(epoch, batch), len(samples), samples.__getitem__)
+
+    def _samples(self, epoch: int) -> Iterator[Any]:
+        recipe = self._recipe
+        recipe.seed_generators(epoch, 0)
+        if recipe.name == "train" and hasattr(recipe.dataset, "set_epoch"):
+            recipe.dataset.set_epoch(epoch)
+        for following, sample in enumerate(recipe.dataset, 1):
+            yield sample
+            recipe.seed_generators(epoch, following)
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or (
+        isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__")
+    )
+
+
+def count_batches(recipe: Recipe) -> int:
+    full, rest = divmod(len(recipe.dataset), recipe.share.global_batch_size)
+    return full + bool(rest and not recipe.drop_last)
+
+
+def known_length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):  # a chain of streams has a `__len__` that raises
+        return None
+
+
+def _generators_preserved() -> contextlib.AbstractContextManager[None]:
+    return Streams(torch.device("cpu")).preserved()
