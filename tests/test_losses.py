@@ -220,7 +220,6 @@ def test_a_replica_that_returns_only_none_follows_the_other(layout):
 
 
 @on_ranks((2, 2))
-@pytest.mark.xfail(strict=True, reason="only a replica whose own step returned a dict is given the losses")
 def test_a_replica_that_returns_only_none_in_validation_is_given_the_losses(layout):
     run = layout.fit(Toy(none_below(0), learning_rate=0), [SAMPLES] * 2, validation=[-SAMPLES, SAMPLES])
     assert run.validation[0]["losses"]["square"] == 25.5

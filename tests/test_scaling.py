@@ -126,13 +126,16 @@ def test_a_short_last_window(layout, delayed, gradient):
 
 
 @on_ranks((2, 1), (2, 2))
-def test_a_callback_changes_the_length_of_windows_within_an_epoch(layout):
-    class Lengthen(L.Callback):
+@pytest.mark.parametrize(
+    ("lengths", "gradients"), [((1, 3, 3), [459, 51]), ((3, 3, 2), [255])], ids=["longer", "shorter"]
+)
+def test_a_callback_changes_the_length_of_windows_within_an_epoch(layout, lengths, gradients):
+    class Change(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            trainer.accumulate_grad_batches = 1 if batch_idx == 0 else 3
+            trainer.accumulate_grad_batches = lengths[batch_idx]
 
-    batches = [batch for batch in (2 * SAMPLES, *SAMPLES.split(4)) for _ in range(layout.replicas)]
-    assert layout.fit(Toy(learning_rate=0), batches, flags={"callbacks": [Lengthen()]}).seen == [204, 51]
+    batches = [batch for batch in (3 * SAMPLES, *SAMPLES.split(4)) for _ in range(layout.replicas)]
+    assert layout.fit(Toy(learning_rate=0), batches, flags={"callbacks": [Change()]}).seen == gradients
 
 
 def padded(*counts):
@@ -234,8 +237,31 @@ def test_a_resumed_run_has_the_same_power_of_two(layout):
         assert set(seeds) == {2 / 1024}
 
 
+@on_ranks(*STAGES, *REPLICAS)
+def test_the_power_of_two_rises_alike_on_every_layout_and_survives_a_resume(layout):
+    path, seeds, flags = layout.folder / "saved.ckpt", [], {"accumulate_grad_batches": 2 // layout.replicas}
+    layout.fit(Seeds(seeds), weighing(1, 127, 32, 32), flags=flags).trainer.save_checkpoint(path)
+    run = layout.fit(Seeds(seeds), weighing(2, 2), flags={**flags, "max_epochs": 2}, resume=path)
+    if run.trainer.global_rank < layout.replicas:
+        assert seeds == [1, 127, 32 / 64, 32 / 64, 2 / 64, 2 / 64][layout.replica :: layout.replicas]
+
+
 @on_ranks((2, 1))
-def test_the_checkpoint_has_our_entry_only_for_a_loss_weight(layout):
+def test_a_float16_run_that_resumes_with_a_short_batch_keeps_its_power_of_two(layout):
+    def constant(seeds):
+        module = Seeds(seeds)
+        module.step = lambda module, x: {"square": module(x).mean()}
+        return module
+
+    path, seeds, flags = layout.folder / "saved.ckpt", [], {"precision": "16-true"}
+    layout.fit(constant([]), [torch.ones(32)], flags=flags).trainer.save_checkpoint(path)
+    run = layout.fit(constant(seeds), [torch.ones(4)], flags={**flags, "max_epochs": 2}, resume=path)
+    if run.trainer.is_global_zero:
+        assert seeds == [1 / 8] * 4
+
+
+@on_ranks((2, 1))
+def test_the_checkpoint_has_our_entry_for_a_loss_weight_and_not_for_a_plain_run(layout):
     def weighs_late(module, x):
         return token_mean(module, x) if x.sum() else None
 

@@ -25,8 +25,7 @@ def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
 
 
 def with_window(checkpoint: dict[str, Any], window: Window) -> dict[str, Any]:
-    """Only a step that returns a `loss_weight` has anything to add."""
-    if not (window.unit_is_stated and "optimizer_states" in checkpoint):
+    if not (window.unit_is_saved and "optimizer_states" in checkpoint):
         return checkpoint
     return {**checkpoint, KEY: {"version": VERSION, "weight_unit": window.unit}}
 
@@ -39,4 +38,4 @@ def restore_window(checkpoint: Mapping[str, Any], window: Window) -> None:
             f"This checkpoint has format {checkpoint[KEY]['version']}, and this release of lightning-pp reads up to "
             f"{VERSION}. Upgrade lightning-pp."
         )
-    window.calibrate(checkpoint[KEY]["weight_unit"], stated=True)
+    window.calibrate(checkpoint[KEY]["weight_unit"], saved=True)

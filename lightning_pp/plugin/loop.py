@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.intercept import shadowed
 from lightning_pp.plugin import precision, private
 from lightning_pp.plugin.window import Window
 
@@ -31,7 +32,11 @@ class PipelineLoop(private.AutomaticOptimization):
 
     @override
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
-        trainer, zero_grad = self.trainer, self._make_zero_grad_fn(batch_idx, optimizer)
+        trainer, zero_grad = self.trainer, None
+        # Lightning goes by the batch's index, which misses a window's start once a callback has changed its length.
+        if batch_idx == 0 or not self._window.is_open:
+            with shadowed([(trainer, "accumulate_grad_batches", 1)]):
+                zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
 
         def run_batch() -> tuple[private.ClosureResult, Tensor | None]:
             if zero_grad is not None:

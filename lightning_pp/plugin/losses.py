@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,10 +20,13 @@ class Score(NamedTuple):
     weight: float
     losses: dict[str, Any]  # detached tensors until the batch ends, then floats
     trained: Any = None  # the loss that was trained on
+    stated: bool = False  # whether the weight is a `loss_weight`, and not a count of samples
 
 
 def is_loss(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 0)
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and value.ndim == 0
+    return isinstance(value, (float, np.floating))
 
 
 def losses_in(output: Any, chosen: Iterable[str] = ()) -> dict[str, Any]:
@@ -67,12 +71,20 @@ def stated_weight(output: Any) -> float | None:
     return number
 
 
+def with_total_weight(merged: Any, outputs: Iterable[Any]) -> Any:
+    """Weights add up, where merging would average those that are floats."""
+    weights = [weight for o in outputs if isinstance(o, Mapping) and (weight := o.get(WEIGHT)) is not None]
+    return {**merged, WEIGHT: sum(weights)} if weights and isinstance(merged, Mapping) else merged
+
+
 def to_floats(scores: list[Score | None]) -> tuple[list[Score | None], torch.dtype]:
     """Also the type in which to report them: at least float32."""
     tensors = [v for s in scores if s for v in (*s.losses.values(), s.trained) if isinstance(v, Tensor)]
     dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
     plain = [
-        Score(s.weight, {n: float(v) for n, v in s.losses.items()}, None if s.trained is None else float(s.trained))
+        s._replace(
+            losses={n: float(v) for n, v in s.losses.items()}, trained=None if s.trained is None else float(s.trained)
+        )
         if s
         else None
         for s in scores

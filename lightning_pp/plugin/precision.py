@@ -1,6 +1,7 @@
 """Make Lightning's precision plugins see one model where each stage holds a part of it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,16 +54,25 @@ def overflow_shared(plugin: Precision, optimizer: Optimizer, device: torch.devic
     witness = nn.Parameter(torch.zeros(1, device=device))
     witness.grad = finite.log().reshape(1)
     parameters = optimizer.param_groups[0]["params"]
-    original = scaler.unscale_, scaler.step
+    step = optimizer.step
+
+    def dismiss() -> None:
+        if parameters and parameters[-1] is witness:
+            parameters.pop()
+
+    @functools.wraps(step)
+    def step_unwitnessed(*args: Any, **kwargs: Any) -> Any:
+        dismiss()  # it is for the scaler alone: an optimizer may refuse its shape, or miss its state
+        return step(*args, **kwargs)
 
     @contextlib.contextmanager
     def witnessed() -> Iterator[None]:
         parameters.append(witness)
         try:
-            yield
+            with shadowed([(optimizer, "step", step_unwitnessed)]):
+                yield
         finally:
-            parameters.pop()
-            optimizer.state.pop(witness, None)
+            dismiss()
 
-    with shadowed([(scaler, "unscale_", witnessed()(original[0])), (scaler, "step", witnessed()(original[1]))]):
+    with shadowed([(scaler, "unscale_", witnessed()(scaler.unscale_)), (scaler, "step", witnessed()(scaler.step))]):
         yield

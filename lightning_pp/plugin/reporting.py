@@ -1,5 +1,6 @@
 """Hand a batch's losses to the hooks and the loggers."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ class BatchLosses:
         self._trainer, self._summaries, self._own = trainer, summaries, summaries[replica]
         self._scores = [score for summary in summaries for score in summary.scores if score]
         self._means = means(self._scores)
+        self._dtype = functools.reduce(torch.promote_types, (summary.dtype for summary in summaries))
 
     def add_to(self, output: Mapping[str, Any] | None) -> dict[str, Any]:
         """The step's merged output, with each loss as its mean over the batch."""
@@ -77,4 +79,4 @@ class BatchLosses:
                 private.log_unless_user_does(self._trainer, f"{prefix}_{name}", self._tensor(mean), weight, on_step)
 
     def _tensor(self, values: float | list[float]) -> Tensor:
-        return torch.tensor(values, dtype=self._own.dtype, device=self._trainer.strategy.root_device)
+        return torch.tensor(values, dtype=self._dtype, device=self._trainer.strategy.root_device)

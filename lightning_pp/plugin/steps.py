@@ -52,9 +52,8 @@ class Steps:
         outcome = self._run(task, batch)
         window.add([summary.scores for summary in outcome.summaries], ranks.replica)
         if task.closes_window:
-            assert window.unit is not None
-            divisor = window.weight / window.unit if options.delay_loss_scaling else ranks.replicas
-            self._pipeline.gradients.divide(divisor)
+            divisor = window.close()
+            self._pipeline.gradients.divide(divisor if options.delay_loss_scaling or not divisor else ranks.replicas)
         losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
         losses.warn_if_not_finite(f"step {trainer.global_step}")
         losses.log_training(window.scores, options.log_micro_batch_losses)
@@ -81,7 +80,9 @@ class Steps:
         losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
         losses.warn_if_not_finite(f"batch {batch_index} of `{name}` at step {trainer.global_step}")
         losses.log_evaluation(prefix)
-        return losses.add_to(outcome.output) if outcome.summaries[ranks.replica].returns_dict else outcome.output
+        # A replica that returned nothing still learns the losses of the others.
+        deciding = outcome.summaries if outcome.output is None else [outcome.summaries[ranks.replica]]
+        return losses.add_to(outcome.output) if any(summary.returns_dict for summary in deciding) else outcome.output
 
     def _step(
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]

@@ -73,7 +73,8 @@ class Evaluation:
         order = range(len(self._samples))
         if len(order) > 1:
             self._step_values.end_batch()
-        output = sendable = outputs.merge([self._outputs[index] for index in order], self._samples)
+        pieces = [self._outputs[index] for index in order]
+        output = sendable = losses.with_total_weight(outputs.merge(pieces, self._samples), pieces)
         if output is not None and not can_send(output):
             sendable = {k: v for k, v in output.items() if can_send(v)} if isinstance(output, Mapping) else None
         scores, dtype = losses.to_floats([self._scores[index] for index in order])
@@ -88,7 +89,8 @@ class Evaluation:
             self._step_values.count_pass()
         stated = losses.stated_weight(output)
         weight = float(self._samples[index]) if stated is None else stated
-        self._scores[index] = None if named is None else Score(weight, detached(named), detached(trained))
+        score = None if named is None else Score(weight, detached(named), detached(trained), stated is not None)
+        self._scores[index] = score
         self._outputs[index] = detached(output)
         return weight
 
@@ -130,7 +132,9 @@ class Training(Evaluation):
 
     def rehearse(self, micro_batch: MicroBatch, output: Any) -> Callable[[], None] | None:
         stated = losses.stated_weight(output)
-        self._calibration = stated or micro_batch.samples, stated is not None
+        # A resumed run may begin with a short batch, and so find another unit. Only float16's range would notice.
+        narrow = self._trainer.precision in ("16-true", "16-mixed")
+        self._calibration = stated or micro_batch.samples, stated is not None or narrow
         if output is None or stated == 0:
             return None
         loss = losses.trained_loss(output, self._factors)

@@ -12,22 +12,41 @@ class Window:
     # Backward runs on the loss times its weight over this unit. It is a power of two, so it costs no precision, and it
     # is near a micro-batch's weight, so that gradients have the size that they would have without micro-batches.
     unit: float | None = None
-    unit_is_stated: bool = False  # whether it comes from a `loss_weight`, which a resumed run could not find again
+    unit_is_saved: bool = False  # whether checkpoints hold it; without it they are exactly DDP's
+    is_open: bool = False
     scores: list[Score | None] = field(default_factory=list)  # of all replicas, by index in the window
     own_micro_batches: int = 0
 
-    def calibrate(self, weight: float, stated: bool) -> None:
+    def calibrate(self, weight: float, saved: bool) -> None:
         if self.unit is None:
-            self.unit, self.unit_is_stated = 2.0 ** round(math.log2(weight)), stated
+            self.unit, self.unit_is_saved = _power_of_two(weight), saved
 
     def open(self) -> None:
-        self.scores, self.own_micro_batches = [], 0
+        self.is_open, self.scores, self.own_micro_batches = True, [], 0
 
     def add(self, by_replica: Sequence[Sequence[Score | None]], replica: int) -> None:
         self.own_micro_batches += len(by_replica[replica])
         for index in range(max(map(len, by_replica))):
             self.scores += [scores[index] for scores in by_replica if index < len(scores)]
 
+    def close(self) -> float:
+        """Return what the gradients must be divided by, and choose the next window's unit.
+
+        The first micro-batch may have been nearly empty, so the unit rises to a window's mean weight. It never falls,
+        or a light window would make a normal one after it overflow.
+        """
+        assert self.unit is not None
+        divisor, self.is_open = self.weight / self.unit, False
+        weighty = [score for score in self.scores if score and score.weight]
+        typical = _power_of_two(self.weight / len(weighty)) if weighty else 0.0
+        self.unit_is_saved |= typical > self.unit or any(score.stated for score in weighty)
+        self.unit = max(self.unit, typical)
+        return divisor
+
     @property
     def weight(self) -> float:
-        return sum(score.weight for score in self.scores if score)
+        return math.fsum(score.weight for score in self.scores if score)  # exact, so the same in any order
+
+
+def _power_of_two(weight: float) -> float:
+    return 2.0 ** round(math.log2(weight))

@@ -107,7 +107,7 @@ class Gradients:
                 if index not in present:
                     continue
                 if sparse_dims := present[index]:
-                    parameter.grad = part.view(parameter.shape).to_sparse(sparse_dims)
+                    parameter.grad = _sparse_sum(parameter.grad, part.view(parameter.shape), sparse_dims, bucket.group)
                     continue
                 if parameter.grad is None or parameter.grad.is_sparse:
                     parameter.grad = torch.empty_like(parameter)
@@ -175,3 +175,15 @@ class Gradients:
         marks = [(p.grad, 0 if p.grad is None else version_of(p.grad)) for p in parameters]
         flat = flat.detach()
         self._sums.append(_Sum(bucket, flat, dist.all_reduce(flat, group=bucket.group, async_op=True), marks))
+
+
+def _sparse_sum(own: Tensor | None, total: Tensor, sparse_dims: int, group: Any) -> Tensor:
+    """`total` at the entries that any rank has, also where it is zero: a sparse optimizer updates just those."""
+    listed = torch.zeros(total.shape[:sparse_dims], dtype=torch.uint8, device=total.device)
+    if own is not None:
+        listed[tuple(own.coalesce().indices())] = 1
+    dist.all_reduce(listed, dist.ReduceOp.MAX, group=group)
+    indices = listed.nonzero().T
+    return torch.sparse_coo_tensor(
+        indices, total[tuple(indices)], total.shape, is_coalesced=True, check_invariants=False
+    )
