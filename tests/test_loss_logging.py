@@ -94,6 +94,18 @@ def test_the_histogram_leaves_out_what_is_not_finite(layout):
         assert "micro_batch/train_void" not in histograms
 
 
+@on_ranks((2, 1))
+def test_the_histogram_resolves_close_losses_and_takes_equal_or_huge_ones(layout):
+    module = Toy(lambda module, x: {**both_losses(module, x), "close": 100 + x[0] ** 2 / 64, "huge": 1e30})
+    run = layout.fit(module, flags={"logger": (logger := board(layout))}, log_micro_batch_losses=True)
+    if run.trainer.is_global_zero:
+        events = EventAccumulator(logger.log_dir).Reload()
+        close, huge = (events.Histograms(f"micro_batch/train_{name}")[0].histogram_value for name in ("close", "huge"))
+        filled = [limit for limit, count in zip(close.bucket_limit, close.bucket, strict=True) if count]
+        assert filled == pytest.approx([100 + x**2 / 64 for x in (1, 3, 5, 7)], abs=0.03)  # a bin is 0.025 wide
+        assert (huge.bucket_limit, huge.bucket) == ([1e30], [4])
+
+
 @on_ranks(*STAGES)
 def test_a_csv_file_has_training_validation_and_test(layout):
     logger = CSVLogger(layout.folder)

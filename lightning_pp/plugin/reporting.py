@@ -1,7 +1,9 @@
 """Hand a batch's losses to the hooks and the loggers."""
 
+import bisect
 import functools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ from torch import Tensor
 from lightning_pp.plugin import private
 from lightning_pp.plugin.losses import Score, means, weighted_mean
 from lightning_pp.plugin.tasks import Summary
+
+_BINS = 30  # as many as TensorBoard draws
 
 
 class BatchLosses:
@@ -58,7 +62,7 @@ class BatchLosses:
         for logger in self._trainer.loggers:
             for tag, values in series.items() if isinstance(logger, TensorBoardLogger) else ():
                 if finite := [value for value in values.values() if math.isfinite(value)]:
-                    logger.experiment.add_histogram(tag, torch.tensor(finite, dtype=torch.float64), step)  # type: ignore[attr-defined]
+                    logger.experiment.add_histogram_raw(tag, **_histogram(finite), global_step=step)  # type: ignore[attr-defined]
 
     def warn_if_not_finite(self, where: str) -> None:
         found = [
@@ -80,3 +84,19 @@ class BatchLosses:
 
     def _tensor(self, values: float | list[float]) -> Tensor:
         return torch.tensor(values, dtype=self._dtype, device=self._trainer.strategy.root_device)
+
+
+def _histogram(values: list[float]) -> dict[str, Any]:
+    """Even bins over the values. The default ones are 10% wide, which hides a window's spread, and end at 1e20."""
+    low, high = min(values), max(values)
+    limits = [min(high, low + (high / _BINS - low / _BINS) * index) for index in range(1, _BINS) if low < high] + [high]
+    counts = Counter(bisect.bisect_left(limits, value) for value in values)
+    return {
+        "min": low,
+        "max": high,
+        "num": len(values),
+        "sum": sum(values),
+        "sum_squares": sum(value * value for value in values),
+        "bucket_limits": limits,
+        "bucket_counts": [counts[index] for index in range(len(limits))],
+    }
