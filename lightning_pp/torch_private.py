@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._dynamo import eval_frame
+from torch._functorch import apis
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,6 +26,7 @@ TENSOR_BOOKKEEPING = frozenset(
 # What nn.Module keeps in its own __dict__. The rest is the user's.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
+_EAGER = eval_frame.DynamoStance("force_eager")
 
 
 def version_of(tensor: Tensor) -> int:
@@ -55,14 +58,38 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def entry_point(module: nn.Module) -> str:
-    """The outermost attribute through which a call of the module passes before the compiler sees it."""
-    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+    """Where to intercept a call of the module: before the compiler, and before backward hooks are set up around it."""
+    if module._compiled_call_impl is not None:
+        return "_compiled_call_impl"
+    return "_call_impl" if module._backward_hooks or module._backward_pre_hooks else "forward"
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return (
-        entry_point(module) != "forward" or isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
-    )
+    in_place = module._compiled_call_impl is not None
+    return in_place or isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+
+
+class CompilerSwitch:
+    """Compiled functions run eagerly in the glue, where each op must be seen, and as the user wishes in layers."""
+
+    @contextlib.contextmanager
+    def off(self) -> Iterator[None]:
+        self._usual = eval_frame._set_stance(_EAGER)
+        try:
+            yield
+        finally:
+            eval_frame._set_stance(self._usual)
+
+    def call_with(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = eval_frame._set_stance(self._usual)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            eval_frame._set_stance(before)
 
 
 def call_without(mode: TorchFunctionMode, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -84,7 +111,7 @@ def raw_apply(function: Any) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def intercept_functions(handler: Callable[[str, Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
-    """Send each `autograd.Function.apply` to `handler(name, apply, args, kwargs)`.
+    """Send each `autograd.Function.apply`, TorchScript function and `vmap` to `handler(name, call, args, kwargs)`.
 
     `Function.apply` ends in `super().apply`. Catching that also catches aliases such as `reverse = Reverse.apply`.
     """
@@ -92,11 +119,18 @@ def intercept_functions(handler: Callable[[str, Callable[..., Any], Any, Any], A
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return handler(cls.__name__, raw_apply(cls), args, kwargs)
 
+    def scripted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(function.name, functools.partial(run_scripted, function), args, kwargs)
+
+    script: Any = torch.jit.ScriptFunction
+    run_scripted, vmap = vars(script)["__call__"], apis.vmap_impl
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    script.__call__, apis.vmap_impl = scripted, lambda *args, **kwargs: handler("vmap", vmap, args, kwargs)
     try:
         yield
     finally:
         del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+        script.__call__, apis.vmap_impl = run_scripted, vmap
 
 
 @contextlib.contextmanager

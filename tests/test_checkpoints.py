@@ -37,9 +37,8 @@ def checkpoints(ranks, optimizer="Adam", epochs=1, resume=None, **flags):
     """The checkpoints saved at the end of training and after it. One micro-batch keeps batch norm comparable."""
 
     def work(folder):
-        trainer = make_trainer(
-            ranks, folder, {"micro_batches": 1}, max_epochs=epochs, callbacks=[SavesInTheRun()], **flags
-        )
+        own = {"max_epochs": epochs, "callbacks": [SavesInTheRun()], "use_distributed_sampler": False}
+        trainer = make_trainer(ranks, folder, {"micro_batches": 1}, **own, **flags)
         trainer.fit(seeded(lambda: Saved(optimizer)), loader(labelled()), ckpt_path=resume)
         trainer.save_checkpoint(folder / "after.ckpt")
         return [torch.load(folder / name, weights_only=True) for name in ("during.ckpt", "after.ckpt")]

@@ -120,6 +120,19 @@ class HookOnASharedValue(Stack):
         return self.loss(self.blocks[3](hidden) + first, batch[1])
 
 
+class StateOutsideTheModule(Stack):
+    """Each pass of the cut step adds its own entry, where the uncut step adds one."""
+
+    class Registry:
+        entries = 0
+
+    def training_step(self, batch, batch_idx):
+        self.Registry.entries += 1
+        logits = self(batch[0])
+        factor, self.Registry.entries = self.Registry.entries, 0
+        return factor * F.cross_entropy(logits, batch[1])
+
+
 class TalksToTheWorld(Stack):
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch, batch_idx)
@@ -153,7 +166,8 @@ class SecondOrder(Stack):
         (TakesAGradient, r"test_errors.py:\d+ takes a gradient through layers of several chunks"),
         (Unrepeatable, "Two runs of the step on one micro-batch differ"),
         (DependsOnTheRank, r"two paths for one micro-batch.*test_errors.py:\d+.*the rank"),
-        (HookOnASharedValue, "differs from the uncut step, first in the gradient of `blocks.0.0.bias`.*cuts="),
+        (HookOnASharedValue, r"test_errors.py:\d+ puts a hook on a tensor of an earlier chunk.*as soon as"),
+        (StateOutsideTheModule, "differs from the uncut step, first in .*cuts="),
         (TalksToTheWorld, r"test_errors.py:\d+ calls torch.distributed.*self.all_gather"),
         (Checkpointed, "'blocks.2' divides a checkpointed region"),
         (Manual, "does not support manual optimization"),

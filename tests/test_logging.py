@@ -47,7 +47,7 @@ class Logs(Stack):
 
     def validation_step(self, batch, batch_idx):
         logits = self(batch[0])
-        self.scores.update(logits, batch[1])
+        self.scores.update(logits.softmax(1), batch[1])
         self.log_dict(self.scores)
         self.log("held_out", F.cross_entropy(logits, batch[1]), sync_dist=True)
         self.kept.append(logits)
@@ -91,7 +91,7 @@ def logs_of(ranks, **flags):
 @pytest.mark.parametrize("stages", [1, 2, 4])
 def test_every_rank_logs_what_a_stock_trainer_logs(stages):
     (expected,) = logs_of(1, strategy="auto")
-    assert {"early_step", "peak_epoch", "accuracy_step", "MulticlassAUROC", "kept"} <= expected[0][-1].keys()
+    assert {"early_step", "peak_epoch", "accuracy_step", "MulticlassAUROC", "kept"} <= set().union(*expected[0])
     for logged in logs_of(stages):
         torch.testing.assert_close(logged, expected, rtol=1e-5, atol=1e-6)
 

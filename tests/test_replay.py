@@ -16,7 +16,7 @@ from lightning_pp.partition.chunks import Chunks
 from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.ghosts import fill, vacate
 from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.state import ModuleState, Outline
+from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
 
@@ -145,7 +145,7 @@ def run_cut(work, interceptor, plan, route):
     module, count = interceptor.root, len(route.segments)
     edges = sorted(route.shortcuts | {(chunk, chunk + 1) for chunk in range(count - 1)})
     with interceptor.installed({path: module.get_submodule(path) for path in route.layers}):
-        state = ModuleState(Outline(module, route.closed, route.watched), route.glue_writes, route.layer_writes)
+        state = ModuleState(route.outline(module), route.glue_writes)
         chunks, mail = Chunks(route, work, interceptor, state, STREAMS), defaultdict(dict)
         for run, order, ends in ((chunks.forward, 1, edges), (chunks.backward, -1, [edge[::-1] for edge in edges])):
             for chunk in range(count)[::order]:
@@ -177,7 +177,7 @@ def check_program(seed):
             run_cut(work, interceptor, plan, route)
         except UnplannedError:
             repairs += 1
-            plan, route = Surveyor(work, interceptor, STREAMS, request).cut(plan, route)
+            plan, route = Surveyor(work, interceptor, STREAMS, request).repair(plan, route)
             run_cut(work, interceptor, plan, route)
         STREAMS.seed(seed + step)
         loss = reference(batch)
@@ -189,6 +189,7 @@ def check_program(seed):
     return repairs
 
 
+@pytest.mark.filterwarnings("ignore:An early chunk")
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
 def test_a_program_cut_anywhere_gives_the_loss_and_gradients_of_the_uncut_run(first_seed):
     with STREAMS.preserved():

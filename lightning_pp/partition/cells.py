@@ -1,8 +1,12 @@
 """The mutable places in a module's Python state, each of which can be read, compared and written back."""
 
+import enum
+import functools
 import operator
 import pickle
 import random
+import sys
+import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -17,9 +21,18 @@ from lightning_pp.torch_private import no_overrides
 Path = tuple[Any, ...]  # a module's name, then an attribute's name and the keys below it
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_CONTAINERS = (dict, list, set, deque)
+CONTAINERS = (dict, list, set, deque)
 _FOREIGN_PACKAGES = ("lightning", "lightning_pp", "pytorch_lightning", "torch", "logging", "threading", "unittest")
-_DEEPEST, _WIDEST = 6, 64  # how far the walk looks for containers within containers
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_DEEPEST, _WIDEST = 6, 256  # how far the walk looks for containers within containers
+
+
+class Reach(enum.Enum):
+    """How far a walk goes. An installed library's object may have threads, whose work a view must not undo."""
+
+    CONTAINERS = enum.auto()
+    USERS_OBJECTS = enum.auto()
+    OBJECTS = enum.auto()
 
 
 class Flags:
@@ -39,14 +52,17 @@ class Flags:
             parameter.requires_grad = requires_grad
 
 
-def walk(node: Any, path: Path, objects: bool) -> Iterator[tuple[Path, Any]]:
-    """The cells and tensors at and below `node`. With `objects`, the attributes of the user's objects count too."""
-    if isinstance(node, (Tensor, *GENERATORS)):
+def walk(node: Any, path: Path, reach: Reach, seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
+    """The cells and tensors at and below `node`."""
+    seen = set() if seen is None else seen
+    if isinstance(node, (Tensor, *GENERATORS)) or _is_small_array(node, reach):
         yield path, node
         return
-    if not isinstance(node, (*_CONTAINERS, tuple)):
-        foreign = type(node).__module__.partition(".")[0] in _FOREIGN_PACKAGES
-        if not objects or foreign or not hasattr(node, "__dict__") or children(node) is None:
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if not isinstance(node, (*CONTAINERS, tuple)):
+        if not _opens(type(node).__module__, reach) or not hasattr(node, "__dict__") or children(node) is None:
             return
         node = vars(node)
     if not isinstance(node, tuple):
@@ -54,16 +70,32 @@ def walk(node: Any, path: Path, objects: bool) -> Iterator[tuple[Path, Any]]:
     if len(path) < _DEEPEST and len(node) <= _WIDEST and not isinstance(node, set):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
             if not isinstance(child, (int, float, str)) and isinstance(key, (int, str)):
-                yield from walk(child, (*path, key), objects)
+                yield from walk(child, (*path, key), reach, seen)
+
+
+def _is_small_array(node: Any, reach: Reach) -> bool:
+    """A large array is data. Comparing it after each pass would cost more than the pass."""
+    largest = 2**22 if reach is Reach.OBJECTS else 2**14
+    return type(node) is np.ndarray and node.flags.writeable and node.nbytes <= largest and not node.dtype.hasobject
+
+
+@functools.cache
+def _opens(module: str, reach: Reach) -> bool:
+    if reach is Reach.CONTAINERS or module.partition(".")[0] in _FOREIGN_PACKAGES:
+        return False
+    source = getattr(sys.modules.get(module), "__file__", None) or ""
+    return reach is Reach.OBJECTS or not source.startswith(_INSTALLED)
 
 
 def read(cell: Any) -> Any:
     if isinstance(cell, dict):
         return dict(cell)
-    if isinstance(cell, _CONTAINERS):
+    if isinstance(cell, CONTAINERS):
         return list(cell)
     if isinstance(cell, Flags):
         return cell.read()
+    if isinstance(cell, np.ndarray):
+        return cell.tobytes()
     if isinstance(cell, np.random.Generator):
         return pickle.dumps(cell.bit_generator.state)
     if isinstance(cell, torch.Generator):
@@ -74,7 +106,7 @@ def read(cell: Any) -> Any:
 def holds(cell: Any, content: Any) -> bool:
     if isinstance(cell, dict):
         return len(cell) == len(content) and all(map(operator.is_, cell.values(), content.values()))
-    if isinstance(cell, _CONTAINERS):
+    if isinstance(cell, CONTAINERS):
         return len(cell) == len(content) and all(map(operator.is_, cell, content))
     return read(cell) == content
 
@@ -92,6 +124,8 @@ def write(cell: Any, content: Any) -> None:
         cell.extend(content)
     elif isinstance(cell, Flags):
         cell.write(content)
+    elif isinstance(cell, np.ndarray):
+        cell[...] = np.frombuffer(content, cell.dtype).reshape(cell.shape)
     elif isinstance(cell, np.random.Generator):
         cell.bit_generator.state = pickle.loads(content)
     elif isinstance(cell, torch.Generator):
@@ -124,6 +158,8 @@ def sketch(node: Any, depth: int = _DEEPEST) -> Any:
         return read(node)
     if isinstance(node, (int, float, str)):
         return repr(node)
+    if isinstance(node, np.ndarray):
+        return node.tobytes()
     entries = dict(enumerate(node)) if isinstance(node, (set, deque)) else children(node)
     if entries is None or not depth:
         return "tensor" if isinstance(node, Tensor) else type(node).__name__

@@ -1,8 +1,7 @@
 """Run chunks forward and backward, from the packets that they receive to the packets that they send."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from lightning_pp.errors import UnplannedError
 from lightning_pp.partition.crossing import Receipt
 from lightning_pp.partition.intercept import Handler, Interceptor
 from lightning_pp.partition.plan import Route
@@ -129,8 +129,11 @@ class Chunks:
                 output = current.run(self._work.step, data)
             return current.handover, output
 
-    def _around(self, chunk: int, current: Pass) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _around(self, chunk: int, current: Pass) -> Iterator[None]:
+        yield
+        if current.stray and not self._route.has_strays:
+            raise UnplannedError(f"{current.stray} uses a tensor that left a layer by another way than its result.")
 
     def _carried(self, chunk: int) -> Callable[[Any], bool]:
         return lambda attribute: chunk == self._last or (chunk, attribute) in self._route.carried

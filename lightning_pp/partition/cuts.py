@@ -107,9 +107,10 @@ class Row:
     def _chunks(self, request: Request) -> int:
         pieces = len(self._allowed(len(self.paths) + 1)) + 1
         if pieces < request.stages:
+            fits = max(count for count in range(1, pieces + 1) if request.stages % count == 0)
             raise PipelineError(
                 f"There are more stages ({request.stages}) than layers to place on them ({pieces}). Use "
-                f"`PPAlignStrategy(stages={pieces})`, which makes replicas of the other ranks, or build the model from "
+                f"`PPAlignStrategy(stages={fits})`, which makes replicas of the other ranks, or build the model from "
                 "more submodules. What is compiled or checkpointed in one piece counts as one layer."
             )
         if request.chunks is not None:
@@ -132,7 +133,8 @@ class Row:
             if inside[0] in self._undividable:
                 raise PipelineError(f"The cut {cut!r} divides a checkpointed region. Move it to the region's start.")
             starts[inside[0]] = cut
-        starts.pop(0, None)  # the first chunk begins there anyway
+        if len(starts) % request.stages == 0:  # the user may have named the start of the first chunk too
+            starts.pop(0, None)
         segments = len(starts) + 1
         if segments % request.stages or request.chunks not in (None, segments // request.stages):
             chunks = request.chunks or max(1, round(segments / request.stages))

@@ -1,10 +1,12 @@
 """What the survey decides, as plain data that every rank gets a copy of."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from torch import nn
 
 from lightning_pp.partition.cells import Path
-from lightning_pp.partition.state import Attribute
+from lightning_pp.partition.state import Attribute, Outline
 from lightning_pp.partition.tape import ValueKey
 from lightning_pp.schedule.actions import Edge, Placement
 
@@ -40,6 +42,7 @@ class Route:
     carried: frozenset[tuple[int, Attribute]] = frozenset()  # those that it has finished changing by a chunk's cut
     glue_writes: frozenset[Path] = frozenset()  # tensors of the module that glue changes in place
     layer_writes: frozenset[Path] = frozenset()  # and those that only their own layer touches
+    has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made
 
     @property
     def shortcuts(self) -> set[Edge]:
@@ -52,3 +55,11 @@ class Route:
     @property
     def is_cut(self) -> bool:
         return len(self.segments) > 1
+
+    def outline(self, root: nn.Module) -> Outline:
+        return Outline(root, self.closed, self.watched, self.layer_writes)
+
+    def sending_everything(self) -> "Route":
+        """The route on which each value that is alive at a cut goes to every later chunk."""
+        later = [frozenset(range(chunk + 1, len(self.segments))) for chunk in range(len(self.segments))]
+        return replace(self, readers={(chunk, key): later[chunk] for chunk, key in self.readers})

@@ -13,8 +13,9 @@ from torch.utils.flop_counter import flop_registry
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import cells
-from lightning_pp.partition.cells import Path
+from lightning_pp.partition.cells import Path, Reach
 from lightning_pp.partition.chunks import Work
+from lightning_pp.partition.guards import inner_hooks
 from lightning_pp.partition.intercept import Call, Handler, Interceptor
 from lightning_pp.partition.layers import lineage
 from lightning_pp.partition.pickling import UNPICKLABLE
@@ -23,7 +24,7 @@ from lightning_pp.partition.state import Attribute, ModuleState, Outline
 from lightning_pp.partition.streams import Streams, host_state
 from lightning_pp.partition.tape import split_result
 from lightning_pp.partition.trees import fresh_copy, reachable_tensors, tensors_in
-from lightning_pp.torch_private import TorchDispatchMode, base_of, storage_of, written_arguments
+from lightning_pp.torch_private import BUFFERS, PARAMETERS, TorchDispatchMode, base_of, storage_of, written_arguments
 
 ELEMENT_COST = 20  # moving an element through memory takes about as long as this many multiplications
 
@@ -109,7 +110,7 @@ class _Probe(Handler):
         if path in self._opened:
             return forward(*args, **kwargs)
         places = [found for _, found in Outline(self._layers[path], (), None).walk()]
-        places += [found for value in (*args, *kwargs.values()) for _, found in cells.walk(value, (), objects=False)]
+        places += [found for value in (*args, *kwargs.values()) for _, found in cells.walk(value, (), Reach.CONTAINERS)]
         before = [(cell, cells.read(cell)) for cell in places if not isinstance(cell, Tensor)]
         draws = host_state()
         call = self._call = _LayerCall(path, {storage_of(tensor) for tensor in tensors_in((args, kwargs), [])})
@@ -118,7 +119,8 @@ class _Probe(Handler):
         finally:
             self._call = None
         changed = draws != host_state() or not all(cells.holds(cell, content) for cell, content in before)
-        if self._keeps_tensors(call, result, [*args, *kwargs.values()]) or changed:
+        hooked = any(inner_hooks(self._layers[path]))
+        if self._keeps_tensors(call, result, [*args, *kwargs.values()]) or changed or hooked:
             self._findings.leaks.add(path)
         return result
 
@@ -162,7 +164,8 @@ class _Probe(Handler):
         findings.watched = set(self._state.changed_attributes())
         for path, storage in self._storages.items():
             users = self._users[storage]
-            if path in written and len(users) == 1 and None not in users and self._layer_of(path) in users:
+            registered = path[1] in (BUFFERS, PARAMETERS)  # only these can be kept by one stage
+            if path in written and registered and None not in users and users == {self._layer_of(path)}:
                 findings.layer_writes.add(path)
             elif path in written:
                 findings.glue_writes.add(path)

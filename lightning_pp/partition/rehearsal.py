@@ -15,6 +15,7 @@ from lightning_pp.errors import CutError
 from lightning_pp.partition import cells
 from lightning_pp.partition.chunks import Chunks, Packet, Work
 from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.probe import OpWatcher
 from lightning_pp.partition.replay import Handover, Pass
@@ -32,6 +33,7 @@ class Lessons:
     readers: dict[tuple[int, ValueKey], set[int]] = field(default_factory=dict)
     users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # parameter or buffer -> chunks
     attributes: dict[int, dict[Attribute, Any]] = field(default_factory=dict)  # chunk -> sketches of its changes
+    has_strays: bool = False
 
     @property
     def carried(self) -> set[tuple[int, Attribute]]:
@@ -71,8 +73,38 @@ def rehearse(
     )
 
 
+def lagging_state(
+    route: Route,
+    work: Work,
+    interceptor: Interceptor,
+    streams: Streams,
+    layers: Mapping[str, nn.Module],
+    rounding: float,
+) -> list[str]:
+    """What the step changes after a cut, if a second micro-batch comes out differently because of it."""
+    modules = dict(interceptor.root.named_modules())
+    suspects = {
+        tensor_name(path)
+        for path in route.glue_writes | {path for path in route.watched if (0, path) not in route.carried}
+        if not isinstance(modules[path[0]], METRICS)
+    }
+    if not suspects:
+        return []
+    uncut = dataclasses.replace(route, segments=(0,), placement=(0,))
+    try:
+        expected, actual = (_run(r, work, interceptor, streams, layers, forwards=2)[0] for r in (uncut, route))
+    except CutError:  # the second micro-batch takes another path, which its own survey will look into
+        return []
+    return sorted(suspects) if _first_difference(expected, actual, rounding) else []
+
+
 def _run(
-    route: Route, work: Work, interceptor: Interceptor, streams: Streams, layers: Mapping[str, nn.Module]
+    route: Route,
+    work: Work,
+    interceptor: Interceptor,
+    streams: Streams,
+    layers: Mapping[str, nn.Module],
+    forwards: int = 1,
 ) -> tuple[_Outcome, Lessons]:
     outcome, root, chunks = _Outcome(), interceptor.root, range(len(route.segments))
     parameters = dict(root.named_parameters())
@@ -84,13 +116,13 @@ def _run(
                 outcome.layers.setdefault(f"the output of `{path}`", _fingerprint(result))
 
     with interceptor.installed(layers, tap):
-        state = ModuleState(Outline(root, route.closed, None), route.glue_writes, route.layer_writes)
+        state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
         rehearsal = _Rehearsal(route, _Observed(work, outcome), interceptor, state, streams)
         mail: dict[int, dict[int, Packet]] = defaultdict(dict)
         try:
             for parameter in gradients:
                 parameter.grad = None
-            for chunk in chunks:
+            for chunk in [*chunks] * forwards:
                 packets = rehearsal.forward(chunk, 0, mail.pop(chunk, {}), chunks[chunk + 1 :])
                 for target, packet in zip(chunks[chunk + 1 :], packets, strict=True):
                     mail[target][chunk] = packet
@@ -100,7 +132,7 @@ def _run(
                 for (name, key), value in state.changed_attributes().items():
                     outcome.results[f"`{tensor_name((name, key))}`"] = _fingerprint(value)
             outcome.results["what it logs"] = _fingerprint(list(rehearsal.notes.values()))
-            for chunk in reversed(chunks) if torch.is_grad_enabled() else ():
+            for chunk in reversed(chunks) if torch.is_grad_enabled() and forwards == 1 else ():
                 for target, packet in enumerate(rehearsal.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
                     mail[target][chunk] = packet
             # In the order of the backward, so that the first to differ is the nearest to the cause.
@@ -164,6 +196,7 @@ class _Rehearsal(Chunks):
         current.on_read = read
         with OpWatcher(run):
             yield
+        self.lessons.has_strays |= current.stray is not None
         changed = self._state.changed_attributes()
         self.lessons.attributes[chunk] = {name: cells.sketch(value) for name, value in changed.items()}
         if chunk == self._last:

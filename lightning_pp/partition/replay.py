@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pp.errors import CutError, UnplannedError
 from lightning_pp.partition.crossing import refuse_gradient_across_cut
 from lightning_pp.partition.ghosts import FREEZING, METADATA, SET_DATA, writes_first_argument
+from lightning_pp.partition.guards import Filled
 from lightning_pp.partition.intercept import Call, Handler
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.sites import call_site
@@ -27,7 +28,7 @@ from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.tape import CallKey, Tape, ValueKey
 from lightning_pp.partition.trees import detached, fresh_copy, reachable_tensors, tensors_in
 from lightning_pp.partition.values import Delivery, Offer, Values, numbers_in
-from lightning_pp.torch_private import call_without
+from lightning_pp.torch_private import CompilerSwitch, call_without
 
 _HOOKS = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 _DIFFERENTIATION = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -72,6 +73,7 @@ class Pass(TorchFunctionMode, Handler):
         self.values = Values(chunk, tape, deliveries, state.modules)
         self.on_read: Callable[[Tensor], None] = self.values.require
         self.handover: Handover | None = None
+        self.stray: str | None = None  # the first call that was given a stray tensor
         self._route, self._chunk, self._tape, self._position = route, chunk, tape, position
         self._state, self._streams = state, streams
         self._last = chunk == len(route.segments) - 1
@@ -83,6 +85,7 @@ class Pass(TorchFunctionMode, Handler):
         self._inside: str | None = None  # the kind of taped call that is running; calls within it are its own affair
         self._region: _Region | None = None
         self._metric_arguments: list[Any] = []
+        self._compiler = CompilerSwitch()
 
     def run(self, step: Callable[[Any], Any], micro_batch: Any) -> Any:
         """The step's output, in the last chunk. Any other sets `handover`."""
@@ -91,7 +94,7 @@ class Pass(TorchFunctionMode, Handler):
             self._streams.move_to(self._position)
         output = CutError.latest = None
         try:
-            with torch.set_grad_enabled(torch.is_grad_enabled()), self:
+            with torch.set_grad_enabled(torch.is_grad_enabled()), self._compiler.off(), self:
                 output = step(micro_batch)
         except _Leave:
             pass
@@ -124,7 +127,7 @@ class Pass(TorchFunctionMode, Handler):
     def layer(self, path: str, forward: Call, args: Any, kwargs: Any) -> Any:
         if self._inside == "function":
             self._arrive(path, None, None)
-            return self._within("layer", forward, *args, **kwargs)
+            return self._within("layer", self._compiler.call_with, forward, *args, **kwargs)
         if self._inside:
             return forward(*args, **kwargs)
         self._layer_calls[path] += 1
@@ -133,9 +136,7 @@ class Pass(TorchFunctionMode, Handler):
         self._within("layer", self._arrive, path, key, (args, kwargs))
         if path in self._route.opened:
             return forward(*args, **kwargs)
-        return self._within(
-            "layer", self._taped, key, lambda: self._state.guarded(path, forward, args, kwargs), args, kwargs
-        )
+        return self._within("layer", self._closed_layer, path, key, forward, args, kwargs)
 
     def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
         if self._inside or self.handover:
@@ -183,6 +184,17 @@ class Pass(TorchFunctionMode, Handler):
 
         return None if self._replaying or self.handover else self._within("note", keep)
 
+    def _closed_layer(self, path: str, key: CallKey, forward: Call, args: Any, kwargs: Any) -> Any:
+        def call() -> Any:
+            return self._compiler.call_with(self._state.guards[path].call, forward, args, kwargs, not self._last)
+
+        result = self._taped(key, call, args, kwargs)
+        if type(result) is not Filled:
+            return result
+        if self._replaying:
+            result.repeat_on([*args, *kwargs.values()])
+        return result.result
+
     def _op(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "a call")
         key = self._key(function.__self__.__name__ if name in ("__get__", "__set__") else name)
@@ -202,10 +214,16 @@ class Pass(TorchFunctionMode, Handler):
             return self._free_op(key, function, inputs, args, kwargs)
         if function in _DIFFERENTIATION:
             refuse_gradient_across_cut(function, args, kwargs, self.values.made_here)
+        if function in _HOOKS and self.values.made_earlier(args[0]):
+            raise CutError(
+                f"{call_site()} puts a hook on a tensor of an earlier chunk, where it would see only a part of the "
+                "gradient. Register the hook as soon as the tensor is made, before the next layer is called."
+            )
         writes = inputs[1:3] if function in _NORMS and kwargs.get("training") else []
         if inputs and writes_first_argument(function):
             self._allow_writes(inputs[:1])
-            writes = inputs[:1] if function == SET_DATA else []
+            # No version counter shows these writes.
+            writes = inputs[:1] if function == SET_DATA or inputs[0].is_inference() else []
         return self._record(key, inputs, [*args, *kwargs.values()], lambda: function(*args, **kwargs), writes)
 
     def _free_op(self, key: CallKey, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
@@ -229,6 +247,8 @@ class Pass(TorchFunctionMode, Handler):
         self, key: CallKey, inputs: list[Tensor], arguments: list[Any], call: Callable[[], Any], writes: list[Tensor]
     ) -> Any:
         self._read(inputs)
+        if self.stray is None and any(map(self.values.is_stray, inputs)):
+            self.stray = key[1]
         result, written = self.values.record(key, inputs, arguments, call, writes)
         self._allow_writes(written)
         return result

@@ -15,15 +15,17 @@ from torch import Tensor, nn
 
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition import cells
-from lightning_pp.partition.cells import Path
+from lightning_pp.partition.cells import Path, Reach
 from lightning_pp.partition.ghosts import Absent
+from lightning_pp.partition.guards import Guard
 from lightning_pp.partition.layers import METRICS, glue_modules
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.trees import reachable_tensors
-from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES, is_compiled, storage_of
+from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES, storage_of
 
 Attribute = tuple[str, str]  # a module's name, and an attribute of it
 _FLAGS = ("", "<flags>")
+_LARGEST_BACKUP = 2**16  # elements. Running statistics are small, and masks and tables are constant.
 
 
 class Patch(NamedTuple):
@@ -43,18 +45,21 @@ class _View:
 class Outline:
     """The parts of a module in which to look for changes. It is made once for a route, and used for every batch."""
 
-    def __init__(self, root: nn.Module, closed: Collection[str], watched: Collection[Attribute] | None) -> None:
+    def __init__(
+        self,
+        root: nn.Module,
+        closed: Collection[str],
+        watched: Collection[Attribute] | None,
+        layer_writes: Collection[Path] = (),
+    ) -> None:
         """With `watched=None`, look everywhere. Otherwise look at the glue's modules and the watched attributes."""
         self.modules = dict(root.named_modules())
         self.flags = cells.Flags(list(self.modules.values()), list(root.parameters()))
         self.watched = watched
         self.glue = self.modules.keys() if watched is None else glue_modules(root, closed).keys()
         self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
-        self.guarded = {
-            path: [cell for inner in self.modules[path].modules() for cell in (vars(inner), vars(inner)[BUFFERS])]
-            for path in closed
-            if not is_compiled(self.modules[path])
-        }
+        self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
+        self.guards = {path: Guard(path, self.modules[path], layer_writes) for path in closed}
 
     def walk(self) -> Iterator[tuple[Path, Any]]:
         yield _FLAGS, self.flags
@@ -64,18 +69,15 @@ class Outline:
                 watched = self.watched is None or (name, attribute) in self.watched
                 usual = name in self.glue and (attribute == BUFFERS or attribute not in MODULE_INTERNALS)
                 if (watched or usual) and attribute != SUBMODULES and not isinstance(value, (int, float, str)):
-                    yield from cells.walk(value, (name, attribute), objects=watched)
+                    yield from cells.walk(value, (name, attribute), Reach.OBJECTS if watched else Reach.USERS_OBJECTS)
 
 
 class ModuleState:
     """The module as it stood when a batch began, and each chunk's changes since."""
 
-    def __init__(self, outline: Outline, written: Collection[Path] | None, local: Collection[Path] = ()) -> None:
-        """`written` names the tensors that glue changes in place; None means all but the parameters.
-
-        The `local` ones are changed by their own layer alone, once for each call, so they need no views.
-        """
-        self.modules = outline.modules
+    def __init__(self, outline: Outline, written: Collection[Path] | None) -> None:
+        """`written` names the tensors that glue changes in place; None means all but the parameters."""
+        self.modules, self.guards = outline.modules, outline.guards
         self._outline = outline
         self._cells: dict[Path, tuple[Any, Any]] = {}
         self.tensors: dict[Path, Tensor] = {}
@@ -98,13 +100,16 @@ class ModuleState:
                 seen.add(id(tensor))
                 self._data[path] = tensor, tensor.data
         self._views: dict[int, _View] = {}
-        found_locally = (find_tensor(self.modules, path) for path in local)
-        self._backups = [(tensor, tensor.data.clone()) for tensor in found_locally if tensor is not None]
+        local = [find_tensor(self.modules, path) for path in outline.layer_writes]
+        # A guard notices a write only when it has happened.
+        local += [t for guard in self.guards.values() for t in guard.tensors() if t.numel() <= _LARGEST_BACKUP]
+        self._backups = [(t, t.data.clone()) for t in local if t is not None and not isinstance(t, Absent)]
 
     def undo(self) -> None:
         """Give up the batch. The views need no undoing, since none is on show."""
         for tensor, backup in self._backups:
-            tensor.data.copy_(backup)
+            if tensor.layout is torch.strided and not _same(tensor.data, backup):  # it may be an expanded constant
+                tensor.data.copy_(backup)
 
     @contextlib.contextmanager
     def view(self, chunk: int, carried: Callable[[Attribute], bool] = lambda attribute: True) -> Iterator[None]:
@@ -180,28 +185,17 @@ class ModuleState:
                 cell = self._cells[path][0]
                 cells.write(cell, cells.patched(cells.read(cell), stays, new))
 
-    def guarded(self, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call a closed layer, and stop if it sets an attribute: passes that skip the layer would never see it."""
-        watched = self._outline.guarded.get(path, ())
-        before = [cell.copy() for cell in watched]
-        result = forward(*args, **kwargs)
-        if not all(map(cells.holds, watched, before)):
-            for cell, content in zip(watched, before, strict=True):
-                cells.write(cell, content)
-            raise UnplannedError(f"`{path}` sets an attribute, which it did not for the same micro-batch in a probe.")
-        return result
-
     def check_write(self, tensor: Tensor) -> None:
         """Stop a write to the module's tensors that the views are not prepared for."""
         storage = storage_of(tensor)
         if not any(storage == storage_of(known) for known, _ in self._data.values()) and storage in self._storages:
             raise UnplannedError(
-                f"{call_site()} changes `{tensor_name(self._storages[storage])}` in place, which it did not for the "
+                f"{call_site()} changes `{tensor_name(self._storages[storage][0])}` in place, which it did not for the "
                 "same micro-batch in a probe."
             )
 
     @functools.cached_property
-    def _storages(self) -> dict[int, Path]:
+    def _storages(self) -> dict[int, tuple[Path, Tensor]]:
         registered = {
             (name, kind, key): tensor
             for name, module in self.modules.items()
@@ -209,7 +203,9 @@ class ModuleState:
             for key, tensor in vars(module)[kind].items()
             if tensor is not None and (name, kind) not in self._cells
         }
-        return {storage_of(tensor): path for path, tensor in (registered | self.tensors).items()}
+        everything = registered | self.tensors
+        # Each storage is kept alive, or a new tensor could take its number.
+        return {storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Absent)}
 
     def _changes(self) -> dict[Path, Any]:
         return {path: cells.read(cell) for path, (cell, base) in self._cells.items() if not cells.holds(cell, base)}

@@ -1,6 +1,7 @@
 """One stream of random numbers for each micro-batch, wherever its chunks run."""
 
 import contextlib
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator, Sequence
@@ -9,15 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_TWISTER_BYTES = 625 * 4  # 624 words and a position
+
 
 def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def host_state() -> tuple[object, bytes, object]:
+def host_state() -> tuple[object, object]:
     """The position of Python's and NumPy's global generators."""
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), keys.tobytes(), rest  # type: ignore[attr-defined]
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if isinstance(generator, np.random.MT19937):  # `state` takes 40 times as long, and layers are checked one by one
+        return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    return random.getstate(), repr(generator.state)
 
 
 class Streams:

@@ -6,6 +6,7 @@ not cover. A later survey only adds to what earlier ones learned, and leaves the
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -18,7 +19,7 @@ from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.layers import METRICS, find_layers, has_state, lineage
 from lightning_pp.partition.plan import Plan, Route
 from lightning_pp.partition.probe import Findings, probe
-from lightning_pp.partition.rehearsal import Lessons, rehearse
+from lightning_pp.partition.rehearsal import Lessons, lagging_state, rehearse
 from lightning_pp.partition.state import tensor_name
 from lightning_pp.partition.streams import Streams
 from lightning_pp.torch_private import is_compiled
@@ -38,17 +39,28 @@ class Surveyor:
         if plan is None:
             targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
             opened = self._openable(parent for target in targets for parent in list(lineage(target))[1:])
+        # A layer may leak in a way that the probe cannot see. With every op on the tape, none can.
+        everything = self._openable(dict(self._root.named_modules()))
+        errors = []
         with self._streams.preserved(), torch.compiler.set_stance("force_eager"):
-            try:
-                return self._attempt(plan, route, opened, most_visits)
-            except _TooLongError:
-                raise
-            except CutError as error:
-                # A layer may have leaked in a way that the probe cannot see. With every op on the tape, none can.
+            for tried in (opened, everything):
                 try:
-                    return self._attempt(plan, route, self._openable(dict(self._root.named_modules())), most_visits)
-                except CutError:
-                    raise error from None
+                    return self._attempt(plan, route, tried, most_visits)
+                except _TooLongError:
+                    raise
+                except CutError as error:
+                    errors.append(error)
+        raise errors[0]
+
+    def repair(self, plan: Plan, route: Route) -> tuple[Plan, Route]:
+        """After a micro-batch has left the route. If it keeps to it in a survey, trade speed for generality."""
+        found = self.cut(plan, route)
+        if found == (plan, route):
+            found = plan, route.sending_everything()
+        if found == (plan, route):
+            everything = frozenset(self._openable(dict(self._root.named_modules())))
+            found = self.cut(plan, dataclasses.replace(route, opened=everything))
+        return found
 
     def whole(self) -> Route:
         """The route of a step that the last stage runs alone."""
@@ -101,7 +113,15 @@ class Surveyor:
             readers=readers,
             watched=route.watched.union(*lessons.attributes.values()),
             carried=frozenset(lessons.carried | (old.carried if same_chunks else set())),
+            has_strays=old.has_strays or lessons.has_strays,
         )
+        if lagging := lagging_state(route, self._work, self._interceptor, self._streams, layers, findings.rounding):
+            warnings.warn(
+                f"An early chunk of the step reads state that a later one changes, among {lagging}. Micro-batches "
+                "overlap, so it sees an older value, and results differ from one process's. "
+                "Change it before the first layer, or in a hook such as `on_train_batch_end`.",
+                stacklevel=1,
+            )
         return self._assign(plan, route, lessons), route
 
     def _visits(self, plan: Plan, findings: Findings, most_visits: int) -> tuple[int, ...]:

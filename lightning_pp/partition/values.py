@@ -81,6 +81,14 @@ class Values:
         value = self._find(tensor)
         return storage_of(tensor) not in self._free if value is None else value.family[1] < 0
 
+    def is_stray(self, tensor: Tensor) -> bool:
+        """Whether autograd made the tensor where no call on the tape, and no op on the batch, accounts for it."""
+        return tensor.grad_fn is not None and not self.any_taped([tensor]) and storage_of(tensor) not in self._free
+
+    def made_earlier(self, tensor: Tensor) -> bool:
+        value = self._find(tensor)
+        return value is not None and value.entry is None and value.key[1] >= 0
+
     def made_here(self, tensor: Tensor) -> bool:
         value = self._find(tensor)
         return value is not None and value.entry is not None and value.key[1] >= 0

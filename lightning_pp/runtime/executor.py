@@ -46,7 +46,8 @@ def execute(
                 packets = run(chunk, index, inbox, [message.target for message in outputs])
             except Exception as error:
                 # A failed backward may have left half a gradient behind, so it outranks what could be tried again.
-                failure = (error, action) if failure is None or kind is Kind.BACKWARD else failure
+                if failure is None or failure[1].kind < kind:
+                    failure = error, action
                 lost.add(index)
         if index in lost:
             chunks.discard(chunk, index)

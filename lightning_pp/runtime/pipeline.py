@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 from torch.optim import Optimizer
@@ -39,6 +39,7 @@ class _Status(NamedTuple):
     summary: Any = None
     tally: Tally | None = None
     has_news: bool = False  # whether the last stage has an output or changed attributes for the others
+    has_samples: bool = True
 
 
 @dataclass
@@ -93,12 +94,21 @@ class Pipeline:
         self.in_batch = True
         work = self._share(task, batch)
         if task.name not in self.router.courses:
-            self._settle(work, self.ranks.exchange(_Status(work.failure)))
-            self._survey(work, None)
+            statuses = self.ranks.exchange(_Status(work.failure, has_samples=bool(work.pieces)))
+            self._settle(work, statuses)
+            replica = next((rank for rank, status in enumerate(statuses) if status.has_samples), None)
+            if replica is None:
+                message = "The first batch has no samples to plan from. Drop empty batches in the loader."
+                self._give_up(work, Failure(PipelineError, message, f"in `{task.name}`", 0, 0))
+            self._survey(work, replica, None)
         while (outcome := self._attempt(work)) is None:
             pass
         self.in_batch = False
         return outcome
+
+    def agree_on(self, error: Exception) -> None:
+        """Every rank is about to raise this, so they can still put the model together."""
+        self.agreed = error
 
     def _share(self, task: Task, batch: Any) -> _Batch:
         """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth."""
@@ -136,7 +146,7 @@ class Pipeline:
             self.weights.lend([ranks.last_stage])
         own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
         with self.interceptor.installed(course.layers), self._streams.preserved():
-            state = ModuleState(course.outline, route.glue_writes, route.layer_writes)
+            state = ModuleState(course.outline, route.glue_writes)
             chunks = Chunks(route, work, self.interceptor, state, self._streams)
             repairable = self._execute(work, course, chunks)
             output = summary = report = news = None
@@ -163,7 +173,9 @@ class Pipeline:
         self._transport.finish()
         if failed:
             self.gradients.drop()
-            self._survey(work, self._settle(work, statuses))
+            cause = self._settle(work, statuses)
+            assert cause is not None
+            self._survey(work, cause.rank % ranks.replicas, cause)
             return None
         if task.closes_window:
             self.gradients.collect([status.tally for status in statuses])
@@ -181,8 +193,8 @@ class Pipeline:
 
         ranks.open_meetings()
         with self.gradients.summing() if task.closes_window else contextlib.nullcontext():
+            task.begin(work.pieces)
             if work.pieces:
-                task.begin(work.pieces)
                 program = course.program(
                     self._generate if task.training else forward_only, len(work.pieces), ranks.stage
                 )
@@ -218,14 +230,14 @@ class Pipeline:
             self._give_up(work, first.failure)
         return first.failure
 
-    def _survey(self, work: _Batch, cause: Failure | None) -> None:
-        failure, error = self.router.survey(work.task, work.pieces, cause)
+    def _survey(self, work: _Batch, replica: int, cause: Failure | None) -> None:
+        failure, error = self.router.survey(work.task, work.pieces, replica, cause)
         if failure is not None:
             work.error = error or work.error
             self._give_up(work, failure)
         work.failure = work.error = None
 
-    def _give_up(self, work: _Batch, failure: Failure) -> None:
+    def _give_up(self, work: _Batch, failure: Failure) -> NoReturn:
         self._transport.finish()
         self.in_batch = False
         self.agreed = failure.as_error(work.error if failure.rank == self.ranks.rank else None)

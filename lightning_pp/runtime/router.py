@@ -67,14 +67,14 @@ class Router:
         self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
 
     def survey(
-        self, task: Task, pieces: list[MicroBatch], cause: Failure | None
+        self, task: Task, pieces: list[MicroBatch], replica: int, cause: Failure | None
     ) -> tuple[Failure | None, Exception | None]:
-        """Survey the micro-batch that failed, or else replica 0's first, on its last stage.
+        """Survey the micro-batch that failed, or else the first, on the replica's last stage.
 
         Return the failure that remains, and on the rank that did the survey the exception that it met.
         """
         ranks, weights = self._ranks, self._weights
-        replica, index = (cause.rank % ranks.replicas, cause.micro_batch) if cause else (0, 0)
+        index = cause.micro_batch if cause else 0
         before = weights.plan, self.courses[task.name].route if task.name in self.courses else None
         if ranks.replica == replica:
             weights.lend([ranks.last_stage])
@@ -103,7 +103,7 @@ class Router:
         self._transport.connect(pairs | {(second, first) for first, second in pairs})
         root = self._interceptor.root
         layers = {path: root.get_submodule(path) for path in route.layers} if route.is_cut else {}
-        self.courses[task.name] = Course(route, layers, Outline(root, route.closed, route.watched))
+        self.courses[task.name] = Course(route, layers, route.outline(root))
         return cause if (plan, route) == before else None, None
 
     def _decide(
@@ -113,7 +113,7 @@ class Router:
         if not task.pipelined:
             return plan, surveyor.whole()
         if task.training:
-            return surveyor.cut(plan, route)
+            return surveyor.repair(plan, route) if plan and route else surveyor.cut(plan, route)
         try:
             found = surveyor.cut(plan, route, _MOST_EVALUATION_VISITS)
             if cause is None or found != (plan, route):

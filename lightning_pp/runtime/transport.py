@@ -42,14 +42,15 @@ class Transport:
     def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Open the device's channels from one stage to another. Collective over the world."""
         ranks = self._ranks
-        for pair in sorted(set(pairs) - self._channels.keys()) if self._has_device_lane() else ():
+        between_ranks = {(sender, receiver) for sender, receiver in pairs if sender != receiver}
+        for pair in sorted(between_ranks - self._channels.keys()) if self._has_device_lane() else ():
             members = [[ranks.rank_of(stage, replica) for stage in pair] for replica in range(ranks.replicas)]
             channel = self._channels[pair] = [ranks.group(both, pair) for both in members][ranks.replica]
             # NCCL's first send blocks the host until the receiver answers. Have that here, in one order.
             sender, receiver = members[ranks.replica]
-            if ranks.rank == sender != receiver:
+            if ranks.rank == sender:
                 dist.send(torch.zeros(1, device=ranks.device), receiver, channel)
-            elif ranks.rank == receiver != sender:
+            elif ranks.rank == receiver:
                 dist.recv(torch.zeros(1, device=ranks.device), sender, channel)
 
     def expect(self, peer: int, messages: Iterable[tuple[Hashable, Hashable]]) -> None:
@@ -108,7 +109,7 @@ class Transport:
         return wire.unwrap(wire.read(frame, layout, None))
 
     def _has_device_lane(self) -> bool:
-        return dist.get_backend() != "gloo"
+        return self._ranks.device.type != "cpu" and dist.get_backend() != "gloo"
 
     def _post(self, peer: int) -> None:
         ranks, expected, posted = self._ranks, self._expected[peer], self._posted[peer]

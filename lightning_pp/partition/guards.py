@@ -1,0 +1,96 @@
+"""Watch what a closed layer does besides returning a result. Passes that skip the layer would never see it.
+
+The probe opens the layers that leak on its micro-batch. A layer may begin to leak later, as when an auxiliary loss is
+switched on after a warm-up, so each call is watched too, in a cheaper way.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_pp.errors import UnplannedError
+from lightning_pp.partition import cells
+from lightning_pp.partition.cells import Path
+from lightning_pp.partition.streams import host_state
+from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, forward_hooks, is_compiled, version_of
+
+_PLAIN = (Tensor, int, float, str, type(None))
+
+
+class Filled(NamedTuple):
+    """The result of a layer that also changed an object that it was given, such as a key-value cache."""
+
+    result: Any
+    changes: list[tuple[Path, Any, Any]]
+
+    def repeat_on(self, arguments: list[Any]) -> None:
+        places = dict(_argument_cells(arguments, objects=True))
+        for path, stays, new in self.changes:
+            cells.write(places[path], cells.patched(cells.read(places[path]), stays, new))
+
+
+class Guard:
+    def __init__(self, path: str, layer: nn.Module, may_write: Collection[Path]) -> None:
+        """`may_write` names the tensors that the layer is known to change in place."""
+        inner = {} if is_compiled(layer) else dict(layer.named_modules(prefix=path))
+        self._path = path
+        self._hooks = inner_hooks(layer)
+        self._namespaces = [space for module in inner.values() for space in (vars(module), vars(module)[BUFFERS])]
+        self._attributes = [
+            (space, key)
+            for name, module in inner.items()
+            for space, prefix in ((vars(module), (name,)), (vars(module)[BUFFERS], (name, BUFFERS)))
+            for key, value in space.items()
+            if key not in MODULE_INTERNALS and not isinstance(value, (int, float, str))
+            if (*prefix, key) not in may_write
+        ]
+
+    def tensors(self) -> list[Tensor]:
+        """The buffers, and the like, that the layer is expected to leave alone."""
+        return [value for space, key in self._attributes if isinstance(value := space.get(key), Tensor)]
+
+    def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool) -> Any:
+        if any(self._hooks):
+            self._stop("has a forward hook on one of its parts")
+        arguments = [*args, *kwargs.values()] if replayed_later else []
+        own = [value for space, key in self._attributes if isinstance(value := space.get(key), cells.CONTAINERS)]
+        own += self._namespaces + [cell for _, cell in _argument_cells(arguments, objects=False)]
+        contents = [cells.read(cell) for cell in own]
+        given = [(path, cell, cells.read(cell)) for path, cell in _argument_cells(arguments, objects=True)]
+        tensors = self.tensors()
+        versions, draws = list(map(version_of, tensors)), replayed_later and host_state()
+        result = forward(*args, **kwargs)
+        if not all(map(cells.holds, own, contents)):
+            for cell, content in zip(own, contents, strict=True):
+                cells.write(cell, content)
+            self._stop("sets an attribute or fills a container")
+        if versions != list(map(version_of, tensors)):
+            self._stop("changes a buffer")
+        if draws and draws != host_state():
+            self._stop("draws from Python's or NumPy's generator")
+        changes = [
+            (path, *cells.difference(content, cells.read(cell)))
+            for path, cell, content in given
+            if not cells.holds(cell, content)
+        ]
+        return Filled(result, changes) if changes else result
+
+    def _stop(self, deed: str) -> None:
+        raise UnplannedError(f"`{self._path}` {deed}, which it did not for the same micro-batch in a probe.")
+
+
+def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
+    """Hooks belong to the glue, since carrying things out of a module is what they are for."""
+    parts = [] if is_compiled(layer) else list(layer.modules())[1:]
+    return [hooks for part in parts for hooks in forward_hooks(part)]
+
+
+def _argument_cells(arguments: list[Any], objects: bool) -> list[tuple[Path, Any]]:
+    return [
+        (path, found)
+        for index, argument in enumerate(arguments)
+        if not isinstance(argument, _PLAIN)
+        for path, found in cells.walk(argument, (index,), cells.Reach.OBJECTS if objects else cells.Reach.CONTAINERS)
+        if isinstance(found, cells.CONTAINERS)
+    ]
