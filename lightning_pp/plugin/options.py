@@ -3,9 +3,10 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from lightning_pp.errors import nearest
+from lightning_pp.errors import PipelineError, nearest
 from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.microbatches import SplitBatch, Splitter
 from lightning_pp.schedule.generators import GENERATORS
@@ -46,6 +47,24 @@ class Options:
     @property
     def generator(self) -> str:
         return "interleaved" if self.schedule == "auto" else self.schedule
+
+    def agreeing_with(self, datamodule: Any, replicas: int) -> "Options":
+        """An AlignedDataModule lays its samples out for one micro-batch size."""
+        if not any(kind.__name__ == "AlignedDataModule" for kind in type(datamodule).__mro__):
+            return self
+        size = datamodule.micro_batch_size
+        if self.micro_batch_size not in (None, size):
+            raise PipelineError(
+                f"The strategy has `micro_batch_size={self.micro_batch_size}`, and the AlignedDataModule has {size}. "
+                "State it once, in the AlignedDataModule."
+            )
+        count = datamodule.global_batch_size // (size * replicas)
+        if self.micro_batches not in (None, count):
+            raise PipelineError(
+                f"The strategy has `micro_batches={self.micro_batches}`, but the AlignedDataModule gives each of "
+                f"{replicas} replicas {count} micro-batches of {size} samples. Leave `micro_batches` out."
+            )
+        return replace(self, micro_batches=None, micro_batch_size=size)
 
     def request(self, stages: int) -> Request:
         one_chunk = self.schedule == "1f1b" or (self.schedule == "gpipe" and self.cuts is None)

@@ -1,13 +1,16 @@
 """Every private name of Lightning's and torchmetrics' that the package relies on. A test fails when one changes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loops import evaluation_loop, fit_loop
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.trainer import call
 from torch import Tensor
 from torchmetrics import Metric
@@ -17,6 +20,7 @@ from lightning_pp.partition.intercept import shadowed
 __all__ = ["ClosureResult"]
 
 AutomaticOptimization = _AutomaticOptimization
+DataFetcher = _PrefetchDataFetcher
 optimizers_to_device = _optimizers_to_device
 call_strategy_hook = call._call_strategy_hook
 _OUR_HOOK = "lightning_pp"  # what our own logged values are filed under, so that they never collide with the user's
@@ -65,11 +69,15 @@ def make_local(metric: Metric) -> None:
 
 
 @contextlib.contextmanager
-def trainer_adjusted(trainer: Trainer, replicas: int) -> Iterator[None]:
+def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[], DataFetcher]) -> Iterator[None]:
+    def select(asking: Trainer, stage: Any) -> Any:
+        return make_fetcher() if asking is trainer else _select_data_fetcher(asking, stage)
+
     # Replay finds in-place writes by version counters, which inference tensors do not have.
     changes: list[tuple[Any, str, Any]] = [
         (loop, "inference_mode", False) for loop in (trainer.validate_loop, trainer.test_loop)
     ]
+    changes += [(module, "_select_data_fetcher", select) for module in (fit_loop, evaluation_loop)]
     if replicas == 1:  # the injected sampler would shuffle, whatever the user's loader says
         changes.append((trainer._accelerator_connector, "use_distributed_sampler", False))
     with shadowed(changes):

@@ -1,6 +1,7 @@
 """The strategy: a list of Lightning's hooks, each handed on to the part that does the work."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,6 +21,7 @@ from typing_extensions import override
 from lightning_pp.errors import PipelineError
 from lightning_pp.plugin import checkpoints, private, refusals
 from lightning_pp.plugin.collectives import Collectives
+from lightning_pp.plugin.fetching import AgreeingFetcher
 from lightning_pp.plugin.logs import MERGED
 from lightning_pp.plugin.loop import pipeline_loop
 from lightning_pp.plugin.metrics import synced_over_replicas
@@ -38,7 +40,6 @@ class _Run:
     pipeline: Pipeline
     steps: Steps
     collectives: Collectives
-    adjustments: contextlib.ExitStack
 
 
 class PPAlignStrategy(DDPStrategy):
@@ -62,6 +63,7 @@ class PPAlignStrategy(DDPStrategy):
     """
 
     strategy_name = "pp_align"
+    takes_empty_batches = True  # so that a data module need not pad a last batch that leaves a replica no samples
 
     def __init__(
         self,
@@ -111,6 +113,7 @@ class PPAlignStrategy(DDPStrategy):
         self._window = Window()
         self._ranks: Ranks | None = None
         self._run: _Run | None = None  # outlives the run, for checkpoints that are saved after it
+        self._adjustments = contextlib.ExitStack()  # to the Trainer and the module, until teardown
         self._out_of_step = False
 
     @property
@@ -154,8 +157,14 @@ class PPAlignStrategy(DDPStrategy):
     def setup_environment(self) -> None:
         count_replicas(self.num_nodes * self.num_processes, self._stages)
         super().setup_environment()
-        self._ranks = Ranks(self._stages, self.root_device, self._patience)
+        ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
         self._window, self._run, self._out_of_step = Window(), None, False
+        assert self.lightning_module is not None
+        # The user's `setup` hook may already ask for the loaders.
+        fetcher = functools.partial(AgreeingFetcher, ranks, lambda error: self._current.pipeline.agree_on(error))
+        self._adjustments.enter_context(
+            private.trainer_adjusted(self.lightning_module.trainer, ranks.replicas, fetcher)
+        )
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -167,17 +176,11 @@ class PPAlignStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(module)
         self.model_to_device()
-        options = self._options
+        options = self._options.agreeing_with(trainer.datamodule, ranks.replicas)  # type: ignore[attr-defined]
         pipeline = Pipeline(module, ranks, options.request(ranks.stages), options.generator, lambda: self.optimizers)
         pipeline.weights.start_alike()
-        run = _Run(
-            pipeline,
-            Steps(trainer, pipeline, options, self._window),
-            Collectives(ranks, pipeline),
-            contextlib.ExitStack(),
-        )
-        self._run, enter = run, run.adjustments.enter_context
-        enter(private.trainer_adjusted(trainer, ranks.replicas))
+        run = _Run(pipeline, Steps(trainer, pipeline, options, self._window), Collectives(ranks, pipeline))
+        self._run, enter = run, self._adjustments.enter_context
         enter(synced_over_replicas(pipeline.interceptor.metrics.values(), run.collectives.gather_metric_state))
         if trainer.state.fn is TrainerFn.FITTING:
             enter(pipeline_loop(trainer, self._window))
@@ -265,8 +268,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def teardown(self) -> None:
-        if self._run is not None:
-            self._run.adjustments.close()
-            if not self._out_of_step:
-                self._run.pipeline.weights.reassemble()
+        self._adjustments.close()
+        if self._run is not None and not self._out_of_step:
+            self._run.pipeline.weights.reassemble()
         super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm
