@@ -1,0 +1,104 @@
+"""The forward rounds of a pass: the ranks agree on one sequence of calls, though each may skip some.
+
+    replica 0 comes with   A  B  C  close
+    replica 1 comes with   A  C  C  close
+    the round is for       A  B  C  the end
+
+A skip and a swap look alike in the second round. The planned order lets B go first, and replica 1 takes part with no
+samples. If it comes with B later, it was a swap.
+"""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from lightning_pp.batchnorm import kernels
+from lightning_pp.batchnorm.channel import Header, Kind
+from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm, count_batch
+from lightning_pp.batchnorm.ledger import Call, Ledger
+
+
+class Agreement:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._roster = ledger, ledger.roster
+        self._sequence: list[int] = []
+        self._counts: Counter[int] = Counter()
+        self._called_here: set[int] = set()
+        # By rank and a layer that it sat out: the layer that it was waiting with, and a rank that did not wait.
+        self._passed: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def call(self, layer: OrderedSyncBatchNorm, x: Tensor, needs_gradient: bool) -> Call:
+        number, width = self._roster.number_of(layer), layer.num_features
+        if x.shape[1] != width:
+            raise ValueError(f"`{self._roster.names[number]}` has {width} channels, but its input has {x.shape[1]}.")
+        turn = self._roster.turn(number, self._counts[number])
+        header = Header(Kind.CALL, 0, 0, number, width, x.numel() // width, turn, needs_gradient)
+        moments = kernels.moments(x.detach(), layer.eps)
+        while (call := self._round(header, moments)) is None or call.layer != number:
+            pass
+        self._called_here.add(number)
+        return call
+
+    def close(self) -> None:
+        """Take part with no samples until every rank has come to its end."""
+        while self._round(Header(Kind.CLOSE), None) is not None:
+            pass
+        self._ledger.is_closed = True
+        self._roster.order.learn(self._roster.names[number] for number in self._sequence)
+
+    def skipped(self) -> list[OrderedSyncBatchNorm]:
+        """The layers that only other ranks called."""
+        return [self._roster.layers[number] for number in self._counts if number not in self._called_here]
+
+    def _round(self, header: Header, moments: Tensor | None) -> Call | None:
+        ledger = self._ledger
+        headers, rows = ledger.round(header, moments)
+        waiting = {rank: other for rank, other in enumerate(headers) if other.kind == Kind.CALL}
+        if not waiting:
+            return None
+        first = min(waiting.values(), key=lambda other: (other.turn, other.layer))
+        callers = [rank for rank, other in waiting.items() if other.layer == first.layer]
+        if first.turn < 0 and all((rank, first.layer) in self._passed for rank in callers):
+            self._refuse_swap(callers[0], first.layer)
+        for rank in waiting.keys() - callers:
+            self._passed.setdefault((rank, first.layer), (waiting[rank].layer, callers[0]))
+        self._sequence.append(first.layer)
+        self._counts[first.layer] += 1
+
+        layer = self._roster.layers[first.layer]
+        counts = [waiting[rank].samples for rank in callers]
+        if sum(counts) == 1:
+            ledger.stop(
+                f"Expected more than 1 value per channel when training, but `{self._roster.names[first.layer]}` got "
+                "one from all replicas together. Give it more samples.",
+                ValueError,
+            )
+        statistics = kernels.combine(counts, rows[callers, :, : first.width], layer.eps)
+        _track(layer, statistics)
+        if not any(waiting[rank].gradient for rank in callers):
+            return Call(first.layer, statistics, None)
+        ledger.calls.append(Call(first.layer, statistics, len(ledger.calls)))
+        return ledger.calls[-1]
+
+    def _refuse_swap(self, rank: int, layer: int) -> None:
+        instead, peer = self._passed[rank, layer]
+        late, early = self._roster.names[layer], self._roster.names[instead]
+        self._ledger.stop(
+            f"The replicas call batch norms in different orders: replica {rank} calls `{late}` after `{early}`, but "
+            f"replica {peer} came to `{late}` first. Call them in one order everywhere. If replica {peer} only skips "
+            f"`{early}`, register `{early}` before `{late}` in the model: until a step has shown the order of calls, "
+            "that of registration stands in for it."
+        )
+
+
+@torch.no_grad()
+def _track(layer: OrderedSyncBatchNorm, statistics: kernels.Statistics) -> None:
+    if not layer.training or not layer.track_running_stats:
+        return
+    share, samples = count_batch(layer), statistics.samples
+    if samples:
+        unbiased = statistics.variance * (samples / (samples - 1))
+        for running, value in (layer.running_mean, statistics.mean), (layer.running_var, unbiased):
+            if running is not None:
+                running.copy_((1 - share) * running.double() + share * value)

@@ -1,0 +1,126 @@
+"""One forward and its backward, as a driver runs them: the pipeline for a chunk, or the hooks for a whole model.
+
+    synced = SyncedPass(roster, group, device)
+    with synced.forward():            # or synced.abandon_forward()
+        loss = step()
+    loss = synced.tie(loss)           # or take synced.tail() as one more root
+    with synced.backward():           # or synced.abandon_backward()
+        loss.backward()
+
+All ranks of the group go through the same forwards and backwards in the same order, and the group carries nothing
+else meanwhile. A rank that has no samples for a pass leaves both blocks empty.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp.batchnorm import scope
+from lightning_pp.batchnorm.agreement import Agreement
+from lightning_pp.batchnorm.chain import Chain
+from lightning_pp.batchnorm.errors import BatchNormError
+from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
+from lightning_pp.batchnorm.ledger import Ledger
+from lightning_pp.batchnorm.private import unobserved
+from lightning_pp.batchnorm.recomputation import Checkpoints
+from lightning_pp.batchnorm.roster import Roster
+
+_FAILURES = (Exception, KeyboardInterrupt, SystemExit)  # any other BaseException is a way to end the pass early
+
+
+class SyncedPass:
+    def __init__(self, roster: Roster, group: Any, device: torch.device) -> None:
+        """With no peer (`group` may be None), or no layer in training mode, the pass holds no round."""
+        self._chain = Chain(device)
+        self._ledger: Ledger | None = None
+        if group is not None and group.size() > 1 and any(layer.training for layer in roster.layers):
+            self._ledger = Ledger(roster, group, device)
+            self._agreement = Agreement(self._ledger)
+        self._has_peers = group is not None and group.size() > 1
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        """Ends in a closing round. If a peer fails, a layer or that round raises `PeerFailedError`."""
+        if self._ledger is not None:
+            self._ledger.open()
+        try:
+            with scope.entered(self._call) if self._has_peers else scope.alone():
+                yield
+        except _FAILURES:
+            self.abandon_forward()
+            raise
+        except GeneratorExit:  # dropped without being left, so the peers expect nothing
+            raise
+        except BaseException:
+            self._close()
+            raise
+        self._close()
+
+    def tie(self, result: Any) -> Any:
+        """`result`, a tensor or containers with tensors, such that a backward from any of them runs the whole chain."""
+        if self._ledger is None or not self._ledger.calls or not torch.is_grad_enabled():
+            return result
+        if (tied := self._chain.tie(result, self._ledger)) is None:
+            raise BatchNormError(
+                f"The model returns {type(result).__name__}, in which batch norm finds no tensor to tie its backward "
+                "to. Return tensors, by themselves or in tuples, lists, dicts or dataclasses."
+            )
+        return tied
+
+    def tail(self) -> Tensor | None:
+        """A scalar to add to the roots of the backward, with any gradient. None if the backward has no round."""
+        if self._ledger is None or not self._ledger.calls:
+            return None
+        with torch.enable_grad():
+            return self.tie(torch.zeros((), device=self._ledger.device))
+
+    def leave_to_user(self) -> None:
+        """Before `tie`, if the backward will be run outside `backward`, and perhaps under DDP."""
+        if self._ledger is not None and self._ledger.calls:
+            self._ledger.leave_to_user()
+            # DDP waits for the backward to visit every parameter, even if it brings no gradient.
+            layers = self._agreement.skipped()
+            self._chain.link([parameter for layer in layers for parameter in layer.parameters(recurse=False)])
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """If the block runs no backward, the chain's is run at its end. A peer's failure raises `PeerFailedError`."""
+        try:
+            with scope.entered(None) if self._has_peers else scope.alone():
+                yield
+                if self._ledger and not self._ledger.has_begun_backward and (tail := self.tail()) is not None:
+                    tail.backward()
+        except _FAILURES:
+            self.abandon_backward()
+            raise
+
+    def abandon_forward(self) -> None:
+        """In place of a forward that cannot be run. It does nothing once `forward` has been left, in whatever way."""
+        if self._ledger is not None and not self._ledger.is_closed:
+            self._ledger.give_up()
+
+    def abandon_backward(self) -> None:
+        """In place of a backward that cannot be run. It does nothing if the peers expect no round of this pass."""
+        if self._ledger is not None:
+            self._ledger.give_up_backward()
+
+    def _call(self, layer: OrderedSyncBatchNorm, x: Tensor) -> Tensor:
+        if self._ledger is None:
+            raise BatchNormError(
+                f"{layer} is in training mode, but no batch norm of the model was when the step began. Call "
+                "`train()` before the step."
+            )
+        checkpoints = Checkpoints()
+        needs_gradient = checkpoints.reentrant is not None or (torch.is_grad_enabled() and x.requires_grad)
+        with unobserved():
+            call = self._agreement.call(layer, x, needs_gradient)
+        return checkpoints.normalise(self._chain, layer, x, call, self._ledger)
+
+    def _close(self) -> None:
+        if self._ledger is not None:
+            with unobserved():
+                self._chain.link_checkpoint()
+                self._agreement.close()

@@ -1,0 +1,89 @@
+"""The private names of torch that batch norm uses. A failure here points at the one that an upgrade changed."""
+
+import ast
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from lightning_pp.batchnorm import private
+from test_batchnorm_graphs import TWO, join
+from toy import on_ranks
+
+
+def test_batch_norm_imports_nothing_else_of_the_package():
+    for path in Path(private.__file__).parent.glob("*.py"):
+        modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        assert all(name.startswith("lightning_pp.batchnorm") for name in modules if name.startswith("lightning")), path
+
+
+def test_a_reentrant_checkpoint_shows_its_node_its_outputs_and_its_function():
+    found = []
+
+    def body(x):
+        found.extend(private.enclosing_functions())
+        return 2 * x
+
+    output = checkpoint(body, x := torch.ones(1, requires_grad=True), use_reentrant=True)
+    (function,) = found
+    assert function.has_backward
+    assert function.node is output.grad_fn
+    assert [tensor is output for tensor in function.outputs()] == [True]
+    setattr(*function.region, lambda x: 3 * x)
+    output.backward()
+    assert x.grad == 3
+    with torch.no_grad():
+        checkpoint(body, x, use_reentrant=True)
+    assert not found[1].has_backward
+
+
+def test_other_checkpoints_show_beneath_other_hooks_and_can_be_redirected():
+    found, repeats = [], []
+
+    def body(x):
+        with torch.autograd.graph.save_on_cpu():
+            found.append(private.enclosing_checkpoints())
+        return x.exp()
+
+    x = torch.ones(1, requires_grad=True)
+    output = checkpoint(lambda x: checkpoint(body, x, use_reentrant=False), x, use_reentrant=False)
+    inner, _ = found[0]
+    original = getattr(*inner)
+    setattr(*inner, lambda *args: repeats.append(private.in_backward()) or original(*args))
+    output.backward()
+    assert repeats == [True]
+    assert not private.in_backward()
+    assert not private.enclosing_checkpoints()
+
+
+def test_a_callback_runs_after_the_last_node():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
+
+
+def test_hooks_and_calls_of_modules_show():
+    def hook(*_):
+        depths.append(len(list(private.module_calls())))
+
+    model, depths = nn.Sequential(nn.Identity()), []
+    model[0].register_forward_pre_hook(hook)
+    model(None)
+    assert private.pre_hooks_of(model[0]) == [hook]
+    assert depths == [2]
+
+
+@on_ranks(TWO)
+def test_ddp_and_a_groups_timeout_show(layout):
+    join()
+    ddp, seen = DistributedDataParallel(nn.Linear(1, 1)), []
+    ddp.module.register_forward_pre_hook(lambda *_: seen.append(private.running_ddp()))
+    ddp(torch.ones(1))
+    assert seen == [ddp]
+    assert private.timeout_of(dist.new_group(timeout=timedelta(seconds=7)), torch.device("cpu")).seconds == 7
