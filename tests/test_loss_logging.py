@@ -212,7 +212,6 @@ def test_odd_loss_names_stay_text(layout):
 
 
 @on_ranks((2, 1))
-@pytest.mark.xfail(strict=True, reason="Lightning writes a key's last value again until the key is withdrawn")
 def test_a_loss_that_a_step_lacks_is_not_logged_for_that_step(layout):
     def step(module, x):
         return {name: loss for name, loss in both_losses(module, x).items() if name == "square" or x[0] < 10}

@@ -59,6 +59,13 @@ def log_unless_user_does(trainer: Trainer, name: str, value: Tensor, weight: flo
         del results[key]
 
 
+def withdraw_our_step_values(trainer: Trainer) -> None:
+    """Lightning would write a key's last value again at a step that lacks it. Logging the key brings it back."""
+    for logged in (trainer._results or {}).values():
+        if logged.meta.fx == _OUR_HOOK:
+            logged.has_reset = True
+
+
 def set_step_value(metric: Metric, value: Any) -> None:
     """What `self.log(name, metric, on_step=True)` shows."""
     metric._forward_cache = value
