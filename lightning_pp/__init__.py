@@ -2,8 +2,9 @@
 
 from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
 
+from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.plugin.strategy import PPAlignStrategy
 
-__all__ = ["PPAlignStrategy"]
+__all__ = ["AlignedDataModule", "PPAlignStrategy"]
 
 PPAlignStrategy.register_strategies(_StrategyRegistry)

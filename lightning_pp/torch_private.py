@@ -26,6 +26,7 @@ TENSOR_BOOKKEEPING = frozenset(
 # What nn.Module keeps in its own __dict__. The rest is the user's.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
+NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
 _EAGER = eval_frame.DynamoStance("force_eager")
 
 

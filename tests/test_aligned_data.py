@@ -139,13 +139,14 @@ class Counting(Toy):
         self.counted = sorted(self.all.compute().reshape(-1).tolist())
 
     def predict_step(self, batch, batch_idx):
+        assert len(batch)
         return self(batch)
 
     test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
 
 @on_ranks((1, 2), (2, 2))
-@pytest.mark.parametrize(("samples", "call"), [(7, "validate"), (5, "fit"), (5, "test")])
+@pytest.mark.parametrize(("samples", "call"), [(7, "validate"), (5, "fit"), (5, "test"), (1, "fit"), (1, "test")])
 def test_evaluation_counts_each_sample_once(layout, samples, call):
     module, values = Counting(), SAMPLES[:samples]
     module.learning_rate = 0

@@ -19,8 +19,8 @@ PACKAGE = Path(lightning_pp.__file__).parent
 NAMED_TUPLE = {"_replace", "_fields"}
 
 
-def test_private_names_stand_in_two_modules_only():
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "torch_private.py", PACKAGE / "plugin" / "private.py"}:
+def test_private_names_stand_in_modules_of_their_own():
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.rglob("*private.py")):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         used = [node for node in nodes if isinstance(node, ast.Attribute)]
         own = {node.attr for node in used if isinstance(node.value, ast.Name) and node.value.id == "self"}

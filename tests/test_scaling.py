@@ -82,6 +82,11 @@ class ClipsItself(Toy):
         self.clip_gradients(optimizer, gradient_clip_val=51, gradient_clip_algorithm="norm")
 
 
+class ClipsWithTorch(Toy):
+    def on_before_optimizer_step(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), 51)
+
+
 @on_ranks(*STAGES, (2, 2))
 @pytest.mark.parametrize(
     ("make_module", "flags", "clipped"),
@@ -91,8 +96,9 @@ class ClipsItself(Toy):
         (Toy, {"gradient_clip_val": 60, "gradient_clip_algorithm": "value"}, 51),
         (Toy, {"gradient_clip_val": 20, "gradient_clip_algorithm": "value"}, 20),
         (ClipsItself, {}, 25.5),
+        (ClipsWithTorch, {}, 25.5),
     ],
-    ids=["norm 150", "norm 51", "value 60", "value 20", "clip_gradients"],
+    ids=["norm 150", "norm 51", "value 60", "value 20", "clip_gradients", "clip_grad_norm_"],
 )
 def test_clipping_comes_after_the_division_and_sees_the_whole_model(layout, make_module, flags, clipped):
     run = layout.fit(make_module, SAMPLES.chunk(layout.replicas), flags=flags)

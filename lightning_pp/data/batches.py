@@ -1,19 +1,18 @@
 """Read and collate one replica's batches. This is the part that runs in the loader's workers."""
 
-import contextlib
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from lightning_pp.data.order import Share
 from lightning_pp.partition.microbatches import emptied
 from lightning_pp.partition.streams import Streams, derive_seed
+
+_STREAMS = Streams(torch.device("cpu"))
 
 
 class Position(NamedTuple):
@@ -41,15 +40,12 @@ class Recipe:
     drop_last: bool
 
     def seed_generators(self, *place: int | str) -> None:
-        seed = derive_seed(self.seed, self.name, *place)
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # without the third word it would draw what Python draws
+        _STREAMS.seed(derive_seed(self.seed, self.name, *place))
 
     def assemble(self, position: Position, samples: int, sample: Callable[[int], Any]) -> Loaded:
         """This replica's batch, from a global batch whose samples are `sample(0)` to `sample(samples - 1)`."""
         own = self.share.positions(samples)
-        with _generators_preserved():
+        with _STREAMS.preserved():
             items = [sample(index) for index in own or [0]]
             self.seed_generators("collate", *position, self.share.replica)
             data = self.collate(items)
@@ -111,7 +107,7 @@ class StreamedBatches(IterableDataset[Loaded]):
         recipe, (epoch, first) = self._recipe, self.start
         stream, size = self._samples(epoch), recipe.share.global_batch_size
         for batch in itertools.count():
-            with _generators_preserved():
+            with _STREAMS.preserved():
                 samples = list(itertools.islice(stream, size))
             if batch == 0:
                 recipe.check_enough(len(samples))
@@ -146,7 +142,3 @@ def known_length(dataset: Any) -> int | None:
         return len(dataset)
     except (TypeError, NotImplementedError):  # a chain of streams has a `__len__` that raises
         return None
-
-
-def _generators_preserved() -> contextlib.AbstractContextManager[None]:
-    return Streams(torch.device("cpu")).preserved()

@@ -28,6 +28,9 @@ class Packet(NamedTuple):
     tensors: Sequence[Tensor]
 
 
+Root = tuple[Tensor, Tensor]  # a tensor, and a gradient for it that comes from no message
+
+
 class _Manifest(NamedTuple):
     """The header of activations. The values come first among the tensors, and the random stream's position last."""
 
@@ -43,6 +46,16 @@ class Work(Protocol):
     def step(self, data: Any) -> Any: ...
     def finish(self, index: int, output: Any) -> Callable[[], None] | None:
         """Take the step's output. Return what starts its backward, if it has one."""
+
+
+class Worker(Protocol):
+    """Chunks, or something round them."""
+
+    def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]: ...
+    def backward(
+        self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int], roots: Sequence[Root] = ()
+    ) -> list[Packet]: ...
+    def discard(self, chunk: int, index: int) -> None: ...
 
 
 @dataclass
@@ -72,7 +85,7 @@ class Chunks:
         for source, (manifest, tensors) in inbox.items():
             pending.receipts[source] = []
             for (key, as_of, requires_grad), tensor in zip(manifest.labels, tensors, strict=False):
-                pending.receipts[source].append(receipt := Receipt(tensor, requires_grad))
+                pending.receipts[source].append(receipt := Receipt(tensor, requires_grad, not self._route.exact))
                 if key not in deliveries or deliveries[key].as_of < as_of:
                     deliveries[key] = Delivery(receipt.unpack, as_of)
             if manifest.tape is not None:
@@ -93,10 +106,12 @@ class Chunks:
             self._pending[chunk, index] = pending
         return packets
 
-    def backward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
+    def backward(
+        self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int], roots: Sequence[Root] = ()
+    ) -> list[Packet]:
         pending = self._pending.pop((chunk, index))
-        edges: list[GradientEdge | None] = []
-        gradients: list[Tensor] = []
+        edges: list[GradientEdge | Tensor | None] = [tensor for tensor, _ in roots]
+        gradients = [gradient for _, gradient in roots]
         for source, (positions, tensors) in inbox.items():
             edges += [pending.edges[source][position] for position in positions]
             gradients += tensors
@@ -122,7 +137,7 @@ class Chunks:
         self._streams.seed(self._work.seed(index))
         with self._state.view(chunk, self._carried(chunk)):
             if not self._route.is_cut:
-                with self._interceptor.handled_by(Handler(), notes):
+                with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None):
                     return None, self._work.step(data)
             current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams)
             with self._interceptor.handled_by(current, notes), self._around(chunk, current):
@@ -130,9 +145,9 @@ class Chunks:
             return current.handover, output
 
     @contextlib.contextmanager
-    def _around(self, chunk: int, current: Pass) -> Iterator[None]:
+    def _around(self, chunk: int, current: Pass | None) -> Iterator[None]:
         yield
-        if current.stray and not self._route.has_strays:
+        if current and current.stray and not self._route.has_strays:
             raise UnplannedError(f"{current.stray} uses a tensor that left a layer by another way than its result.")
 
     def _carried(self, chunk: int) -> Callable[[Any], bool]:
@@ -140,7 +155,9 @@ class Chunks:
 
     def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
         readers = self._route.readers.get((chunk, key))
-        return target in (readers or ()) or (target == chunk + 1 and (readers is None or key in handover.wanted))
+        if target != chunk + 1:
+            return target in (readers or ()) and not self._route.exact
+        return readers is None or target in readers or key in handover.wanted
 
     def _pack(self, chunk: int, target: int, handover: Handover, pending: _Pending) -> Packet:
         sent = {key: offer for key, offer in handover.offers.items() if self._is_sent(chunk, target, key, handover)}

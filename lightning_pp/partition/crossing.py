@@ -18,10 +18,11 @@ _ANCHOR = torch.empty(0, requires_grad=True)
 class Receipt:
     """A tensor that has arrived, and later the gradient to send back for it."""
 
-    def __init__(self, data: Tensor, requires_grad: bool) -> None:
+    def __init__(self, data: Tensor, requires_grad: bool, shared: bool) -> None:
+        """`shared` says that `data` lies in a message, or in another chunk's memory."""
         self.gradient: Tensor | None = None
         self.data: Tensor | None = data
-        self._requires_grad = requires_grad
+        self._requires_grad, self._shared = requires_grad, shared
 
     def unpack(self) -> Tensor:
         """A tensor with memory of its own. It is no leaf, so the step may change it in place."""
@@ -33,7 +34,7 @@ class Receipt:
     def take(self) -> Tensor:
         assert self.data is not None
         data, self.data = self.data, None
-        return data.clone()
+        return data.clone() if self._shared else data
 
 
 class _Receive(torch.autograd.Function):

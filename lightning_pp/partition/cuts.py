@@ -26,6 +26,7 @@ class Request:
     stages: int
     chunks: int | None  # None: two where the model has the layers for it
     cuts: tuple[str, ...] | None = None
+    exact: bool = False
 
 
 class Row:

@@ -2,6 +2,8 @@
 
 import functools
 import re
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from lightning_pp import torch_private
 from lightning_pp.errors import UnplannedError
-from lightning_pp.partition.sites import call_site
+from lightning_pp.partition.sites import call_site, is_users_own
 from lightning_pp.partition.trees import tensors_in
 
 
@@ -30,6 +32,7 @@ METADATA = frozenset(
 )
 FREEZING = frozenset({Tensor.requires_grad_, Tensor.requires_grad.__set__})  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+(_GET_GRAD,) = _getters("grad")
 _BOOKKEEPING = (
     METADATA
     | FREEZING
@@ -72,6 +75,12 @@ class Absent:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function == _GET_GRAD and is_users_own(sys._getframe(1)):
+            warnings.warn(
+                "This reads the gradient of a parameter that another stage holds, and finds None. A norm or another "
+                "total over the model covers only this stage's share. Use `trainer.strategy.gradient_norm()`.",
+                stacklevel=2,
+            )
         if function in _BOOKKEEPING:
             with torch_private.no_subclass_overrides():
                 return function(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 from lightning_pp.errors import CutError
 from lightning_pp.partition import cells
-from lightning_pp.partition.chunks import Chunks, Packet, Work
+from lightning_pp.partition.chunks import Chunks, Packet, Work, Worker
+from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.plan import Route
@@ -57,7 +59,7 @@ def rehearse(
     rounding: float,
 ) -> Lessons:
     """Raise CutError unless the cut step gives the uncut step's results and gradients."""
-    uncut = dataclasses.replace(route, segments=(0,), placement=(0,))
+    uncut, rounding = _uncut(route), 0.0 if route.exact else rounding
     expected, _ = _run(uncut, work, interceptor, streams, layers)
     actual, lessons = _run(route, work, interceptor, streams, layers)
     if (difference := _first_difference(expected, actual, rounding)) is None:
@@ -66,6 +68,8 @@ def rehearse(
         raise CutError(
             f"Two runs of the step on one micro-batch differ in {repeated}, so its chunks would disagree. Draw random "
             "numbers from torch, `random` or `numpy.random`, and keep changing state in attributes of the module."
+            + " For `bitwise=True` on a GPU, set `Trainer(deterministic=True)`."
+            * route.exact
         )
     raise CutError(
         f"The cut step differs from the uncut step, first in {difference}. Choose other cuts with "
@@ -90,12 +94,15 @@ def lagging_state(
     }
     if not suspects:
         return []
-    uncut = dataclasses.replace(route, segments=(0,), placement=(0,))
     try:
-        expected, actual = (_run(r, work, interceptor, streams, layers, forwards=2)[0] for r in (uncut, route))
+        expected, actual = (_run(r, work, interceptor, streams, layers, forwards=2)[0] for r in (_uncut(route), route))
     except CutError:  # the second micro-batch takes another path, which its own survey will look into
         return []
     return sorted(suspects) if _first_difference(expected, actual, rounding) else []
+
+
+def _uncut(route: Route) -> Route:
+    return dataclasses.replace(route, segments=(0,), placement=(0,))
 
 
 def _run(
@@ -118,12 +125,15 @@ def _run(
     with interceptor.installed(layers, tap):
         state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
         rehearsal = _Rehearsal(route, _Observed(work, outcome), interceptor, state, streams)
+        # With every home in chunk 0, each gradient takes the longest way that it could.
+        exact = ExactChunks(rehearsal, {}, root) if route.exact else None
+        worker: Worker = exact or rehearsal
         mail: dict[int, dict[int, Packet]] = defaultdict(dict)
         try:
             for parameter in gradients:
                 parameter.grad = None
             for chunk in [*chunks] * forwards:
-                packets = rehearsal.forward(chunk, 0, mail.pop(chunk, {}), chunks[chunk + 1 :])
+                packets = worker.forward(chunk, 0, mail.pop(chunk, {}), chunks[chunk + 1 :])
                 for target, packet in zip(chunks[chunk + 1 :], packets, strict=True):
                     mail[target][chunk] = packet
             with state.view(chunks[-1]):
@@ -133,11 +143,12 @@ def _run(
                     outcome.results[f"`{tensor_name((name, key))}`"] = _fingerprint(value)
             outcome.results["what it logs"] = _fingerprint(list(rehearsal.notes.values()))
             for chunk in reversed(chunks) if torch.is_grad_enabled() and forwards == 1 else ():
-                for target, packet in enumerate(rehearsal.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
+                for target, packet in enumerate(worker.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
                     mail[target][chunk] = packet
             # In the order of the backward, so that the first to differ is the nearest to the cause.
             for name, parameter in reversed(parameters.items()):
-                outcome.gradients[f"the gradient of `{name}`"] = _fingerprint(parameter.grad)
+                gradient = exact.gradients.get(name) if exact else parameter.grad
+                outcome.gradients[f"the gradient of `{name}`"] = _fingerprint(gradient)
         finally:
             state.undo()
             for parameter, gradient in gradients.items():
@@ -166,6 +177,10 @@ class _Rehearsal(Chunks):
         self._senders: dict[ValueKey, int] = {}
 
     def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
+        if self._route.exact:
+            self._senders.setdefault(key, chunk)
+            self.lessons.readers.setdefault((chunk, key), set())
+            return target == chunk + 1
         if handover.offers[key].as_of != chunk:  # only relayed
             return False
         self._senders[key] = chunk
@@ -173,7 +188,11 @@ class _Rehearsal(Chunks):
         return True
 
     @contextlib.contextmanager
-    def _around(self, chunk: int, current: Pass) -> Iterator[None]:
+    def _around(self, chunk: int, current: Pass | None) -> Iterator[None]:
+        if current is None:  # some operators take another path when they are watched, so watch both runs
+            with OpWatcher(lambda op, inputs, args, kwargs: op(*args, **kwargs)):
+                yield
+            return
         root = self._interceptor.root
         names = defaultdict(list)
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
@@ -183,7 +202,9 @@ class _Rehearsal(Chunks):
             current.values.require(tensor)
             storage = storage_of(tensor)
             if key := current.values.received.get(storage):
-                self.lessons.readers[self._senders[key], key].add(chunk)
+                hops = range(self._senders[key], chunk + 1) if self._route.exact else (self._senders[key], chunk)
+                for sender, reader in itertools.pairwise(hops):
+                    self.lessons.readers.setdefault((sender, key), set()).add(reader)
             for name in names.get(storage, ()):
                 self.lessons.users[name].add(chunk)
 
@@ -227,7 +248,7 @@ def _fingerprint(node: Any) -> Fingerprint:
 
 def _first_difference(expected: _Outcome, actual: _Outcome, rounding: float) -> str | None:
     # Only the order of some sums differs between the runs.
-    tolerance = min(0.05, max(1e-6, 2000 * rounding))
+    tolerance = min(0.05, max(1e-6, 2000 * rounding)) if rounding else 0.0
 
     def differing(want: dict[str, Fingerprint], got: dict[str, Fingerprint], noise: float = 0.0) -> str | None:
         for name, (norm, product) in want.items():

@@ -335,7 +335,7 @@ class Pass(TorchFunctionMode, Handler):
         raise _Leave
 
     def _hand_over(self, next_chunk: int, key: CallKey | None, position: list[Tensor], wanted: list[Tensor]) -> None:
-        offers = self.values.offers()
+        offers = self.values.offers(relaying=self._route.exact)
         entries = self._tape.entries + tuple(self.values.entries)
         tape = Tape(entries, tuple(self.values.writers.items()), next_chunk, key)
         self.handover = Handover(tape, position, offers, self.values.keys_of(wanted))

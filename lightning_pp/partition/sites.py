@@ -22,6 +22,15 @@ def call_site() -> str:
     return _names[position]
 
 
+def is_users_own(frame: FrameType | None) -> bool:
+    """Whether the frame runs the user's code, and not as a part of an optimizer."""
+    if frame is None or _is_ours(frame.f_code.co_filename):
+        return False
+    while frame.f_back is not None and "self" not in frame.f_code.co_varnames + frame.f_code.co_cellvars:
+        frame = frame.f_back
+    return not isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
+
+
 @functools.cache
 def _is_ours(filename: str) -> bool:
     return filename.startswith(_NOT_THE_USERS) or filename.endswith(os.sep + "contextlib.py")

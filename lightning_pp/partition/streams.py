@@ -37,7 +37,7 @@ class Streams:
     def seed(self, seed: int) -> None:
         # Every pass repeats the glue's draws from Python and NumPy, so all of them take the same branches.
         random.seed(seed)
-        np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+        np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # without the third word it would draw what Python draws
         for generator in self._generators:
             generator.manual_seed(seed)
 

@@ -7,7 +7,7 @@ not cover. A later survey only adds to what earlier ones learned, and leaves the
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -100,6 +100,7 @@ class Surveyor:
             watched=old.watched | findings.watched,
             glue_writes=old.glue_writes | findings.glue_writes,
             layer_writes=(old.layer_writes | findings.layer_writes) - old.glue_writes - findings.glue_writes,
+            exact=self._request.exact,
         )
         if not route.is_cut:
             return plan, route
@@ -122,7 +123,29 @@ class Surveyor:
                 "Change it before the first layer, or in a hook such as `on_train_batch_end`.",
                 stacklevel=1,
             )
-        return self._assign(plan, route, lessons), route
+        plan = self._assign(plan, route, lessons)
+        if route.exact and torch.is_grad_enabled():
+            route = dataclasses.replace(
+                route, homes=self._homes(plan, route, lessons, old.homes if same_chunks else {})
+            )
+        return plan, route
+
+    def _homes(self, plan: Plan, route: Route, lessons: Lessons, before: Mapping[str, int]) -> dict[str, int]:
+        """For each parameter, the first chunk that is known to use it, or that could call its layer."""
+        names = {parameter: name for name, parameter in self._root.named_parameters()}
+        users = {
+            name: {*lessons.users.get(name, ()), *([before[name]] if name in before else ())} for name in names.values()
+        }
+        for path, segment in route.layers.items():
+            for parameter in self._root.get_submodule(path).parameters(recurse=path not in route.opened):
+                users[names[parameter]].add(route.segments.index(segment or 0))
+        return {
+            name: min(
+                (chunk for chunk in chunks if route.placement[chunk] in plan.holders[name]),
+                default=route.placement.index(plan.holders[name][0]),
+            )
+            for name, chunks in users.items()
+        }
 
     def _visits(self, plan: Plan, findings: Findings, most_visits: int) -> tuple[int, ...]:
         """The segments in the order in which the step comes to them. It starts at the first and ends at the last."""

@@ -182,8 +182,9 @@ class Values:
         """Received tensors now look as they should. Only ghosts still need their stand-ins."""
         self.stand_ins = {key: pair for key, pair in self.stand_ins.items() if isinstance(pair[0], Absent)}
 
-    def offers(self) -> dict[ValueKey, Offer]:
-        """The live values that this chunk made or changed."""
+    def offers(self, relaying: bool) -> dict[ValueKey, Offer]:
+        """The live values that this chunk made or changed and, if it is `relaying`, those that it received."""
+        relayed = set(self.received.values()) if relaying else ()
         for value, received, version in self._versions:
             if version_of(received) != version and storage_of(received) not in self._stale:
                 self._write(value, received)  # perhaps inside a layer that reached it through an attribute
@@ -192,7 +193,7 @@ class Values:
             changed = self.writers.get(family) == self._chunk
             for value in members:
                 adopted = value.key[1] < 0
-                own = value.entry is not None and not adopted
+                own = (value.entry is not None and not adopted) or value.key in relayed
                 struck_off = value.entry is not None and value.entry >= len(self.entries)
                 tensor = value.tensor() if (changed or own) and not struck_off else None
                 if tensor is None or isinstance(tensor, Absent) or storage_of(tensor) in self._stale:

@@ -49,7 +49,7 @@ class Recorder:
         for source, own in enumerate(calls):
             for call in sorted(own, key=lambda call: call.order):
                 shared = call.options.get("sync_dist") and not call.options.get("rank_zero_only")
-                if source == replica or shared:
+                if source == replica or shared or call.metric is not None:  # a metric syncs, so all must log it
                     by_key[call.owner, call.name].append(call)
         for (owner, name), same in by_key.items():
             first = same[0]
@@ -60,7 +60,7 @@ class Recorder:
             weights = [call.samples if (size := call.options.get("batch_size")) is None else size for call in same]
             value, options["batch_size"] = weighted_mean(zip((call.value for call in same), weights, strict=True))
             if reduction := _REDUCTIONS.get(str(options.get("reduce_fx")).lower()):
-                value = reduction([call.value for call in same])
+                value = reduction(sorted(call.value for call in same))
             elif not options["batch_size"]:
                 continue
             if options.get("sync_dist") or len(calls) == 1:

@@ -14,21 +14,24 @@ from typing_extensions import override
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.intercept import shadowed
 from lightning_pp.plugin import precision, private
+from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.window import Window
 
 
 class PipelineLoop(private.AutomaticOptimization):
     """The stock order is step, zero, backward. Ours is zero, then step and backward in one schedule."""
 
-    def __init__(self, trainer: Trainer, window: Window) -> None:
+    def __init__(self, trainer: Trainer, window: Window, digests: Digests | None) -> None:
         super().__init__(trainer)
-        self._window = window
+        self._window, self._digests = window, digests
         self._until_stepped = contextlib.ExitStack()
 
     @override
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> dict[str, Any]:
         with self._until_stepped:
-            return super().run(optimizer, batch_idx, kwargs)
+            outputs = super().run(optimizer, batch_idx, kwargs)
+        digests = self._digests and self._digests.after_update()
+        return {"digests": digests, **outputs} if digests else outputs
 
     @override
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
@@ -44,6 +47,8 @@ class PipelineLoop(private.AutomaticOptimization):
                 self._window.open()
             output = private.call_strategy_hook(trainer, "training_step", *kwargs.values())
             result = private.ClosureResult(output.pop("loss"), output) if output else private.ClosureResult(None)
+            if self._digests and private.closes_window(trainer):
+                self._digests.before_update(self._window.scores)
             if result.loss is not None:
                 private.call_hook(trainer, "on_before_backward", result.loss)
                 private.call_hook(trainer, "on_after_backward")
@@ -79,9 +84,9 @@ class _Closure:
 
 
 @contextlib.contextmanager
-def pipeline_loop(trainer: Trainer, window: Window) -> Iterator[None]:
+def pipeline_loop(trainer: Trainer, window: Window, digests: Digests | None) -> Iterator[None]:
     epoch_loop = trainer.fit_loop.epoch_loop
-    stock, ours = epoch_loop.automatic_optimization, PipelineLoop(trainer, window)
+    stock, ours = epoch_loop.automatic_optimization, PipelineLoop(trainer, window, digests)
     ours.optim_progress = stock.optim_progress  # it holds `global_step`
     epoch_loop.automatic_optimization = ours
     try:

@@ -94,7 +94,7 @@ def to_floats(scores: list[Score | None]) -> tuple[list[Score | None], torch.dty
 
 def weighted_mean(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
     """The mean and the total weight of (value, weight) pairs. What has no weight adds nothing, even if it is NaN."""
-    counted = [(value, weight) for value, weight in pairs if weight]
+    counted = sorted(pair for pair in pairs if pair[1])  # so that the sum is the same in every layout
     total = sum(weight for _, weight in counted)
     return (sum(value * weight for value, weight in counted) / total if total else math.nan), total
 

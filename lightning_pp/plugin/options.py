@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.errors import PipelineError, nearest
 from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.microbatches import SplitBatch, Splitter
@@ -23,6 +24,8 @@ class Options:
     split_batch: SplitBatch | None
     log_micro_batch_losses: bool
     delay_loss_scaling: bool
+    bitwise: bool
+    digest: str | None
 
     def __post_init__(self) -> None:
         for name in ("stages", "micro_batches", "micro_batch_size", "chunks"):
@@ -43,6 +46,10 @@ class Options:
             raise ValueError(f"`cuts` must be a list of module paths, such as ['blocks.4'], not {self.cuts!r}.")
         if self.split_batch is not None and not callable(self.split_batch):
             raise ValueError(f"`split_batch` must be a function of (batch, count), not {self.split_batch!r}.")
+        if self.digest not in (None, "losses", "all"):
+            raise ValueError(f"`digest` must be None, 'losses' or 'all', not {self.digest!r}.")
+        if self.bitwise and not self.delay_loss_scaling:
+            raise ValueError("`bitwise=True` needs `delay_loss_scaling=True`: a loss's share depends on the layout.")
 
     @property
     def generator(self) -> str:
@@ -50,7 +57,12 @@ class Options:
 
     def agreeing_with(self, datamodule: Any, replicas: int) -> "Options":
         """An AlignedDataModule lays its samples out for one micro-batch size."""
-        if not any(kind.__name__ == "AlignedDataModule" for kind in type(datamodule).__mro__):
+        if not isinstance(datamodule, AlignedDataModule):
+            if self.bitwise and self.micro_batches is None and self.micro_batch_size is None:
+                raise PipelineError(
+                    "`bitwise=True` needs the same micro-batches in every layout, but their default number depends on "
+                    "the stages. State `micro_batch_size` or `micro_batches`, or use an AlignedDataModule."
+                )
             return self
         size = datamodule.micro_batch_size
         if self.micro_batch_size not in (None, size):
@@ -68,9 +80,8 @@ class Options:
 
     def request(self, stages: int) -> Request:
         one_chunk = self.schedule == "1f1b" or (self.schedule == "gpipe" and self.cuts is None)
-        return Request(
-            stages, self.chunks or (1 if one_chunk else None), None if self.cuts is None else tuple(self.cuts)
-        )
+        cuts = None if self.cuts is None else tuple(self.cuts)
+        return Request(stages, self.chunks or (1 if one_chunk else None), cuts, self.bitwise)
 
     def splitter(self, stages: int) -> Splitter:
         return Splitter(self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch)

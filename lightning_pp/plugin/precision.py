@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.partition.intercept import shadowed
 from lightning_pp.runtime.gradients import Gradients
+from lightning_pp.torch_private import NORM_FOR_CLIPPING
 
 
 @contextlib.contextmanager
@@ -27,9 +28,14 @@ def clipping_by_whole_norm(plugin: Precision, gradients: Gradients) -> Iterator[
         if parameters := [p for p in plugin.main_params(optimizer) if p.grad is not None]:  # a stage may have none
             nn.utils.clip_grad_value_(parameters, clip_val)
 
-    with shadowed(
-        [(plugin, "clip_grad_by_norm", clip_grad_by_norm), (plugin, "clip_grad_by_value", clip_grad_by_value)]
-    ):
+    def total_norm(tensors: list[Tensor], order: float, *rest: Any) -> Tensor:
+        """For `clip_grad_norm_` in the user's own hooks, which would see one stage's share."""
+        if gradients.are_the_models(tensors):
+            tensors = [gradients.norms(tensors, float(order))]
+        return nn.utils.get_total_norm(tensors, order, *rest)
+
+    methods = [(plugin, "clip_grad_by_norm", clip_grad_by_norm), (plugin, "clip_grad_by_value", clip_grad_by_value)]
+    with shadowed([*methods, (*NORM_FOR_CLIPPING, total_norm)]):
         yield
 
 

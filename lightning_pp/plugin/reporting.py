@@ -50,6 +50,7 @@ class BatchLosses:
     def log_training(self, window: Sequence[Score | None], each_micro_batch: bool) -> None:
         """Loggers are written once an optimizer step, so they get the window's losses and not its last batch's."""
         overall = means(window)
+        private.withdraw_our_step_values(self._trainer)
         self._log("train", overall, on_step=True)
         if not (each_micro_batch and private.logs_this_batch(self._trainer)):
             return

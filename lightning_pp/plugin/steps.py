@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_pp.partition.exact import same_kernels_in_every_chunk
 from lightning_pp.partition.intercept import shadowed
 from lightning_pp.partition.microbatches import MicroBatch, Splitter
 from lightning_pp.partition.streams import derive_seed
@@ -88,7 +89,7 @@ class Steps:
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
     ) -> Callable[[Any], Any]:
         def step(data: Any) -> Any:
-            with context():
+            with context(), same_kernels_in_every_chunk() if self._options.bitwise else contextlib.nullcontext():
                 return getattr(self._module, hook)(data, *rest)
 
         return step
@@ -100,7 +101,9 @@ class Steps:
         with shadowed(self._recorder.replacements() + self._step_values.replacements()):
             outcome = self._pipeline.run(task, batch)
         calls = [[call for report in reports for call in report.calls] for reports in outcome.reports]
-        self._recorder.log(calls, self._ranks.replica)
+        # A replica with no samples shows another's values, or a callback that monitors one would fail there alone.
+        candidates = [self._ranks.replica, *range(self._ranks.replicas)]
+        self._recorder.log(calls, next((r for r in candidates if outcome.summaries[r].scores), 0))
         self._trainer.should_stop = any(report.should_stop for reports in outcome.reports for report in reports)
         return outcome
 

@@ -19,8 +19,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.microbatches import is_empty
 from lightning_pp.plugin import checkpoints, private, refusals
 from lightning_pp.plugin.collectives import Collectives
+from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.fetching import AgreeingFetcher
 from lightning_pp.plugin.logs import MERGED
 from lightning_pp.plugin.loop import pipeline_loop
@@ -55,6 +57,8 @@ class PPAlignStrategy(DDPStrategy):
         backward_loss: The name of the loss to train on, or a factor for each of several names.
         log_micro_batch_losses: Whether the loggers get the loss of each micro-batch.
         delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, and not each loss.
+        bitwise: Whether losses and weights are to have the same bits in every layout, given the same micro-batches.
+        digest: ``"losses"`` to log a hash of each step's losses, ``"all"`` for its gradients and weights too.
         split_batch: A function from ``(batch, count)`` to micro-batches, for batches that cannot be split unaided.
         timeout: How long a rank waits for another.
         process_group_backend: By default ``"nccl"`` on GPUs and ``"gloo"`` on CPUs.
@@ -77,6 +81,8 @@ class PPAlignStrategy(DDPStrategy):
         backward_loss: str | dict[str, float] = "loss",
         log_micro_batch_losses: bool = False,
         delay_loss_scaling: bool = True,
+        bitwise: bool = False,
+        digest: str | None = None,
         split_batch: Callable[[Any, int], Any] | None = None,
         timeout: timedelta | None = timedelta(minutes=30),
         process_group_backend: str | None = None,
@@ -107,6 +113,8 @@ class PPAlignStrategy(DDPStrategy):
             split_batch=split_batch,
             log_micro_batch_losses=log_micro_batch_losses,
             delay_loss_scaling=delay_loss_scaling,
+            bitwise=bitwise,
+            digest=digest,
         )
         self.backward_loss = backward_loss
         self._patience = timeout
@@ -183,7 +191,8 @@ class PPAlignStrategy(DDPStrategy):
         self._run, enter = run, self._adjustments.enter_context
         enter(synced_over_replicas(pipeline.interceptor.metrics.values(), run.collectives.gather_metric_state))
         if trainer.state.fn is TrainerFn.FITTING:
-            enter(pipeline_loop(trainer, self._window))
+            digests = Digests(trainer, pipeline, options.digest == "all") if options.digest else None
+            enter(pipeline_loop(trainer, self._window, digests))
             enter(clipping_by_whole_norm(self.precision_plugin, pipeline.gradients))
             self.setup_optimizers(trainer)
             refusals.check_optimizers(self.optimizers)
@@ -206,6 +215,10 @@ class PPAlignStrategy(DDPStrategy):
     @override
     def test_step(self, batch: Any, *rest: Any) -> Any:
         return self._current.steps.evaluate("test_step", batch, rest)
+
+    @override
+    def predict_step(self, batch: Any, *rest: Any) -> Any:
+        return None if is_empty(batch) else super().predict_step(batch, *rest)
 
     @override
     def on_validation_end(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from lightning_pp.partition.chunks import Chunks, Packet
+from lightning_pp.partition.chunks import Packet, Worker
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.schedule.actions import Action, Kind, Message
 from lightning_pp.schedule.programs import Program
@@ -12,16 +12,20 @@ FAILED = Packet(None, ())
 
 def execute(
     program: Program,
-    chunks: Chunks,
+    chunks: Worker,
+    micro_batches: int,
     transport: Transport,
     step: Hashable,
     before: Callable[[Action], None],
-    on_trouble: Callable[[], object],
+    after: Callable[[Action, bool], None],
 ) -> tuple[Exception, Action] | None:
     """Return this stage's first exception, if it had one.
 
     An exception never leaves a peer waiting: every scheduled message is still sent, if only to say that the
     micro-batch failed. A micro-batch that fails in its forward adds nothing to any gradient, so it can be run again.
+
+    Replicas that work in lockstep run one program, which may have more than this replica's `micro_batches`. The rest
+    are skipped like failed ones. `after` is told of every action, and whether it was done.
     """
 
     def topic(message: Message) -> Hashable:
@@ -39,7 +43,7 @@ def execute(
         packets = [FAILED] * len(outputs)
         if any(packet.header is None for packet in inbox.values()) or (failure and kind is Kind.FORWARD):
             lost.add(index)
-        if index not in lost:
+        if index not in lost and index < micro_batches:
             try:
                 before(action)
                 run = chunks.forward if kind is Kind.FORWARD else chunks.backward
@@ -51,8 +55,8 @@ def execute(
                 lost.add(index)
         if index in lost:
             chunks.discard(chunk, index)
-            on_trouble()
         for message, packet in zip(outputs, packets, strict=True):
             transport.send(program.placement[message.target], message, topic(message), packet)
         del inbox, packets
+        after(action, index not in lost and index < micro_batches)
     return failure

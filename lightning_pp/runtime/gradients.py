@@ -20,8 +20,16 @@ BUCKET_BYTES = 25 * 2**20  # as in DDP
 class Tally(NamedTuple):
     """What a rank tells the others about the gradients that it put into the sums."""
 
-    present: dict[int, int | None]  # parameter index -> sparse dimensions. Absent everywhere means None.
+    present: dict[Any, int | None]  # parameter -> sparse dimensions. Absent everywhere means None.
     outdated: bool  # whether a gradient changed after its bucket had left
+
+
+def sparse_everywhere(tallies: Sequence[Tally]) -> dict[Any, int | None]:
+    """The parameters that have a gradient on any rank, with its sparse dimensions if it is sparse on all."""
+    present: dict[Any, int | None] = {}
+    for tally in tallies:
+        present.update({key: present.get(key, dims) and dims for key, dims in tally.present.items()})
+    return present
 
 
 @dataclass
@@ -97,9 +105,7 @@ class Gradients:
         if any(tally.outdated for tally in tallies):
             self.drop()
             self._launch_rest()
-        present: dict[int, int | None] = {}
-        for tally in tallies:  # sparse only if it is sparse everywhere
-            present.update({index: present.get(index, dims) and dims for index, dims in tally.present.items()})
+        present = sparse_everywhere(tallies)
         for bucket, flat, work, _ in self._sums:
             work.wait()
             parts = flat.split([parameter.numel() for parameter in bucket.members.values()])
@@ -120,21 +126,33 @@ class Gradients:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.div_(divisor) if divisor else None
 
-    def norm(self, parameters: Iterable[Tensor]) -> Tensor:
-        """The 2-norm over all stages, with a tied weight counted once. Collective over a replica."""
-        names = {id(parameter): name for name, parameter in self._root.named_parameters()}
-        parameters = list(parameters)
-        wide = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
-        # One place for each parameter, so that the sum is taken in one order for every layout.
-        norms = torch.zeros(len(parameters), dtype=wide, device=self._ranks.device)
-        for position, parameter in enumerate(parameters):
+    def norms(self, gradients: Iterable[Tensor | None], order: float = 2.0) -> Tensor:
+        """Each parameter's norm, if its gradient is among those given on its first stage. Collective over a replica.
+
+        There is one place for each parameter, so a tied weight counts once, and the total is the same in any layout.
+        """
+        given, named = set(map(id, gradients)), list(self._root.named_parameters())
+        wide = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for _, p in named) else torch.float32
+        norms = torch.zeros(len(named), dtype=wide, device=self._ranks.device)
+        for position, (name, parameter) in enumerate(named):
             gradient = parameter.grad
-            if gradient is not None and self._weights.holders_of(names.get(id(parameter), ""))[0] == self._ranks.stage:
+            if (
+                gradient is not None
+                and id(gradient) in given
+                and self._weights.holders_of(name)[0] == self._ranks.stage
+            ):
                 values = gradient.coalesce().values() if gradient.is_sparse else gradient
-                norms[position] = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, wide))
+                norms[position] = torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, wide))
         if self._ranks.pipeline is not None:
             dist.all_reduce(norms, group=self._ranks.pipeline)
-        return torch.linalg.vector_norm(norms)
+        return norms
+
+    def norm(self, parameters: Iterable[Tensor]) -> Tensor:
+        """The 2-norm over all stages. Collective over a replica."""
+        return torch.linalg.vector_norm(self.norms(parameter.grad for parameter in parameters))
+
+    def are_the_models(self, gradients: Iterable[Tensor]) -> bool:
+        return set(map(id, gradients)) <= {id(parameter.grad) for parameter in self._root.parameters()}
 
     def _fill_buckets(self) -> None:
         ranks, named = self._ranks, list(enumerate(self._root.named_parameters()))

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_pp.errors import CutError, PipelineError, UnplannedError
 from lightning_pp.partition.chunks import Chunks, Packet
 from lightning_pp.partition.cuts import Request
+from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.pickling import UNPICKLABLE
@@ -21,6 +22,7 @@ from lightning_pp.runtime import wire
 from lightning_pp.runtime.executor import FAILED, execute
 from lightning_pp.runtime.failures import AbandonedError, Failure
 from lightning_pp.runtime.gradients import Gradients, Tally
+from lightning_pp.runtime.ordered_sums import OrderedSums
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.router import Course, Router
 from lightning_pp.runtime.task import Outcome, Task
@@ -51,6 +53,7 @@ class _Batch:
     failure: Failure | None = None
     error: Exception | None = None
     finished: set[int] = field(default_factory=set)
+    slots: int = 0  # micro-batches in the schedule
 
     def data(self, index: int) -> Any:
         return self.pieces[index].data
@@ -85,6 +88,7 @@ class Pipeline:
         self._transport.connect((ranks.last_stage, stage) for stage in range(ranks.stages))
         self.weights = Weights(root, ranks, self._transport)
         self.gradients = Gradients(root, ranks, self.weights)
+        self._ordered = OrderedSums(root, ranks, self.weights) if request.exact else None
         self.router = Router(request, self.interceptor, self._streams, ranks, self._transport, self.weights, optimizers)
         self._modules = dict(root.named_modules())
         self._module_names = {id(module): name for name, module in self._modules.items()}
@@ -93,6 +97,9 @@ class Pipeline:
         """Collective over the world. If any rank fails, all raise."""
         self.in_batch = True
         work = self._share(task, batch)
+        work.slots = len(work.pieces)
+        if task.training and self._ordered and self.ranks.replicas > 1:
+            work.slots = max(self.ranks.exchange(work.slots))
         if task.name not in self.router.courses:
             statuses = self.ranks.exchange(_Status(work.failure, has_samples=bool(work.pieces)))
             self._settle(work, statuses)
@@ -144,11 +151,13 @@ class Pipeline:
             self.weights.give_back()
         else:
             self.weights.lend([ranks.last_stage])
+        ordered = self._ordered if task.training else None
+        sums = ordered or (self.gradients if task.closes_window else None)
         own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
         with self.interceptor.installed(course.layers), self._streams.preserved():
             state = ModuleState(course.outline, route.glue_writes)
             chunks = Chunks(route, work, self.interceptor, state, self._streams)
-            repairable = self._execute(work, course, chunks)
+            repairable = self._execute(work, course, chunks, ordered)
             output = summary = report = news = None
             try:
                 if ranks.is_last and len(work.finished) == len(work.pieces) and not work.failure:
@@ -157,7 +166,7 @@ class Pipeline:
             except Exception as error:
                 self._note_failure(work, error, "while merging the micro-batches' results")
                 repairable = False
-            tally = self.gradients.tally() if task.closes_window else None
+            tally = sums.tally() if sums else None
             statuses = ranks.exchange(_Status(work.failure, repairable, report, summary, tally, news is not None))
             failed = any(status.failure for status in statuses)
             if failed:
@@ -172,40 +181,52 @@ class Pipeline:
                     state.apply(patch, own_chunk)
         self._transport.finish()
         if failed:
-            self.gradients.drop()
+            if sums:
+                sums.drop()
+            if ordered:
+                work.finished.clear()
             cause = self._settle(work, statuses)
             assert cause is not None
             self._survey(work, cause.rank % ranks.replicas, cause)
             return None
-        if task.closes_window:
-            self.gradients.collect([status.tally for status in statuses])
+        if sums:
+            sums.collect([status.tally for status in statuses])
+        if ordered and task.closes_window:
+            ordered.copy_to_holders()
         reports = [
             [status.report for status in statuses[replica :: ranks.replicas]] for replica in range(ranks.replicas)
         ]
         return Outcome(output, [status.summary for status in statuses[: ranks.replicas]], reports)
 
-    def _execute(self, work: _Batch, course: Course, chunks: Chunks) -> bool:
+    def _execute(self, work: _Batch, course: Course, chunks: Chunks, ordered: OrderedSums | None) -> bool:
         """Run this stage's program. Return whether a survey might repair its failure."""
-        ranks, task, failure = self.ranks, work.task, None
+        ranks, task, route, failure = self.ranks, work.task, course.route, None
+        exact = ExactChunks(chunks, route.homes, self.interceptor.root) if route.exact else None
 
         def before(action: Action) -> None:
             self.gradients.watch_for_last(action.kind is Kind.BACKWARD and action.micro_batch == len(work.pieces) - 1)
 
-        ranks.open_meetings()
-        with self.gradients.summing() if task.closes_window else contextlib.nullcontext():
+        def after(action: Action, done: bool) -> None:
+            if not done:
+                ranks.leave()
+            if ordered and exact and action.kind is Kind.BACKWARD:
+                ordered.add(action.chunk, exact.gradients if done else {})
+                exact.gradients = {}
+
+        if ordered:
+            ordered.begin(route)
+        summing = self.gradients.summing() if task.closes_window and not ordered else contextlib.nullcontext()
+        with summing, ranks.meetings():
             task.begin(work.pieces)
-            if work.pieces:
-                program = course.program(
-                    self._generate if task.training else forward_only, len(work.pieces), ranks.stage
-                )
-                failure = execute(program, chunks, self._transport, task.name, before, lambda: ranks.meet(False))
-            ranks.meet(False)
+            if work.slots:
+                program = course.program(self._generate if task.training else forward_only, work.slots, ranks.stage)
+                failure = execute(program, exact or chunks, len(work.pieces), self._transport, task.name, before, after)
         if failure is None:
             return False
         error, action = failure
         self._note_failure(work, error, f"in the {action}", action.micro_batch)
         repairable = (UnplannedError if task.training else CutError, AbandonedError)
-        return action.kind is Kind.FORWARD and isinstance(error, repairable) and course.route.is_cut
+        return action.kind is Kind.FORWARD and isinstance(error, repairable) and route.is_cut
 
     def _conclude(self, task: Task, state: ModuleState, chunk: int) -> tuple[Any, Any, Packet | None]:
         def can_send(item: Any) -> bool:

@@ -1,7 +1,8 @@
 """Which rank is which stage of which replica, and the process groups between them."""
 
+import contextlib
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -45,15 +46,19 @@ class Ranks:
         self.host = self.group(range(self.size), "host", "gloo")
         pipelines = [[self.rank_of(stage, replica) for stage in range(stages)] for replica in range(self.replicas)]
         self.pipeline = [self.group(members, "pipeline") for members in pipelines][self.replica]
-        # The ranks that hold the same stage.
-        self.peers = [self.group(self.holding([stage]), "peers") for stage in range(stages)][self.stage]
-        self._meeting = [self.group(self.holding([s]), "meeting", "gloo") for s in range(stages)][self.stage]
+        self.peers = self.peers_for("users")
+        self._meeting = self.peers_for("meeting", "gloo")
+        self._farewell: Any = None
 
     def rank_of(self, stage: int, replica: int | None = None) -> int:
         return (self.last_stage - stage) * self.replicas + (self.replica if replica is None else replica)
 
     def holding(self, stages: Iterable[int]) -> list[int]:
         return [self.rank_of(stage, replica) for stage in stages for replica in range(self.replicas)]
+
+    def peers_for(self, purpose: str, backend: str | None = None) -> Any:
+        """A group of the ranks that hold the same stage."""
+        return [self.group(self.holding([stage]), purpose, backend) for stage in range(self.stages)][self.stage]
 
     def group(self, members: Iterable[int], purpose: Any, backend: str | None = None) -> Any:
         """A group for this purpose alone, so that no other traffic can come between. None for a single rank."""
@@ -85,18 +90,26 @@ class Ranks:
             dist.broadcast_object_list(box, source, group=self.host)
         return box[0]
 
-    def open_meetings(self) -> None:
+    @contextlib.contextmanager
+    def meetings(self) -> Iterator[None]:
+        """Around a schedule, in which the user's step may call collectives."""
         self._met_for_the_last_time = False
+        yield
+        self.leave()
+        if self._farewell is not None:
+            self._farewell.wait()
+            self._farewell = None
 
-    def meet(self, staying: bool = True) -> bool:
-        """Whether every peer has come to join a collective of the user's step.
-
-        A peer that has failed or finished comes with `staying=False`, so that none waits for it in the collective.
-        """
-        if self._meeting is None:
-            return True
-        if not self._met_for_the_last_time:
-            flag = torch.tensor(int(staying))
-            dist.all_reduce(flag, dist.ReduceOp.MIN, group=self._meeting)
-            self._met_for_the_last_time = not flag.item()
+    def meet(self) -> bool:
+        """Whether every peer has come to join a collective of the user's step."""
+        if self._meeting is not None and not self._met_for_the_last_time:
+            staying = torch.tensor(1)
+            dist.all_reduce(staying, dist.ReduceOp.MIN, group=self._meeting)
+            self._met_for_the_last_time = not staying.item()
         return not self._met_for_the_last_time
+
+    def leave(self) -> None:
+        """Having failed or finished, answer the peers' next meeting, so that none waits for us in a collective."""
+        if self._meeting is not None and not self._met_for_the_last_time:
+            self._farewell = dist.all_reduce(torch.tensor(0), dist.ReduceOp.MIN, self._meeting, async_op=True)
+            self._met_for_the_last_time = True

@@ -46,7 +46,7 @@ class Weights:
             for stage in (stage for stage in holders if stage not in before):
                 self._copy(tensor, before[0], stage)
                 for optimizer in optimizers:
-                    state = self._pass_on(optimizer.state.get(tensor), before[0], stage)
+                    state = self.pass_on(optimizer.state.get(tensor), before[0], stage)
                     if state:
                         optimizer.state[tensor] = state
             if ranks.stage not in holders:
@@ -91,18 +91,18 @@ class Weights:
                 merged[entry[0]] = merged.get(entry[0]) or entry[1]
         return {**saved, "state": dict(sorted(merged.items(), key=lambda item: (isinstance(item[0], str), item[0])))}
 
-    def _by_name(self) -> dict[str, Tensor]:
-        return {**dict(self._root.named_parameters()), **dict(self._root.named_buffers())}
-
-    def _copy(self, tensor: Tensor, source: int, target: int, on_host: bool = False) -> None:
-        data = self._pass_on(tensor.detach() if self._ranks.stage == source else None, source, target, on_host)
-        if data is not None:
-            with torch.no_grad():
-                fill(tensor, data)
-
-    def _pass_on(self, item: Any, source: int, target: int, on_host: bool = False) -> Any:
+    def pass_on(self, item: Any, source: int, target: int, on_host: bool = False) -> Any:
         """The source's item on the target, and None elsewhere."""
         ranks = self._ranks
         if ranks.stage == source:
             self._transport.send_object(item, ranks.rank_of(target))
         return self._transport.receive_object(ranks.rank_of(source), on_host) if ranks.stage == target else None
+
+    def _by_name(self) -> dict[str, Tensor]:
+        return {**dict(self._root.named_parameters()), **dict(self._root.named_buffers())}
+
+    def _copy(self, tensor: Tensor, source: int, target: int, on_host: bool = False) -> None:
+        data = self.pass_on(tensor.detach() if self._ranks.stage == source else None, source, target, on_host)
+        if data is not None:
+            with torch.no_grad():
+                fill(tensor, data)

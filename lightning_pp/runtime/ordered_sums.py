@@ -1,0 +1,142 @@
+"""Add up the gradients of a window's micro-batches one by one, in an order that no layout changes.
+
+Micro-batch m of replica r comes at place m·D + r in its batch. After each backward the replicas trade slices, so that
+each adds all D terms for its own slice of the chunk's parameters. Every sum starts from +0 and so is never -0, which
+makes the zeros that stand for a missing term change no bit. Between batches the running sum rests in `.grad`.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_pp.partition.plan import Route
+from lightning_pp.runtime.gradients import Tally, sparse_everywhere
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.weights import Weights
+
+
+class _Sum:
+    """This replica's slice of the running sum, for the parameters of one type that are at home in one chunk."""
+
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], start: Mapping[str, Tensor], ranks: Ranks, group: Any
+    ) -> None:
+        self._parameters, self._ranks = parameters, ranks
+        self._group = group
+        self._sizes = [parameter.numel() for parameter in parameters.values()]
+        self._length = -(-sum(self._sizes) // ranks.replicas)
+        self._slice = self._flat(start)[ranks.replica].clone()
+        self._parts = self._split(self._slice) if self._group is None else {}
+        self._arriving: tuple[Tensor, Tensor, dist.Work] | None = None
+
+    def add(self, gradients: Mapping[str, Tensor]) -> None:
+        if self._group is None:
+            for name in self._parts.keys() & gradients.keys():
+                self._parts[name] += gradients[name].to_dense()
+            return
+        self._take_arrivals()
+        own = self._flat(gradients)
+        terms = torch.empty_like(own)
+        self._arriving = own, terms, dist.all_to_all_single(terms, own, group=self._group, async_op=True)
+
+    def totals(self) -> dict[str, Tensor]:
+        if self._group is None:
+            return self._parts
+        self._take_arrivals()
+        whole = self._slice.new_empty(self._ranks.replicas, self._length)
+        dist.all_gather(list(whole), self._slice, group=self._group)
+        return self._split(whole.flatten())
+
+    def _take_arrivals(self) -> None:
+        if self._arriving is not None:
+            (_, terms, work), self._arriving = self._arriving, None
+            work.wait()
+            for term in terms:
+                self._slice += term
+
+    def _flat(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        flat = next(iter(self._parameters.values())).new_empty(self._ranks.replicas * self._length)
+        flat[sum(self._sizes) :] = 0
+        for name, part in self._split(flat).items():
+            part.copy_(gradients[name].to_dense()) if name in gradients else part.zero_()
+        return flat.view(self._ranks.replicas, self._length)
+
+    def _split(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = flat[: sum(self._sizes)].split(self._sizes)
+        return {name: part.view(p.shape) for (name, p), part in zip(self._parameters.items(), parts, strict=True)}
+
+
+class OrderedSums:
+    """All ranks call these methods alike."""
+
+    def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights) -> None:
+        self._root, self._ranks, self._weights = root, ranks, weights
+        self._group = ranks.peers_for("gradients")
+        self._resting: dict[str, int] = {}  # parameter -> the stage whose `.grad` has its running sum
+        self._start: dict[str, Tensor] = {}
+        self._sums: dict[int, list[_Sum]] = {}
+        self._present: dict[str, int | None] = {}
+
+    def begin(self, route: Route) -> None:
+        parameters = dict(self._root.named_parameters())
+        stages = {name: route.placement[route.homes.get(name, 0)] for name in parameters}
+        if stages != self._resting:  # a survey may have moved a home in the middle of a window
+            self.copy_to_holders()
+        self._resting, self._start = stages, {}
+        alike: dict[tuple[int, torch.dtype], dict[str, nn.Parameter]] = defaultdict(dict)
+        for name, parameter in parameters.items():
+            if stages[name] == self._ranks.stage:
+                if parameter.grad is not None:
+                    self._start[name] = parameter.grad
+                if parameter.requires_grad or name in self._start:
+                    alike[route.homes.get(name, 0), parameter.dtype][name] = parameter
+            parameter.grad = None
+        self._sums, self._present = defaultdict(list), {}
+        for (chunk, _), members in alike.items():
+            self._sums[chunk].append(_Sum(members, self._start, self._ranks, self._group))
+        self._note_present(self._start)
+
+    def add(self, chunk: int, gradients: Mapping[str, Tensor]) -> None:
+        """After each of the chunk's backwards in turn, also one that was skipped."""
+        self._note_present(gradients)
+        for running in self._sums[chunk]:
+            running.add(gradients)
+
+    def tally(self) -> Tally:
+        return Tally(self._present, outdated=False)
+
+    def drop(self) -> None:
+        """Go back to the start of the batch."""
+        self._totals()
+        for name, parameter in self._root.named_parameters():
+            parameter.grad = self._start.get(name)
+        self._start = {}
+
+    def collect(self, tallies: Sequence[Tally]) -> None:
+        present = sparse_everywhere(tallies)
+        for name, total in self._totals().items():
+            parameter = self._root.get_parameter(name)
+            if name in present:
+                dims = present[name]
+                parameter.grad = total.to_sparse(dims) if dims else torch.empty_like(parameter).copy_(total)
+        self._start = {}
+
+    def copy_to_holders(self) -> None:
+        """Give each copy of a tied parameter the sum."""
+        for name, parameter in self._root.named_parameters() if self._resting else ():
+            for stage in (stage for stage in self._weights.holders_of(name) if stage != self._resting[name]):
+                gradient = self._weights.pass_on(parameter.grad, self._resting[name], stage)
+                if stage == self._ranks.stage:
+                    parameter.grad = gradient
+
+    def _totals(self) -> dict[str, Tensor]:
+        sums, self._sums = self._sums, {}
+        return {name: total for alike in sums.values() for one in alike for name, total in one.totals().items()}
+
+    def _note_present(self, gradients: Mapping[str, Tensor]) -> None:
+        for name, gradient in gradients.items():
+            self._present[name] = self._present.get(name, True) and (gradient.is_sparse and gradient.sparse_dim())
