@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
 
-from lightning_pp.batchnorm import OrderedSyncBatchNorm
+from lightning_pp import OrderedSyncBatchNorm
 
 REPLICAS = 2
 SHAPE, QUICK_SHAPE = (32, 64, 56, 56), (4, 8, 6, 6)

@@ -2,9 +2,10 @@
 
 from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
 
+from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.plugin.strategy import PPAlignStrategy
 
-__all__ = ["AlignedDataModule", "PPAlignStrategy"]
+__all__ = ["AlignedDataModule", "OrderedSyncBatchNorm", "PPAlignStrategy"]
 
 PPAlignStrategy.register_strategies(_StrategyRegistry)

@@ -13,13 +13,14 @@ from torch._dynamo import eval_frame
 from torch._functorch import apis
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_overrides = torch._C.DisableTorchFunction
+unobserved = _disable_current_modes  # by dispatch modes
 TENSOR_BOOKKEEPING = frozenset(
     {Tensor._version.__get__, Tensor._base.__get__, torch._has_compatible_shallow_copy_type}  # type: ignore[attr-defined, union-attr]
 )

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from training import Module, assert_as_one_process
+from training import Module, assert_same, one_process, pipelined
 
 SIZE = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
 GPT2 = {"vocab_size": 32, "n_embd": 16, "n_layer": 4, "n_head": 2, "bos_token_id": 1, "eos_token_id": 2}
@@ -41,4 +41,10 @@ def text(step):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_as_in_one_process(name):
-    assert_as_one_process(lambda: Wrapped(MODELS[name]()), [text(step) for step in range(3)], micro_batches=2)
+    def share_held(module):
+        return len(module.trainer.optimizers[0].state) / len(list(module.parameters()))
+
+    make, batches = lambda: Wrapped(MODELS[name]()), [text(step) for step in range(3)]
+    results = pipelined(make, batches, observe=share_held, micro_batches=2)
+    assert_same(results, one_process(make, batches, 2))
+    assert max(result.observed for result in results) < 0.8

@@ -33,7 +33,8 @@ def test_private_names_stand_in_modules_of_their_own():
 
 
 def test_imports_point_one_way():
-    allowed = {"schedule": [], "partition": ["schedule"], "runtime": ["partition", "schedule"]}
+    allowed = {"schedule": [], "batchnorm": [], "partition": ["schedule", "batchnorm"]}
+    allowed["runtime"] = ["partition", *allowed["partition"]]
     for package, others in allowed.items():
         for path in (PACKAGE / package).glob("*.py"):
             imports = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, (ast.Import, ast.ImportFrom))]

@@ -62,3 +62,12 @@ if __name__ == "__main__":
     print("as one process")
 """)
     assert "as one process" in run("train.py", folder=tmp_path)
+
+
+def test_the_resnet_reads_most_held_out_digits(tmp_path):
+    output = run(ROOT / "examples" / "resnet_digits.py", folder=tmp_path)
+    assert float(re.search(r"held-out images: (\S+)%", output)[1]) > 95
+
+
+def test_the_batch_norm_benchmark_runs_and_agrees_with_one_process(tmp_path):
+    assert run(ROOT / "benchmarks" / "batch_norm.py", "--quick", folder=tmp_path).count("ours ÷ BatchNorm2d") == 2

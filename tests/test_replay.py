@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import CutError, UnplannedError
-from lightning_pp.partition.chunks import Chunks
+from lightning_pp.partition.chunks import Chunks, Start
 from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.ghosts import fill, vacate
 from lightning_pp.partition.intercept import Interceptor
@@ -124,7 +124,7 @@ class Work:
 
     def finish(self, index, output):
         self.loss = output.detach()
-        return output.backward
+        return Start(output, torch.Tensor.backward)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ class Agreement:
         self._ledger, self._roster = ledger, ledger.roster
         self._sequence: list[int] = []
         self._counts: Counter[int] = Counter()
-        self._called_here: set[int] = set()
+        self._called_here: Counter[int] = Counter()
         # By rank and a layer that it sat out: the layer that it was waiting with, and a rank that did not wait.
         self._passed: dict[tuple[int, int], tuple[int, int]] = {}
 
@@ -37,7 +37,7 @@ class Agreement:
         moments = kernels.moments(x.detach(), layer.eps)
         while (call := self._round(header, moments)) is None or call.layer != number:
             pass
-        self._called_here.add(number)
+        self._called_here[number] += 1
         return call
 
     def close(self) -> None:
@@ -50,6 +50,11 @@ class Agreement:
     def skipped(self) -> list[OrderedSyncBatchNorm]:
         """The layers that only other ranks called."""
         return [self._roster.layers[number] for number in self._counts if number not in self._called_here]
+
+    def attendance(self) -> tuple[set[str], set[str]]:
+        """The names of the layers that this rank called, and of those of which it sat out a call."""
+        names = self._roster.names
+        return {names[n] for n in self._called_here}, {names[n] for n in self._counts - self._called_here}
 
     def _round(self, header: Header, moments: Tensor | None) -> Call | None:
         ledger = self._ledger

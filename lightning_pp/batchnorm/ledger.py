@@ -132,7 +132,7 @@ class Ledger:
 
     def _after_backward(self) -> None:
         for ledger in self._running():
-            ledger._end_backward()
+            ledger.end_backward()
         # A peer's loss may also come from an earlier pass. It must not be left waiting there.
         if earlier := {number for number in self._channel.loose if number < self._number}:
             self._channel.loose -= earlier
@@ -143,7 +143,7 @@ class Ledger:
         sound = [ledger for ledger in _in_backward if ledger.group is self.group and ledger._failure is None]
         return sorted(sound, key=lambda ledger: -ledger._number)
 
-    def _end_backward(self) -> None:
+    def end_backward(self) -> None:
         if self in _in_backward:
             _in_backward.remove(self)
             self._catch_up(0)
@@ -152,7 +152,7 @@ class Ledger:
         # One loss may come from several passes. Autograd is through with the later ones.
         for other in self._running():
             if other._number > self._number:
-                other._end_backward()
+                other.end_backward()
         while self._owed > owed:
             self._backward_round(Reach.MISSED if self.calls[self._owed - 1].has_node else Reach.NO_PART, None)
 

@@ -59,6 +59,9 @@ class SyncedPass:
             raise
         self._close()
 
+    def attendance(self) -> tuple[set[str], set[str]]:
+        return (set(), set()) if self._ledger is None else self._agreement.attendance()
+
     def tie(self, result: Any) -> Any:
         """`result`, a tensor or containers with tensors, such that a backward from any of them runs the whole chain."""
         if self._ledger is None or not self._ledger.calls or not torch.is_grad_enabled():

@@ -31,6 +31,13 @@ class Packet(NamedTuple):
 Root = tuple[Tensor, Tensor]  # a tensor, and a gradient for it that comes from no message
 
 
+class Start(NamedTuple):
+    """How a micro-batch's backward begins: with `run(loss)`."""
+
+    loss: Tensor
+    run: Callable[[Tensor], None]
+
+
 class _Manifest(NamedTuple):
     """The header of activations. The values come first among the tensors, and the random stream's position last."""
 
@@ -44,7 +51,7 @@ class Work(Protocol):
     def data(self, index: int) -> Any: ...
     def seed(self, index: int) -> int: ...
     def step(self, data: Any) -> Any: ...
-    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+    def finish(self, index: int, output: Any) -> Start | None:
         """Take the step's output. Return what starts its backward, if it has one."""
 
 
@@ -64,7 +71,7 @@ class _Pending:
 
     receipts: dict[int, list[Receipt]] = field(default_factory=dict)  # by the chunk that sent them
     edges: dict[int, list[GradientEdge | None]] = field(default_factory=dict)  # by the chunk that they went to
-    start: Callable[[], None] | None = None
+    start: Start | None = None
 
 
 class Chunks:
@@ -117,7 +124,7 @@ class Chunks:
             gradients += tensors
         with self._state.view(chunk, self._carried(chunk)):
             if pending.start is not None:
-                pending.start()
+                pending.start.run(sum(((root * gradient).sum() for root, gradient in roots), pending.start.loss))
             elif edges:
                 torch.autograd.backward(edges, gradients)  # type: ignore[arg-type]
         packets = []

@@ -10,10 +10,9 @@ from torch import nn
 
 from lightning_pp.errors import PipelineError, nearest
 from lightning_pp.partition.balance import balance
-from lightning_pp.partition.layers import has_state, lineage
+from lightning_pp.partition.layers import has_state, is_sealed, lineage
 from lightning_pp.partition.plan import Plan
 from lightning_pp.partition.probe import ELEMENT_COST, Findings
-from lightning_pp.torch_private import is_compiled
 
 _MOST_CROSSINGS = 16  # a cut that the step crosses more often lies inside a loop, such as an RNN's
 _TOLERATED_IMBALANCE = 1.25
@@ -68,7 +67,7 @@ class Row:
             path: cost
             for path, cost in zip(self.paths, self.costs, strict=True)
             if path not in self._opened
-            and not is_compiled(self._layers[path])
+            and not is_sealed(self._layers[path])
             and sum(map(has_state, self._layers[path].children())) + (len(self.paths) < parts) > 1
         }
         allowed = self._allowed(parts)

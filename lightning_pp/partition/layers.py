@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
+from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.torch_private import is_compiled
 
 METRICS = (Metric, MetricCollection)
@@ -37,6 +38,11 @@ def find_layers(root: nn.Module, opened: Collection[str]) -> dict[str, nn.Module
     return layers
 
 
+def is_sealed(module: nn.Module) -> bool:
+    """Whether it cannot be opened: its code would not be seen, or would talk to the replicas again in each replay."""
+    return is_compiled(module) or isinstance(module, OrderedSyncBatchNorm)
+
+
 def has_state(module: nn.Module) -> bool:
     return any(True for _ in module.parameters()) or any(True for _ in module.buffers())
 
@@ -54,7 +60,7 @@ def glue_modules(root: nn.Module, closed: Collection[str]) -> dict[str, nn.Modul
 
 
 def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
-    if is_compiled(module):
+    if is_sealed(module):
         return True
     if type(module).forward is nn.Module.forward:  # only a holder of others, such as a ModuleList
         return False

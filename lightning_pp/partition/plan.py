@@ -42,6 +42,8 @@ class Route:
     carried: frozenset[tuple[int, Attribute]] = frozenset()  # those that it has finished changing by a chunk's cut
     glue_writes: frozenset[Path] = frozenset()  # tensors of the module that glue changes in place
     layer_writes: frozenset[Path] = frozenset()  # and those that only their own layer touches
+    # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
+    not_before: Mapping[str, int] = field(default_factory=dict)
     exact: bool = False  # whether it runs as ExactChunks
     homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
     has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
+from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Path, Reach
@@ -162,6 +163,9 @@ class _Probe(Handler):
     def conclude(self, written: set[Path]) -> Findings:
         findings = self._findings
         findings.watched = set(self._state.changed_attributes())
+        for name, module in self._state.modules.items():
+            if isinstance(module, OrderedSyncBatchNorm):  # its statistics also move when only other replicas call it
+                findings.layer_writes.update((name, BUFFERS, key) for key, _ in module.named_buffers(recurse=False))
         for path, storage in self._storages.items():
             users = self._users[storage]
             registered = path[1] in (BUFFERS, PARAMETERS)  # only these can be kept by one stage

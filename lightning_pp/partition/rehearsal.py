@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_pp.errors import CutError
 from lightning_pp.partition import cells
-from lightning_pp.partition.chunks import Chunks, Packet, Work, Worker
+from lightning_pp.partition.chunks import Chunks, Packet, Start, Work, Worker
 from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.layers import METRICS
@@ -163,7 +163,7 @@ class _Observed:
         self.data, self.seed, self.step = work.data, work.seed, work.step
         self._work, self._outcome = work, outcome
 
-    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+    def finish(self, index: int, output: Any) -> Start | None:
         self._outcome.results["its output"] = _fingerprint(output)
         return self._work.finish(index, output)
 

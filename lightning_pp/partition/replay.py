@@ -315,11 +315,12 @@ class Pass(TorchFunctionMode, Handler):
         segment, segments, region = self._route.layers[path], self._route.segments, self._region
         if path not in self._route.probed:
             raise UnplannedError(f"{call_site()} calls `{path}`, which the same micro-batch did not call in a probe.")
-        if segment is None or segment == segments[self._chunk]:
+        earliest = max(self._chunk, self._route.not_before.get(path, 0))
+        if segment is None or (segment == segments[self._chunk] and earliest == self._chunk):
             if region and segment is not None:
                 region.has_layers = True
             return
-        if segment not in segments[self._chunk :]:
+        if segment not in segments[earliest:]:
             raise UnplannedError(f"{call_site()} goes back to `{path}`, which the same micro-batch did not in a probe.")
         position = self._streams.position()
         if region:
@@ -331,7 +332,7 @@ class Pass(TorchFunctionMode, Handler):
             # The next chunk runs the region from its start.
             del self.values.entries[region.entries :]
             key, inputs, position = region.key, region.inputs, region.position
-        self._hand_over(segments.index(segment, self._chunk), key, position, tensors_in(inputs, []))
+        self._hand_over(segments.index(segment, earliest), key, position, tensors_in(inputs, []))
         raise _Leave
 
     def _hand_over(self, next_chunk: int, key: CallKey | None, position: list[Tensor], wanted: list[Tensor]) -> None:

@@ -21,7 +21,7 @@ from lightning_pp.partition.guards import Guard
 from lightning_pp.partition.layers import METRICS, glue_modules
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.trees import reachable_tensors
-from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES, storage_of
+from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES, storage_of, unobserved
 
 Attribute = tuple[str, str]  # a module's name, and an attribute of it
 _FLAGS = ("", "<flags>")
@@ -195,7 +195,7 @@ class ModuleState:
             )
 
     @functools.cached_property
-    def _storages(self) -> dict[int, tuple[Path, Tensor]]:
+    def _storages(self) -> dict[int, tuple[Path, Any]]:
         registered = {
             (name, kind, key): tensor
             for name, module in self.modules.items()
@@ -204,8 +204,9 @@ class ModuleState:
             if tensor is not None and (name, kind) not in self._cells
         }
         everything = registered | self.tensors
-        # Each storage is kept alive, or a new tensor could take its number.
-        return {storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Absent)}
+        # Each storage is kept alive, or a new tensor could take its number. A rehearsal must not take that for a read.
+        with unobserved():
+            return {storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Absent)}
 
     def _changes(self) -> dict[Path, Any]:
         return {path: cells.read(cell) for path, (cell, base) in self._cells.items() if not cells.holds(cell, base)}

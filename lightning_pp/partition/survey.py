@@ -12,17 +12,17 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
+from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import CutError
 from lightning_pp.partition.chunks import Work
 from lightning_pp.partition.cuts import Request, Row, canonical_path
 from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.layers import METRICS, find_layers, has_state, lineage
+from lightning_pp.partition.layers import METRICS, find_layers, has_state, is_sealed, lineage
 from lightning_pp.partition.plan import Plan, Route
 from lightning_pp.partition.probe import Findings, probe
 from lightning_pp.partition.rehearsal import Lessons, lagging_state, rehearse
 from lightning_pp.partition.state import tensor_name
 from lightning_pp.partition.streams import Streams
-from lightning_pp.torch_private import is_compiled
 
 _MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
 
@@ -71,7 +71,7 @@ class Surveyor:
 
     def _openable(self, paths: Iterable[str]) -> set[str]:
         modules = dict(self._root.named_modules())
-        return {path for path in paths if path and not any(is_compiled(modules[p]) for p in lineage(path))}
+        return {path for path in paths if path and not any(is_sealed(modules[p]) for p in lineage(path))}
 
     def _attempt(self, plan: Plan | None, old: Route | None, opened: set[str], most_visits: int) -> tuple[Plan, Route]:
         while True:
@@ -102,6 +102,7 @@ class Surveyor:
             layer_writes=(old.layer_writes | findings.layer_writes) - old.glue_writes - findings.glue_writes,
             exact=self._request.exact,
         )
+        route = dataclasses.replace(route, not_before=_meeting_places(route, old, layers, findings.calls))
         if not route.is_cut:
             return plan, route
         lessons = rehearse(route, self._work, self._interceptor, self._streams, layers, findings.rounding)
@@ -195,6 +196,20 @@ class Surveyor:
 
 class _TooLongError(CutError):
     """Opening layers cannot help with this one."""
+
+
+def _meeting_places(route: Route, old: Route, layers: Mapping[str, nn.Module], calls: list[str]) -> dict[str, int]:
+    """A micro-batch that skips a detour would reach a layer in an earlier chunk than one that takes it."""
+    places, chunk = dict(old.not_before) if old.segments == route.segments else {}, 0
+    seen = set()
+    for path in calls:
+        segment = route.layers[path]
+        if segment is not None and segment in route.segments[max(chunk, places.get(path, 0)) :]:
+            chunk = route.segments.index(segment, max(chunk, places.get(path, 0)))
+            if path not in seen and any(isinstance(part, OrderedSyncBatchNorm) for part in layers[path].modules()):
+                places[path] = chunk
+            seen.add(path)
+    return places
 
 
 def _segment(plan: Plan, path: str, module: nn.Module) -> int | None:

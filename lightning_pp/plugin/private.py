@@ -91,8 +91,8 @@ def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[],
         yield
 
 
-def converts_batch_norm(strategy: Any) -> bool:
-    return strategy._layer_sync is not None
+def layer_sync_of(strategy: Any) -> Any:
+    return strategy._layer_sync
 
 
 def has_batch_norm_in_training(module: LightningModule) -> bool:

@@ -13,7 +13,7 @@ from lightning_pp.partition.ghosts import Absent
 from lightning_pp.plugin import private
 
 
-def check_module(trainer: Trainer, module: LightningModule, replicas: int) -> None:
+def check_module(trainer: Trainer, module: LightningModule) -> None:
     fitting = trainer.state.fn is TrainerFn.FITTING
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         _refuse(f"the {trainer.strategy.root_device.type} accelerator", "Use `accelerator='cpu'` or 'cuda'.")
@@ -24,8 +24,6 @@ def check_module(trainer: Trainer, module: LightningModule, replicas: int) -> No
             _refuse(f"`{name}(dataloader_iter)`", "Take `batch, batch_idx`: the strategy splits the batch itself.")
     if private.is_compiled_whole(module):
         _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
-    if fitting and replicas > 1 and private.converts_batch_norm(trainer.strategy):
-        _refuse("`sync_batchnorm=True` with several replicas", "Leave it off, or give every rank a stage.")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if isinstance(tensor, Absent):
             _refuse(

@@ -27,6 +27,7 @@ from lightning_pp.plugin.fetching import AgreeingFetcher
 from lightning_pp.plugin.logs import MERGED
 from lightning_pp.plugin.loop import pipeline_loop
 from lightning_pp.plugin.metrics import synced_over_replicas
+from lightning_pp.plugin.norms import batch_norm_converted
 from lightning_pp.plugin.options import Options, loss_factors
 from lightning_pp.plugin.precision import clipping_by_whole_norm
 from lightning_pp.plugin.steps import Steps
@@ -180,7 +181,10 @@ class PPAlignStrategy(DDPStrategy):
         assert self.accelerator is not None
         assert module is not None
         assert ranks is not None
-        refusals.check_module(trainer, module, ranks.replicas)
+        refusals.check_module(trainer, module)
+        enter = self._adjustments.enter_context
+        fitting = trainer.state.fn is TrainerFn.FITTING
+        enter(batch_norm_converted(module, private.layer_sync_of(self) if fitting else None))
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(module)
         self.model_to_device()
@@ -188,9 +192,9 @@ class PPAlignStrategy(DDPStrategy):
         pipeline = Pipeline(module, ranks, options.request(ranks.stages), options.generator, lambda: self.optimizers)
         pipeline.weights.start_alike()
         run = _Run(pipeline, Steps(trainer, pipeline, options, self._window), Collectives(ranks, pipeline))
-        self._run, enter = run, self._adjustments.enter_context
+        self._run = run
         enter(synced_over_replicas(pipeline.interceptor.metrics.values(), run.collectives.gather_metric_state))
-        if trainer.state.fn is TrainerFn.FITTING:
+        if fitting:
             digests = Digests(trainer, pipeline, options.digest == "all") if options.digest else None
             enter(pipeline_loop(trainer, self._window, digests))
             enter(clipping_by_whole_norm(self.precision_plugin, pipeline.gradients))

@@ -1,6 +1,5 @@
 """One batch of a LightningModule's step, as a task for the pipeline."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.chunks import Start
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.trees import detached
 from lightning_pp.plugin import logs, losses, outputs, precision
@@ -55,12 +55,12 @@ class Evaluation:
         self._samples, self._scores, self._outputs = [piece.samples for piece in micro_batches], {}, {}
         self._step_values.begin_batch()
 
-    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+    def finish(self, index: int, output: Any) -> Start | None:
         # A bare tensor from an evaluation step may be anything, so it is no loss.
         self._keep(index, output, losses.losses_in(output) if isinstance(output, Mapping) else None)
         return None
 
-    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Callable[[], None] | None:
+    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         return None
 
     def calibration(self) -> Any:
@@ -106,7 +106,7 @@ class Training(Evaluation):
         self._window, self._factors, self._delayed = window, factors, delayed
         self._calibration: tuple[float, bool] | None = None
 
-    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+    def finish(self, index: int, output: Any) -> Start | None:
         if output is None:
             self._keep(index, None, None)
             return None
@@ -122,15 +122,15 @@ class Training(Evaluation):
             return None
         assert self._window.unit is not None
         divisor = self._window.unit if self._delayed else sum(self._samples) * self._trainer.accumulate_grad_batches
-        strategy = self._trainer.strategy
-        return functools.partial(
-            strategy.precision_plugin.backward,
-            precision.scaled(strategy.precision_plugin, loss if weight == divisor else loss * (weight / divisor)),
+        plugin, module, optimizer = (
+            self._trainer.precision_plugin,
             self._trainer.lightning_module,
-            strategy.optimizers[0],
+            self._trainer.optimizers[0],
         )
+        scaled = precision.scaled(plugin, loss if weight == divisor else loss * (weight / divisor))
+        return Start(scaled, lambda root: plugin.backward(root, module, optimizer))
 
-    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Callable[[], None] | None:
+    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         stated = losses.stated_weight(output)
         # A resumed run may begin with a short batch, and so find another unit. Only float16's range would notice.
         narrow = self._trainer.precision in ("16-true", "16-mixed")
@@ -138,7 +138,7 @@ class Training(Evaluation):
         if output is None or stated == 0:
             return None
         loss = losses.trained_loss(output, self._factors)
-        return loss.backward if loss.requires_grad else None
+        return Start(loss, Tensor.backward) if loss.requires_grad else None
 
     def calibration(self) -> Any:
         return self._calibration

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -84,6 +84,16 @@ class Gradients:
     def watch_for_last(self, final: bool) -> None:
         """Say whether the backward that begins is its chunk's last."""
         self._final = final
+
+    def remembered(self) -> Callable[[], None]:
+        """A way back to the gradients as they are now."""
+        copies = {p: None if p.grad is None else p.grad.clone() for p in self._root.parameters()}
+
+        def restore() -> None:
+            for parameter, gradient in copies.items():
+                parameter.grad = gradient
+
+        return restore
 
     def tally(self) -> Tally:
         present, outdated = {}, False

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import CutError, PipelineError, UnplannedError
-from lightning_pp.partition.chunks import Chunks, Packet
+from lightning_pp.partition.chunks import Chunks, Packet, Start
 from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.intercept import Interceptor
@@ -19,16 +19,18 @@ from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.trees import reachable
 from lightning_pp.runtime import wire
+from lightning_pp.runtime.actor import Actor
 from lightning_pp.runtime.executor import FAILED, execute
 from lightning_pp.runtime.failures import AbandonedError, Failure
 from lightning_pp.runtime.gradients import Gradients, Tally
+from lightning_pp.runtime.norms import Norms
 from lightning_pp.runtime.ordered_sums import OrderedSums
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.router import Course, Router
 from lightning_pp.runtime.task import Outcome, Task
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
-from lightning_pp.schedule.actions import Action, Kind
+from lightning_pp.schedule.actions import Kind
 from lightning_pp.schedule.generators import GENERATORS, forward_only
 
 
@@ -64,7 +66,7 @@ class _Batch:
     def step(self, data: Any) -> Any:
         return self.task.step(data)
 
-    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+    def finish(self, index: int, output: Any) -> Start | None:
         # A second attempt repeats every forward, since their side effects were undone, but no finished backward.
         start, repeated = self.task.finish(index, output), index in self.finished
         self.finished.add(index)
@@ -89,7 +91,10 @@ class Pipeline:
         self.weights = Weights(root, ranks, self._transport)
         self.gradients = Gradients(root, ranks, self.weights)
         self._ordered = OrderedSums(root, ranks, self.weights) if request.exact else None
-        self.router = Router(request, self.interceptor, self._streams, ranks, self._transport, self.weights, optimizers)
+        self._norms = Norms(root, ranks)
+        self.router = Router(
+            request, self.interceptor, self._streams, ranks, self._transport, self.weights, self._norms, optimizers
+        )
         self._modules = dict(root.named_modules())
         self._module_names = {id(module): name for name, module in self._modules.items()}
 
@@ -98,7 +103,8 @@ class Pipeline:
         self.in_batch = True
         work = self._share(task, batch)
         work.slots = len(work.pieces)
-        if task.training and self._ordered and self.ranks.replicas > 1:
+        self._norms.begin_batch()
+        if self._norms.are_synced or (task.training and self._ordered and self.ranks.replicas > 1):
             work.slots = max(self.ranks.exchange(work.slots))
         if task.name not in self.router.courses:
             statuses = self.ranks.exchange(_Status(work.failure, has_samples=bool(work.pieces)))
@@ -153,6 +159,8 @@ class Pipeline:
             self.weights.lend([ranks.last_stage])
         ordered = self._ordered if task.training else None
         sums = ordered or (self.gradients if task.closes_window else None)
+        # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
+        restore = self.gradients.remembered() if task.training and self._norms.are_synced and not ordered else None
         own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
         with self.interceptor.installed(course.layers), self._streams.preserved():
             state = ModuleState(course.outline, route.glue_writes)
@@ -183,8 +191,11 @@ class Pipeline:
         if failed:
             if sums:
                 sums.drop()
-            if ordered:
+            if restore:
+                restore()
+            if ordered or restore:
                 work.finished.clear()
+            self._norms.begin_batch()
             cause = self._settle(work, statuses)
             assert cause is not None
             self._survey(work, cause.rank % ranks.replicas, cause)
@@ -201,18 +212,8 @@ class Pipeline:
     def _execute(self, work: _Batch, course: Course, chunks: Chunks, ordered: OrderedSums | None) -> bool:
         """Run this stage's program. Return whether a survey might repair its failure."""
         ranks, task, route, failure = self.ranks, work.task, course.route, None
-        exact = ExactChunks(chunks, route.homes, self.interceptor.root) if route.exact else None
-
-        def before(action: Action) -> None:
-            self.gradients.watch_for_last(action.kind is Kind.BACKWARD and action.micro_batch == len(work.pieces) - 1)
-
-        def after(action: Action, done: bool) -> None:
-            if not done:
-                ranks.leave()
-            if ordered and exact and action.kind is Kind.BACKWARD:
-                ordered.add(action.chunk, exact.gradients if done else {})
-                exact.gradients = {}
-
+        worker = ExactChunks(chunks, route.homes, self.interceptor.root) if route.exact else chunks
+        actor = Actor(worker, len(work.pieces), ranks, ordered or self.gradients, self._norms)
         if ordered:
             ordered.begin(route)
         summing = self.gradients.summing() if task.closes_window and not ordered else contextlib.nullcontext()
@@ -220,13 +221,15 @@ class Pipeline:
             task.begin(work.pieces)
             if work.slots:
                 program = course.program(self._generate if task.training else forward_only, work.slots, ranks.stage)
-                failure = execute(program, exact or chunks, len(work.pieces), self._transport, task.name, before, after)
+                failure = execute(program, actor, len(work.pieces), self._transport, task.name)
         if failure is None:
             return False
         error, action = failure
         self._note_failure(work, error, f"in the {action}", action.micro_batch)
-        repairable = (UnplannedError if task.training else CutError, AbandonedError)
-        return action.kind is Kind.FORWARD and isinstance(error, repairable) and route.is_cut
+        if isinstance(error, AbandonedError):
+            return route.is_cut and (action.kind is Kind.FORWARD or self._norms.are_synced)
+        unplanned = isinstance(error, UnplannedError if task.training else CutError)
+        return route.is_cut and action.kind is Kind.FORWARD and unplanned
 
     def _conclude(self, task: Task, state: ModuleState, chunk: int) -> tuple[Any, Any, Packet | None]:
         def can_send(item: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import CutError
+from lightning_pp.partition.chunks import Start
 from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
@@ -18,6 +19,7 @@ from lightning_pp.partition.state import Outline
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
 from lightning_pp.runtime.failures import Failure
+from lightning_pp.runtime.norms import Norms
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.task import Task
 from lightning_pp.runtime.transport import Transport
@@ -59,10 +61,12 @@ class Router:
         ranks: Ranks,
         transport: Transport,
         weights: Weights,
+        norms: Norms,
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self.courses: dict[str, Course] = {}
         self.surveying = False
+        self._norms = norms
         self._request, self._interceptor, self._streams = request, interceptor, streams
         self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
 
@@ -83,7 +87,9 @@ class Router:
         if ranks.rank == surveyor:
             self.surveying = True
             try:
-                answer = *self._decide(task, _Trial(task, pieces[index], index), *before, cause), task.calibration()
+                with self._norms.alone() as norms_called:
+                    decision = self._decide(task, _Trial(task, pieces[index], index), *before, cause)
+                answer = *decision, task.calibration(), norms_called
             except Exception as error:
                 answer, own = Failure.of(error, f"in the trial run of `{task.name}`", ranks.rank), error
             finally:
@@ -92,7 +98,8 @@ class Router:
         weights.give_back()
         if isinstance(answer, Failure):
             return answer, own
-        plan, route, calibration = answer
+        plan, route, calibration, norms_called = answer
+        self._norms.expect(norms_called)
         task.calibrate(calibration)
         if plan is not None:
             if weights.plan is None and ranks.rank == 0:
@@ -145,5 +152,5 @@ class _Trial:
     def step(self, data: Any) -> Any:
         return self.task.step(data)
 
-    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+    def finish(self, index: int, output: Any) -> Start | None:
         return self.task.rehearse(self.micro_batch, output)

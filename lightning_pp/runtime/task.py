@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from lightning_pp.partition.chunks import Start
 from lightning_pp.partition.microbatches import MicroBatch
 
 
@@ -20,10 +21,10 @@ class Task(Protocol):
     def begin(self, micro_batches: list[MicroBatch]) -> None:
         """Start an attempt at the batch."""
 
-    def finish(self, index: int, output: Any) -> Callable[[], None] | None:
+    def finish(self, index: int, output: Any) -> Start | None:
         """Take a micro-batch's output, on the last stage. Return what starts its backward, if it has one."""
 
-    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Callable[[], None] | None:
+    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         """The same in a survey, where nothing counts."""
 
     def calibration(self) -> Any:

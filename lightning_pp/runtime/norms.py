@@ -1,0 +1,86 @@
+"""Drive synchronised batch norm from the schedule: each pass of a chunk is one pass over the ranks of its stage."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+from lightning_pp.batchnorm import scope
+from lightning_pp.batchnorm.errors import PeerFailedError
+from lightning_pp.batchnorm.passes import SyncedPass
+from lightning_pp.batchnorm.roster import Roster
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.chunks import Root
+from lightning_pp.runtime.failures import AbandonedError
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.schedule.actions import Action, Kind
+
+
+class Norms:
+    def __init__(self, root: nn.Module, ranks: Ranks) -> None:
+        """Collective over the world."""
+        self.are_synced = False  # in this batch. If so, all replicas must run one program.
+        self._roster, self._device = Roster(root), ranks.device
+        self._group = ranks.peers_for("batch norm") if self._roster.layers else None
+        self._passes: dict[tuple[int, int], SyncedPass] = {}
+        self._missed: dict[int, set[str]] = defaultdict(set)  # by micro-batch: the layers that were sat out
+
+    def begin_batch(self) -> None:
+        self.are_synced = self._group is not None and any(layer.training for layer in self._roster.layers)
+        self._passes, self._missed = {}, defaultdict(set)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[list[str]]:
+        """Outside `during`, as in a survey, the layers talk to no rank. Yields the names of those called."""
+        calls: list[nn.Module] = []
+        names: list[str] = []
+        with scope.alone(calls):
+            yield names
+        names += (self._roster.names[self._roster.number_of(layer)] for layer in dict.fromkeys(calls))
+
+    def expect(self, names: Iterable[str]) -> None:
+        """The order of calls decides which replica has skipped a layer."""
+        self._roster.order.learn(names)
+
+    @contextlib.contextmanager
+    def during(self, action: Action) -> Iterator[list[Root]]:
+        """Yields what a backward must start from as well, so that it visits every call."""
+        if not self.are_synced:
+            with scope.alone():
+                yield []
+            return
+        try:
+            if action.kind is Kind.FORWARD:
+                with self._pass(action).forward():
+                    yield []
+                self._check_attendance(action)
+            else:
+                synced = self._pass(action)
+                with synced.backward():
+                    tail = synced.tail()
+                    yield [] if tail is None else [(tail, torch.ones_like(tail))]
+                del self._passes[action[1:]]
+        except PeerFailedError as error:
+            raise AbandonedError(str(error)) from error
+
+    def abandon(self, action: Action) -> None:
+        if self.are_synced and action.kind is Kind.FORWARD:
+            self._pass(action).abandon_forward()
+        elif self.are_synced:
+            self._passes.pop(action[1:]).abandon_backward()
+
+    def _check_attendance(self, action: Action) -> None:
+        called, missed = self._pass(action).attendance()
+        if late := called & self._missed[action.micro_batch]:
+            raise PipelineError(
+                f"The replicas come to `{min(late)}` in different chunks, so it cannot be synchronised. Choose "
+                "`PPAlignStrategy(cuts=[...])` so that optional layers lie in the chunk from which they are called."
+            )
+        self._missed[action.micro_batch] |= missed
+
+    def _pass(self, action: Action) -> SyncedPass:
+        if action[1:] not in self._passes:
+            self._passes[action[1:]] = SyncedPass(self._roster, self._group, self._device)
+        return self._passes[action[1:]]
