@@ -25,13 +25,17 @@ class _Sum:
     def __init__(
         self, parameters: dict[str, nn.Parameter], start: Mapping[str, Tensor], ranks: Ranks, group: Any
     ) -> None:
-        self._parameters, self._ranks = parameters, ranks
-        self._group = group
+        self._parameters, self._group = parameters, group
         self._sizes = [parameter.numel() for parameter in parameters.values()]
         self._length = -(-sum(self._sizes) // ranks.replicas)
-        self._slice = self._flat(start)[ranks.replica].clone()
-        self._parts = self._split(self._slice) if self._group is None else {}
-        self._arriving: tuple[Tensor, Tensor, dist.Work] | None = None
+        # Made once for the batch: new buffers for each micro-batch would fragment the heap between the activations.
+        self._own = next(iter(parameters.values())).new_empty(ranks.replicas, self._length)
+        self._own.view(-1)[sum(self._sizes) :] = 0
+        self._parts = self._split(self._own.view(-1))
+        self._fill(start)
+        if group is not None:
+            self._slice, self._terms = self._own[ranks.replica].clone(), torch.empty_like(self._own)
+        self._arriving: dist.Work | None = None
 
     def add(self, gradients: Mapping[str, Tensor]) -> None:
         if self._group is None:
@@ -39,31 +43,26 @@ class _Sum:
                 self._parts[name] += gradients[name].to_dense()
             return
         self._take_arrivals()
-        own = self._flat(gradients)
-        terms = torch.empty_like(own)
-        self._arriving = own, terms, dist.all_to_all_single(terms, own, group=self._group, async_op=True)
+        self._fill(gradients)
+        self._arriving = dist.all_to_all_single(self._terms, self._own, group=self._group, async_op=True)
 
     def totals(self) -> dict[str, Tensor]:
-        if self._group is None:
-            return self._parts
-        self._take_arrivals()
-        whole = self._slice.new_empty(self._ranks.replicas, self._length)
-        dist.all_gather(list(whole), self._slice, group=self._group)
-        return self._split(whole.flatten())
+        if self._group is not None:
+            self._take_arrivals()
+            del self._terms
+            dist.all_gather(list(self._own), self._slice, group=self._group)
+        return self._parts
 
     def _take_arrivals(self) -> None:
         if self._arriving is not None:
-            (_, terms, work), self._arriving = self._arriving, None
+            work, self._arriving = self._arriving, None
             work.wait()
-            for term in terms:
+            for term in self._terms:
                 self._slice += term
 
-    def _flat(self, gradients: Mapping[str, Tensor]) -> Tensor:
-        flat = next(iter(self._parameters.values())).new_empty(self._ranks.replicas * self._length)
-        flat[sum(self._sizes) :] = 0
-        for name, part in self._split(flat).items():
+    def _fill(self, gradients: Mapping[str, Tensor]) -> None:
+        for name, part in self._parts.items():
             part.copy_(gradients[name].to_dense()) if name in gradients else part.zero_()
-        return flat.view(self._ranks.replicas, self._length)
 
     def _split(self, flat: Tensor) -> dict[str, Tensor]:
         parts = flat[: sum(self._sizes)].split(self._sizes)
