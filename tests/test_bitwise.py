@@ -184,8 +184,8 @@ class Transposed(nn.Linear):
 
     def forward(self, hidden):
         """A sum over rows associates by their strides, and the result has gaps and starts at an odd address."""
-        mixed = super().forward(hidden.sum(1)).unsqueeze(-1) * torch.linspace(-1, 1, 67)
-        return mixed.tanh()[..., 1:].transpose(1, 2).div(1)[:, 1:]
+        mixed = super().forward(hidden.sum(1)).unsqueeze(-1) * torch.linspace(0, 0.1, 131)
+        return mixed.tanh()[..., 1::2].transpose(1, 2)
 
 
 class Strided(Stack):
@@ -288,6 +288,19 @@ def test_autocast(layout, module, tensors):
     record = fit(layout, module, tensors, {"precision": "bf16-mixed"})
     assert_same_bits(layout, record, plain(module, tensors, autocast=True))
     assert hash_of(record.module) != hash_of(plain(module, tensors)[0])
+
+
+class OwnAutocast(SharedWeight):
+    """Lightning's autocast caches no casts of weights, but one that the step enters would."""
+
+    def training_step(self, batch, batch_idx):
+        with torch.autocast("cpu"):
+            return super().training_step(batch, batch_idx)
+
+
+@on_ranks((1, 1), (2, 1))
+def test_autocast_inside_the_step(layout):
+    assert_as_plain(layout, OwnAutocast)
 
 
 class Linears(Module):
