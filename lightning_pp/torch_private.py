@@ -28,6 +28,7 @@ TENSOR_BOOKKEEPING = frozenset(
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
 NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
+CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy
 _EAGER = eval_frame.DynamoStance("force_eager")
 
 
@@ -47,6 +48,24 @@ def storage_of(tensor: Tensor) -> int:
             return tensor.untyped_storage()._cdata
     except RuntimeError:  # sparse and vmapped tensors have no storage
         return id(tensor)
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def only_accumulates(parameter: Tensor) -> bool:
+    """In a backward: whether this gradient is just added to `.grad`, with nobody looking at it on the way."""
+    return not parameter._backward_hooks and not torch.is_grad_enabled() and torch.autograd._is_checkpoint_valid()
+
+
+def is_plain_autograd() -> bool:
+    """Whether tensors are saved for the backward as they are, and no transform or dual number is about."""
+    return (
+        torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

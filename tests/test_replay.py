@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import CutError, UnplannedError
 from lightning_pp.partition.chunks import Chunks, Start
-from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.ghosts import fill, vacate
 from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.plan import Request
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
@@ -154,6 +154,9 @@ def run_cut(work, interceptor, plan, route):
                     packets = run(chunk, 0, mail.pop(chunk, {}), targets)
                 for target, packet in zip(targets, packets, strict=True):
                     mail[target][chunk] = packet
+        for chunk in range(count):
+            with only_what_the_stage_holds(module, plan, route.placement[chunk]):
+                chunks.weights(chunk, 0)
         state.commit(count - 1)
 
 
@@ -165,7 +168,9 @@ def check_program(seed):
     reference = copy.deepcopy(module)
     cuts = sorted(rng.sample(range(1, LAYERS), rng.randint(1, LAYERS - 1)))
     stages = rng.choice([count for count in range(1, LAYERS + 1) if (len(cuts) + 1) % count == 0][-2:])
-    request, interceptor = Request(stages, None, tuple(f"layers.{cut}" for cut in cuts)), Interceptor(module)
+    schedule = ("interleaved", "zero_bubble", "zero_bubble_v")[seed % 3]
+    request = Request(stages, None, tuple(f"layers.{cut}" for cut in cuts), schedule=schedule)
+    interceptor = Interceptor(module)
     plan = route = None
     repairs = 0
     for step in range(3):

@@ -4,12 +4,14 @@ import random
 
 import pytest
 
-from lightning_pp.schedule.actions import Action, Kind
-from lightning_pp.schedule.generators import forward_only, gpipe, one_f_one_b
+from lightning_pp.schedule.actions import Action, Cost, Kind
+from lightning_pp.schedule.generators import forward_only, gpipe, one_f_one_b, place
 from lightning_pp.schedule.programs import write_programs
-from lightning_pp.schedule.simulator import DeadlockError, prove_deadlock_free, simulate
+from lightning_pp.schedule.proof import DeadlockError, prove_deadlock_free
+from lightning_pp.schedule.simulator import simulate
+from lightning_pp.schedule.zero_bubble import zero_bubble
 
-F, B = Kind.FORWARD, Kind.BACKWARD
+F, B, W = Kind
 
 
 def round_robin(stages, chunks):
@@ -27,11 +29,22 @@ def draw(seed):
     return placement, rng.sample(pairs, min(len(pairs), rng.randint(0, 4))), rng.randint(1, 13)
 
 
-def unit_cost(action):
-    return 1.0 if action.kind is F else 2.0
+def with_random_costs(placement, count):
+    rng = random.Random(repr((placement, count)))
+    return zero_bubble(
+        placement, count, [Cost(*(rng.choice([0.01, 1, 5]) * rng.random() for _ in Cost._fields)) for _ in placement]
+    )
 
 
-@pytest.mark.parametrize(("generate", "kinds"), [(gpipe, (F, B)), (one_f_one_b, (F, B)), (forward_only, (F,))])
+def simulated(generate, placement, count, **cost):
+    costs = [Cost(**cost)] * len(placement)
+    return simulate(generate(placement, count, costs), placement, costs)
+
+
+@pytest.mark.parametrize(
+    ("generate", "kinds"),
+    [(gpipe, (F, B)), (one_f_one_b, (F, B)), (forward_only, (F,)), (with_random_costs, (F, B, W))],
+)
 def test_every_action_runs_once_on_its_stage_and_in_micro_batch_order(generate, kinds):
     for placement, _, count in map(draw, range(150)):
         for stage, actions in enumerate(generate(placement, count)):
@@ -41,18 +54,20 @@ def test_every_action_runs_once_on_its_stage_and_in_micro_batch_order(generate, 
                 assert [a.micro_batch for a in actions if a[:2] == (kind, chunk)] == list(range(count))
 
 
-@pytest.mark.parametrize("generate", [gpipe, one_f_one_b])
+@pytest.mark.parametrize("generate", [gpipe, one_f_one_b, with_random_costs])
 def test_the_stages_orders_keep_every_dependency(generate):
     for placement, _, count in map(draw, range(150)):
         chain = [(F, chunk) for chunk in range(len(placement))] + [(B, chunk) for chunk in range(len(placement))][::-1]
-        queues, progress = [list(actions) for actions in generate(placement, count)], [0] * count
+        schedule = generate(placement, count)
+        assert all(own.index(a._replace(kind=B)) < at for own in schedule for at, a in enumerate(own) if a.kind is W)
+        queues, progress = [[action for action in own if action.kind is not W] for own in schedule], [0] * count
         while any(queues):
             ready = [queue for queue in queues if queue and queue[0][:2] == chain[progress[queue[0].micro_batch]]]
             assert ready, (placement, count)
             progress[ready[0].pop(0).micro_batch] += 1
 
 
-@pytest.mark.parametrize("generate", [gpipe, one_f_one_b, forward_only])
+@pytest.mark.parametrize("generate", [gpipe, one_f_one_b, forward_only, with_random_costs])
 @pytest.mark.parametrize("lookahead", [0, 1, 4])
 def test_no_deadlock_under_nccl_rules(generate, lookahead):
     for placement, shortcuts, count in map(draw, range(80)):
@@ -89,7 +104,7 @@ def test_the_proof_fails_when_stages_wait_for_each_other():
 def test_idle_share_with_one_chunk_is_the_textbook_one(generate):
     for stages, count in itertools.product(range(1, 7), range(1, 14)):
         placement = round_robin(stages, 1)
-        result = simulate(write_programs(generate(placement, count), placement), unit_cost)
+        result = simulated(generate, placement, count)
         assert result.time == 3 * (count + stages - 1)
         assert result.idle_share == pytest.approx((stages - 1) / (count + stages - 1))
 
@@ -98,19 +113,19 @@ def test_interleaving_divides_the_bubble_by_the_chunks():
     for stages, chunks, count in itertools.product(range(2, 6), range(2, 5), range(2, 17)):
         if count >= stages:
             placement = round_robin(stages, chunks)
-            result = simulate(write_programs(one_f_one_b(placement, count), placement), unit_cost)
+            result = simulated(one_f_one_b, placement, count)
             assert result.idle_share == pytest.approx((stages - 1) / (chunks * count + stages - 1))
 
 
 def test_latency_is_paid_once_for_each_crossing_of_a_lone_micro_batch():
     placement = round_robin(3, 1)
-    assert simulate(write_programs(gpipe(placement, 1), placement), unit_cost, latency=0.5).time == 9 + 4 * 0.5
+    assert simulated(gpipe, placement, 1, latency=0.5).time == 9 + 4 * 0.5
 
 
 def test_1f1b_bounds_activations_where_gpipe_does_not():
     placement = round_robin(4, 1)
-    assert simulate(write_programs(one_f_one_b(placement, 32), placement), unit_cost).peak_activations == (4, 3, 2, 1)
-    assert simulate(write_programs(gpipe(placement, 32), placement), unit_cost).peak_activations == (32,) * 4
+    assert simulated(one_f_one_b, placement, 32).peak_activations == (4, 3, 2, 1)
+    assert simulated(gpipe, placement, 32).peak_activations == (32,) * 4
 
 
 def test_sends_are_released_as_the_schedule_goes():
@@ -122,3 +137,25 @@ def test_sends_are_released_as_the_schedule_goes():
         return most
 
     assert most_in_flight(64) == most_in_flight(16)
+
+
+@pytest.mark.parametrize(("name", "chunks"), [("zero_bubble", 1), ("zero_bubble_v", 2)])
+def test_a_zero_bubble_stage_only_waits_for_its_first_forward(name, chunks):
+    for stages in range(1, 9):
+        for count in (2 * stages, 3 * stages + 1, 40):
+            idle = simulated(zero_bubble, place(name, stages, chunks), count).time - 3 * chunks * count
+            # A V over an odd number of stages may lose one pass more.
+            assert idle == stages - 1 or (idle == stages and chunks == 2 and stages % 2)
+
+
+def test_zero_bubble_holds_no_more_than_1f1b_does():
+    for stages, (name, chunks) in itertools.product(range(1, 9), [("zero_bubble", 1), ("zero_bubble_v", 2)]):
+        ours = simulated(
+            zero_bubble, place(name, stages, chunks), 50, backward=1.3, latency=0.1, activations=1 / chunks
+        )
+        assert max(ours.peak_activations) <= max(simulated(one_f_one_b, round_robin(stages, 1), 50).peak_activations)
+
+
+def test_a_v_begins_and_ends_on_the_last_stage():
+    assert place("zero_bubble_v", 3, 2) == (2, 1, 0, 0, 1, 2)
+    assert place("zero_bubble_v", 2, 3) == (0, 1, 1, 0, 0, 1)

@@ -1,6 +1,7 @@
 """Train a module under the strategy and in plain PyTorch, and compare."""
 
 import copy
+import os
 import warnings
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from launching import launch
 from lightning_pp import PPAlignStrategy
 
 WIDTH, CLASSES = 8, 3
+# For models this small "auto" takes the plainest schedule, which would leave the most untested.
+SCHEDULE = os.environ.get("TEST_SCHEDULE", "zero_bubble_v")
 
 
 class Module(L.LightningModule):
@@ -68,7 +71,7 @@ def make_trainer(ranks, folder, options=None, **flags):
         "enable_model_summary": False,
     }
     flags = {"accelerator": "cpu", "max_epochs": 1, "default_root_dir": folder, **quiet, **flags}
-    flags.setdefault("strategy", PPAlignStrategy(**options or {}))
+    flags.setdefault("strategy", PPAlignStrategy(**{"schedule": SCHEDULE, **(options or {})}))
     return L.Trainer(devices=ranks, **flags)
 
 

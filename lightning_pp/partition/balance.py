@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+ArrayLike = Sequence[float] | np.ndarray
 
-def balance(costs: Sequence[float], allowed: Sequence[int], parts: int) -> list[int]:
+
+def balance(costs: ArrayLike, allowed: Sequence[int], parts: int) -> list[int]:
     """The `parts - 1` positions, among the allowed, at which runs begin so that their squared costs sum to least."""
     positions = [0, *allowed, len(costs)]
     totals = np.concatenate([[0.0], np.cumsum(costs)])[positions]
@@ -21,3 +23,25 @@ def balance(costs: Sequence[float], allowed: Sequence[int], parts: int) -> list[
         end = choice[end]
         starts.append(positions[end])
     return starts[::-1]
+
+
+def level(costs: ArrayLike, allowed: Sequence[int], starts: Sequence[int], placement: Sequence[int]) -> list[int]:
+    """Move the cuts until the stages' totals are even, which matters more than even runs."""
+    positions = [0, *allowed, len(costs)]
+    totals = np.concatenate([[0.0], np.cumsum(costs)])[positions]
+    places = np.searchsorted(positions, [0, *starts, len(costs)])
+    loads = np.bincount(placement, np.diff(totals[places]))
+    moved = True
+    while moved:
+        moved = False
+        for cut in range(1, len(placement)):
+            before, after = placement[cut - 1], placement[cut]
+            options = np.arange(places[cut - 1] + 1, places[cut + 1])
+            shifts = totals[options] - totals[places[cut]]
+            gains = shifts * (loads[after] - loads[before] - shifts)  # half the fall in the sum of squares
+            best = gains.argmax()
+            if before != after and gains[best] > 1e-9 * loads.max() ** 2:
+                loads[before] += shifts[best]
+                loads[after] -= shifts[best]
+                places[cut], moved = options[best], True
+    return [positions[place] for place in places[1:-1]]

@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition.crossing import Receipt
+from lightning_pp.partition.deferral import Deferral
 from lightning_pp.partition.intercept import Handler, Interceptor
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.replay import Handover, Pass
@@ -62,6 +63,7 @@ class Worker(Protocol):
     def backward(
         self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int], roots: Sequence[Root] = ()
     ) -> list[Packet]: ...
+    def weights(self, chunk: int, index: int) -> None: ...
     def discard(self, chunk: int, index: int) -> None: ...
 
 
@@ -85,6 +87,7 @@ class Chunks:
         self._interceptor, self._state, self._streams = interceptor, state, streams
         self._last = len(route.segments) - 1
         self._pending: dict[tuple[int, int], _Pending] = {}
+        self._deferrals: dict[tuple[int, int], Deferral] = {}
 
     def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         pending, tape, position = _Pending(), Tape(), []
@@ -122,7 +125,11 @@ class Chunks:
         for source, (positions, tensors) in inbox.items():
             edges += [pending.edges[source][position] for position in positions]
             gradients += tensors
-        with self._state.view(chunk, self._carried(chunk)):
+        deferral = self._deferrals.get((chunk, index))
+        with (
+            self._state.view(chunk, self._carried(chunk)),
+            deferral.collecting() if deferral else contextlib.nullcontext(),
+        ):
             if pending.start is not None:
                 pending.start.run(sum(((root * gradient).sum() for root, gradient in roots), pending.start.loss))
             elif edges:
@@ -133,8 +140,14 @@ class Chunks:
             packets.append(Packet(tuple(found), list(found.values())))
         return packets
 
+    def weights(self, chunk: int, index: int) -> None:
+        """The second part of a split backward."""
+        if deferral := self._deferrals.pop((chunk, index), None):
+            deferral.finish()
+
     def discard(self, chunk: int, index: int) -> None:
         self._pending.pop((chunk, index), None)
+        self._deferrals.pop((chunk, index), None)
 
     def _run(
         self, chunk: int, index: int, tape: Tape, position: list[Tensor], deliveries: dict[ValueKey, Delivery]
@@ -146,7 +159,10 @@ class Chunks:
             if not self._route.is_cut:
                 with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None):
                     return None, self._work.step(data)
-            current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams)
+            deferral = None
+            if self._route.defers:
+                deferral = self._deferrals[chunk, index] = Deferral()
+            current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams, deferral)
             with self._interceptor.handled_by(current, notes), self._around(chunk, current):
                 output = current.run(self._work.step, data)
             return current.handover, output

@@ -1,31 +1,22 @@
-"""Choose where segments begin, from what a probe found."""
+"""The places where segments can begin, and the work between them, from what a probe found."""
 
+import bisect
 import itertools
-import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
 from torch import nn
 
 from lightning_pp.errors import PipelineError, nearest
 from lightning_pp.partition.balance import balance
 from lightning_pp.partition.layers import has_state, is_sealed, lineage
-from lightning_pp.partition.plan import Plan
-from lightning_pp.partition.probe import ELEMENT_COST, Findings
+from lightning_pp.partition.plan import Forecast, Plan, Request
+from lightning_pp.partition.probe import Findings
+from lightning_pp.schedule.actions import Placement
 
 _MOST_CROSSINGS = 16  # a cut that the step crosses more often lies inside a loop, such as an RNN's
 _TOLERATED_IMBALANCE = 1.25
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for."""
-
-    stages: int
-    chunks: int | None  # None: two where the model has the layers for it
-    cuts: tuple[str, ...] | None = None
-    exact: bool = False
 
 
 class Row:
@@ -41,15 +32,20 @@ class Row:
             if path is not None and path not in calls:  # by order of registration
                 self.paths.insert(self.paths.index(earlier) + 1 if earlier else 0, path)
         index = {path: position for position, path in enumerate(self.paths)}
-        self.costs = [
-            ELEMENT_COST * float(sum(p.numel() for p in layers[path].parameters(recurse=path not in opened)))
-            for path in self.paths
-        ]
-        position = 0
-        for path, cost in findings.costs.items():
-            position = index.get(path, position)
-            if self.costs:
-                self.costs[position] += cost
+        self._stateful = np.array([has_state(layers[path]) for path in self.paths], dtype=bool)
+        own = [list(layers[path].parameters(recurse=path not in opened)) for path in self.paths]
+        self.weighty = sum(1 for path, parameters in zip(self.paths, own, strict=True) if parameters and path in calls)
+        self.bytes = np.array([sum(p.nbytes for p in parameters) for parameters in own], dtype=float)
+        self.trained_bytes = np.array([sum(p.nbytes * p.requires_grad for p in each) for each in own], dtype=float)
+        # By call. One that runs wherever it is called counts with the call before it.
+        self._positions = np.fromiter(
+            itertools.accumulate(findings.calls, lambda last, path: index.get(path, last), initial=0), int
+        )[1:]
+        self.profile = findings.profile
+        self.times, self.activations = (
+            np.bincount(self._positions, by_call, len(self.paths))
+            for by_call in (self.profile.times, self.profile.activations)
+        )
         self._crossings: Counter[int] = Counter()
         for pair in itertools.pairwise(index[path] for path in findings.calls if path in index):
             self._crossings.update(range(min(pair) + 1, max(pair) + 1))
@@ -64,61 +60,64 @@ class Row:
         if request.cuts is not None or parts == 1:
             return set()
         openable = {
-            path: cost
-            for path, cost in zip(self.paths, self.costs, strict=True)
+            path: time
+            for path, time in zip(self.paths, self.times, strict=True)
             if path not in self._opened
             and not is_sealed(self._layers[path])
             and sum(map(has_state, self._layers[path].children())) + (len(self.paths) < parts) > 1
         }
-        allowed = self._allowed(parts)
+        allowed = self.allowed(parts)
         if len(allowed) + 1 < parts:
             return set(openable)
-        parts = request.stages * self._chunks(request)
-        starts = [0, *balance(self.costs, self._allowed(parts), parts), len(self.costs)]
-        ideal = sum(self.costs) / parts
-        if max(sum(self.costs[a:b]) for a, b in itertools.pairwise(starts)) <= _TOLERATED_IMBALANCE * ideal:
+        if request.chunks is None and request.stages > 1 and self.weighty >= 2 * request.stages:
+            several = request.schedule in ("auto", "interleaved", "zero_bubble_v")
+            parts = request.stages * min(1 + several, self.most_chunks(request.stages))
+        ideal = self.times.sum() / parts
+        loads = np.add.reduceat(self.times, [0, *balance(self.times, self.allowed(parts), parts)])
+        if loads.max() <= _TOLERATED_IMBALANCE * ideal:
             return set()
-        return {path for path, cost in openable.items() if cost > ideal / 2}
+        return {path for path, time in openable.items() if time > ideal / 2}
 
-    def plan(self, request: Request, root: nn.Module) -> Plan:
-        if request.cuts is not None:
-            starts = self._given_starts(request, root)
-        else:
-            chunks = self._chunks(request)
-            if request.chunks and chunks < request.chunks:
-                warnings.warn(f"The model has layers for only {chunks} of `chunks={request.chunks}`.", stacklevel=1)
-            parts = request.stages * chunks
-            starts = balance(self.costs, self._allowed(parts), parts) if parts > 1 else []
+    def plan(self, starts: Sequence[int], placement: Placement, schedule: str, forecast: Forecast) -> Plan:
         segment_of: dict[str, int | None] = dict.fromkeys(self._layers)
         for position, path in enumerate(self.paths):
-            if has_state(self._layers[path]) or position in starts:
-                segment_of[path] = sum(start <= position for start in starts)
-        return Plan(request.stages, tuple(self.paths[start] for start in starts), frozenset(self._opened), segment_of)
+            if self._stateful[position] or position in starts:
+                segment_of[path] = bisect.bisect_right(starts, position)
+        cuts = tuple(self.paths[start] for start in starts)
+        return Plan(placement, schedule, forecast, cuts, frozenset(self._opened), segment_of)
 
-    def _allowed(self, parts: int) -> list[int]:
+    def visits(self, starts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """For each chunk that these cuts would make, its segment and its first call."""
+        called = np.searchsorted(starts, self._positions, side="right")
+        bound = np.flatnonzero(self._stateful[self._positions] | np.isin(self._positions, starts))
+        turns = bound[np.diff(called[bound], prepend=0) != 0]
+        segments, first_calls = np.append(0, called[turns]), np.append(0, turns)
+        if len(missed := np.setdiff1d(np.arange(len(starts) + 1), segments)) or segments[-1] != len(starts):
+            missed = np.append(missed[missed != len(starts)], len(starts))
+            return np.append(segments, missed), np.append(first_calls, [len(called)] * len(missed))
+        return segments, first_calls
+
+    def allowed(self, parts: int) -> list[int]:
         """The best class of positions that has enough of them."""
         possible = [position for position in range(1, len(self.paths)) if position not in self._undividable]
         first = next((position for position, path in enumerate(self.paths) if path in self._calls), 0)
         called = [position for position in possible if position > first and self.paths[position] in self._calls]
         outside_loops = [position for position in called if self._crossings[position] <= _MOST_CROSSINGS]
-        stateful = [position for position in outside_loops if has_state(self._layers[self.paths[position]])]
+        stateful = [position for position in outside_loops if self._stateful[position]]
         return next((found for found in (stateful, outside_loops, called) if len(found) + 1 >= parts), possible)
 
-    def _chunks(self, request: Request) -> int:
-        pieces = len(self._allowed(len(self.paths) + 1)) + 1
-        if pieces < request.stages:
-            fits = max(count for count in range(1, pieces + 1) if request.stages % count == 0)
+    def most_chunks(self, stages: int) -> int:
+        pieces = len(self.allowed(len(self.paths) + 1)) + 1
+        if pieces < stages:
+            fits = max(count for count in range(1, pieces + 1) if stages % count == 0)
             raise PipelineError(
-                f"There are more stages ({request.stages}) than layers to place on them ({pieces}). Use "
+                f"There are more stages ({stages}) than layers to place on them ({pieces}). Use "
                 f"`PPAlignStrategy(stages={fits})`, which makes replicas of the other ranks, or build the model from "
                 "more submodules. What is compiled or checkpointed in one piece counts as one layer."
             )
-        if request.chunks is not None:
-            return min(request.chunks, pieces // request.stages)
-        weighty = sum(1 for path in self.paths if path in self._calls and list(self._layers[path].parameters()))
-        return 2 if request.stages > 1 and min(weighty, pieces) >= 2 * request.stages else 1
+        return pieces // stages
 
-    def _given_starts(self, request: Request, root: nn.Module) -> list[int]:
+    def given_starts(self, request: Request, root: nn.Module) -> list[int]:
         starts: dict[int, str] = {}
         for cut in request.cuts or ():
             target = canonical_path(root, cut)

@@ -56,6 +56,9 @@ class ExactChunks:
             outbox.append(_flattened(Packet((header, tuple(onward)), [*onward.values(), *tensors])))
         return outbox
 
+    def weights(self, chunk: int, index: int) -> None:
+        self._chunks.weights(chunk, index)
+
     def discard(self, chunk: int, index: int) -> None:
         self._chunks.discard(chunk, index)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Path
+from lightning_pp.partition.layers import holds_compiled
 from lightning_pp.partition.streams import host_state
 from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, forward_hooks, is_compiled, version_of
 
@@ -35,6 +36,7 @@ class Guard:
         """`may_write` names the tensors that the layer is known to change in place."""
         inner = {} if is_compiled(layer) else dict(layer.named_modules(prefix=path))
         self._path = path
+        self.holds_compiled = holds_compiled(layer)
         self._hooks = inner_hooks(layer)
         self._namespaces = [space for module in inner.values() for space in (vars(module), vars(module)[BUFFERS])]
         self._attributes = [

@@ -43,6 +43,10 @@ def is_sealed(module: nn.Module) -> bool:
     return is_compiled(module) or isinstance(module, OrderedSyncBatchNorm)
 
 
+def holds_compiled(module: nn.Module) -> bool:
+    return any(map(is_compiled, module.modules()))
+
+
 def has_state(module: nn.Module) -> bool:
     return any(True for _ in module.parameters()) or any(True for _ in module.buffers())
 

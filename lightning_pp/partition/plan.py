@@ -2,20 +2,48 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import nn
 
 from lightning_pp.partition.cells import Path
 from lightning_pp.partition.state import Attribute, Outline
 from lightning_pp.partition.tape import ValueKey
-from lightning_pp.schedule.actions import Edge, Placement
+from lightning_pp.schedule.actions import Cost, Edge, Placement
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    stages: int
+    chunks: int | None = None
+    cuts: tuple[str, ...] | None = None
+    exact: bool = False
+    schedule: str = "auto"
+    memory_limit: int | None = None  # bytes
+    micro_batches: int = 8
+
+
+class Forecast(NamedTuple):
+    """Of a training step, by the simulator."""
+
+    time: float
+    busy: tuple[float, ...]  # for each stage
+    memory: tuple[float, ...]  # bytes
+
+    @property
+    def idle_share(self) -> float:
+        return 1 - sum(self.busy) / (self.time * len(self.busy))
 
 
 @dataclass(frozen=True)
 class Plan:
     """Where the model lives. The cuts divide its layers into segments, and each segment belongs to a stage."""
 
-    stages: int
+    placement: Placement  # segment -> stage
+    schedule: str
+    forecast: Forecast
     cuts: tuple[str, ...]
     opened: frozenset[str]
     segment_of: Mapping[str, int | None]  # by layer; None for one without state, which runs wherever it is called
@@ -23,8 +51,12 @@ class Plan:
     holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     ghosted: frozenset[str] = frozenset()  # those that are ghosts elsewhere: parameters, and buffers that change
 
+    @property
+    def stages(self) -> int:
+        return max(self.placement) + 1
+
     def stage_of(self, segment: int) -> int:
-        return segment % self.stages
+        return self.placement[segment]
 
 
 @dataclass(frozen=True)
@@ -46,6 +78,8 @@ class Route:
     not_before: Mapping[str, int] = field(default_factory=dict)
     exact: bool = False  # whether it runs as ExactChunks
     homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
+    costs: tuple[Cost, ...] = field(default=(Cost(),), compare=False)  # by chunk
+    defers: bool = False  # whether its backwards leave weight gradients for later
     has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made
 
     @property

@@ -2,23 +2,22 @@
 
 import contextlib
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import flop_registry
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Path, Reach
 from lightning_pp.partition.chunks import Work
+from lightning_pp.partition.costs import MACHINES, Meter, Profile
 from lightning_pp.partition.guards import inner_hooks
 from lightning_pp.partition.intercept import Call, Handler, Interceptor
-from lightning_pp.partition.layers import lineage
+from lightning_pp.partition.layers import holds_compiled, lineage
 from lightning_pp.partition.pickling import UNPICKLABLE
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.state import Attribute, ModuleState, Outline
@@ -27,13 +26,11 @@ from lightning_pp.partition.tape import split_result
 from lightning_pp.partition.trees import fresh_copy, reachable_tensors, tensors_in
 from lightning_pp.torch_private import BUFFERS, PARAMETERS, TorchDispatchMode, base_of, storage_of, written_arguments
 
-ELEMENT_COST = 20  # moving an element through memory takes about as long as this many multiplications
-
 
 @dataclass
 class Findings:
+    profile: Profile = field(init=False)
     calls: list[str] = field(default_factory=list)
-    costs: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # with the glue that follows
     regions: list[list[str]] = field(default_factory=list)  # layers that must stay in one chunk
     # Layers that cannot be skipped and answered from the tape, because more than their result reaches later code.
     leaks: set[str] = field(default_factory=set)
@@ -58,7 +55,12 @@ class OpWatcher(TorchDispatchMode):
 
 
 def probe(
-    work: Work, interceptor: Interceptor, streams: Streams, layers: Mapping[str, nn.Module], opened: Collection[str]
+    work: Work,
+    interceptor: Interceptor,
+    streams: Streams,
+    layers: Mapping[str, nn.Module],
+    opened: Collection[str],
+    exact: bool = False,
 ) -> Findings:
     """The module is left as it was found."""
     with interceptor.installed(layers):
@@ -66,7 +68,7 @@ def probe(
         data = fresh_copy(work.data(0))
         streams.seed(work.seed(0))
         with state.view(0):
-            watcher = _Probe(state, layers, opened)
+            watcher = _Probe(state, layers, opened, streams.device, exact)
             try:
                 with watcher.watching(), interceptor.handled_by(watcher, []):
                     output = work.step(data)
@@ -81,10 +83,18 @@ class _LayerCall:
     path: str
     own: set[int]  # storages that it may write to: its arguments', and those that it made
     made: list[weakref.ref[Tensor]] = field(default_factory=list)
+    is_compiled: bool = False
 
 
 class _Probe(Handler):
-    def __init__(self, state: ModuleState, layers: Mapping[str, nn.Module], opened: Collection[str]) -> None:
+    def __init__(
+        self,
+        state: ModuleState,
+        layers: Mapping[str, nn.Module],
+        opened: Collection[str],
+        device: torch.device,
+        exact: bool,
+    ) -> None:
         self._findings = Findings()
         self._state, self._layers, self._opened = state, layers, opened
         self._call: _LayerCall | None = None
@@ -95,6 +105,8 @@ class _Probe(Handler):
         self._users: dict[int, set[str | None]] = {storage: set() for storage in self._storages.values()}
         self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
         self._backups: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by storage, for all that was written to
+        self._meter = Meter(MACHINES[device.type], {self._storages[path] for path in self._parameters})
+        self._defers = not exact
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -106,6 +118,7 @@ class _Probe(Handler):
         if self._call:
             return forward(*args, **kwargs)
         self._findings.calls.append(path)
+        self._meter.begin_call(tensors_in((args, kwargs), []))
         if self._region is not None:
             self._region.append(path)
         if path in self._opened:
@@ -115,6 +128,7 @@ class _Probe(Handler):
         before = [(cell, cells.read(cell)) for cell in places if not isinstance(cell, Tensor)]
         draws = host_state()
         call = self._call = _LayerCall(path, {storage_of(tensor) for tensor in tensors_in((args, kwargs), [])})
+        call.is_compiled = holds_compiled(self._layers[path])
         try:
             result = forward(*args, **kwargs)
         finally:
@@ -162,6 +176,7 @@ class _Probe(Handler):
 
     def conclude(self, written: set[Path]) -> Findings:
         findings = self._findings
+        findings.profile = Profile(self._meter)
         findings.watched = set(self._state.changed_attributes())
         for name, module in self._state.modules.items():
             if isinstance(module, OrderedSyncBatchNorm):  # its statistics also move when only other replicas call it
@@ -184,6 +199,7 @@ class _Probe(Handler):
     def _stand_in(self, tensor: Tensor) -> Tensor:
         self._saving = True
         try:
+            self._meter.save(tensor)
             return tensor.detach()
         finally:
             self._saving = False
@@ -217,21 +233,12 @@ class _Probe(Handler):
             for tensor in outputs:
                 call.made.append(weakref.ref(tensor))
                 self._private[id(tensor)] = call.made[-1], call
-        self._count(op, inputs, outputs, args, kwargs, result)
-        return result
-
-    def _count(self, op: Any, inputs: list[Tensor], outputs: list[Tensor], args: Any, kwargs: Any, result: Any) -> None:
-        findings = self._findings
-        if getattr(op, "is_view", False) or any(tensor.is_nested for tensor in (*inputs, *outputs)):
-            return
-        cost = ELEMENT_COST * sum(tensor.numel() for tensor in outputs)
-        if formula := flop_registry.get(getattr(op, "overloadpacket", None)):
-            cost += formula(*args, **kwargs, out_val=result)
-        trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        findings.costs[findings.calls[-1] if findings.calls else ""] += cost * (3 if trained else 1)
+        defers = self._defers and self._region is None and not (call and call.is_compiled)
+        self._meter.count(op, inputs, outputs, (args, kwargs, result), call is None, defers)
         for tensor in outputs:
             if tensor.is_floating_point():
-                findings.rounding = max(findings.rounding, torch.finfo(tensor.dtype).eps)
+                self._findings.rounding = max(self._findings.rounding, torch.finfo(tensor.dtype).eps)
+        return result
 
     def _keeps_tensors(self, call: _LayerCall, result: Any, arguments: list[Any]) -> bool:
         try:

@@ -145,6 +145,7 @@ def _run(
             for chunk in reversed(chunks) if torch.is_grad_enabled() and forwards == 1 else ():
                 for target, packet in enumerate(worker.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
                     mail[target][chunk] = packet
+                worker.weights(chunk, 0)
             # In the order of the backward, so that the first to differ is the nearest to the cause.
             for name, parameter in reversed(parameters.items()):
                 gradient = exact.gradients.get(name) if exact else parameter.grad

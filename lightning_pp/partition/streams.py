@@ -29,6 +29,7 @@ class Streams:
     """The global generators of a rank."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             torch.cuda.init()

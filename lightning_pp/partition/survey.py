@@ -4,6 +4,7 @@ A survey runs on the first batch of each kind of step, and again whenever a micr
 not cover. A later survey only adds to what earlier ones learned, and leaves the layers where they are.
 """
 
+import bisect
 import dataclasses
 import itertools
 import warnings
@@ -15,14 +16,16 @@ from torch import nn
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import CutError
 from lightning_pp.partition.chunks import Work
-from lightning_pp.partition.cuts import Request, Row, canonical_path
+from lightning_pp.partition.cuts import Row, canonical_path
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.layers import METRICS, find_layers, has_state, is_sealed, lineage
-from lightning_pp.partition.plan import Plan, Route
+from lightning_pp.partition.plan import Plan, Request, Route
+from lightning_pp.partition.planner import Planner
 from lightning_pp.partition.probe import Findings, probe
 from lightning_pp.partition.rehearsal import Lessons, lagging_state, rehearse
 from lightning_pp.partition.state import tensor_name
 from lightning_pp.partition.streams import Streams
+from lightning_pp.schedule.generators import SPLIT
 
 _MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
 
@@ -76,14 +79,14 @@ class Surveyor:
     def _attempt(self, plan: Plan | None, old: Route | None, opened: set[str], most_visits: int) -> tuple[Plan, Route]:
         while True:
             layers = find_layers(self._root, opened)
-            findings = probe(self._work, self._interceptor, self._streams, layers, opened)
+            findings = probe(self._work, self._interceptor, self._streams, layers, opened, self._request.exact)
             if plan is not None:
                 self._visits(plan, findings, most_visits)
             more = self._openable(findings.leaks) - opened
             if not more and plan is None:
                 row = Row(layers, opened, findings)
                 if not (more := row.to_open(self._request)):
-                    plan = row.plan(self._request, self._root)
+                    plan = Planner(row, self._request, self._streams.device).plan(self._root)
             if not more:
                 break
             opened = opened | more
@@ -102,14 +105,21 @@ class Surveyor:
             layer_writes=(old.layer_writes | findings.layer_writes) - old.glue_writes - findings.glue_writes,
             exact=self._request.exact,
         )
-        route = dataclasses.replace(route, not_before=_meeting_places(route, old, layers, findings.calls))
+        chunks, split = _chunks_of(findings.calls, route, old), plan.schedule in SPLIT
+        route = dataclasses.replace(
+            route,
+            not_before=_meeting_places(dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers),
+            costs=findings.profile.costs([bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))], split),
+            # With `exact`, a gradient is added up in autograd's own order.
+            defers=split and not route.exact and torch.is_grad_enabled(),
+        )
         if not route.is_cut:
             return plan, route
         lessons = rehearse(route, self._work, self._interceptor, self._streams, layers, findings.rounding)
         same_chunks = old.segments == segments
         readers = dict(old.readers) if same_chunks else {}
-        for offer, chunks in lessons.readers.items():
-            readers[offer] = readers.get(offer, frozenset()) | chunks
+        for offer, found in lessons.readers.items():
+            readers[offer] = readers.get(offer, frozenset()) | found
         route = dataclasses.replace(
             route,
             readers=readers,
@@ -198,17 +208,25 @@ class _TooLongError(CutError):
     """Opening layers cannot help with this one."""
 
 
-def _meeting_places(route: Route, old: Route, layers: Mapping[str, nn.Module], calls: list[str]) -> dict[str, int]:
-    """A micro-batch that skips a detour would reach a layer in an earlier chunk than one that takes it."""
-    places, chunk = dict(old.not_before) if old.segments == route.segments else {}, 0
-    seen = set()
+def _chunks_of(calls: list[str], route: Route, old: Route) -> list[int]:
+    """The chunk in which each call runs."""
+    not_before, chunks, chunk = old.not_before if old.segments == route.segments else {}, [], 0
     for path in calls:
-        segment = route.layers[path]
-        if segment is not None and segment in route.segments[max(chunk, places.get(path, 0)) :]:
-            chunk = route.segments.index(segment, max(chunk, places.get(path, 0)))
-            if path not in seen and any(isinstance(part, OrderedSyncBatchNorm) for part in layers[path].modules()):
-                places[path] = chunk
-            seen.add(path)
+        earliest = max(chunk, not_before.get(path, 0))
+        if route.layers[path] in route.segments[earliest:]:
+            chunk = route.segments.index(route.layers[path], earliest)
+        chunks.append(chunk)
+    return chunks
+
+
+def _meeting_places(
+    first_called_in: Mapping[str, int], route: Route, old: Route, layers: Mapping[str, nn.Module]
+) -> dict[str, int]:
+    """A micro-batch that skips a detour would reach a layer in an earlier chunk than one that takes it."""
+    places = dict(old.not_before) if old.segments == route.segments else {}
+    for path, chunk in first_called_in.items():
+        if route.layers[path] is not None and any(isinstance(m, OrderedSyncBatchNorm) for m in layers[path].modules()):
+            places[path] = chunk
     return places
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.errors import PipelineError, nearest
-from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.microbatches import SplitBatch, Splitter
+from lightning_pp.partition.plan import Request
 from lightning_pp.schedule.generators import GENERATORS
 
 
@@ -26,9 +26,10 @@ class Options:
     delay_loss_scaling: bool
     bitwise: bool
     digest: str | None
+    memory_limit: int | None
 
     def __post_init__(self) -> None:
-        for name in ("stages", "micro_batches", "micro_batch_size", "chunks"):
+        for name in ("stages", "micro_batches", "micro_batch_size", "chunks", "memory_limit"):
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
                 raise ValueError(f"`{name}` must be a whole number of 1 or more, or None, not {value!r}.")
@@ -50,10 +51,6 @@ class Options:
             raise ValueError(f"`digest` must be None, 'losses' or 'all', not {self.digest!r}.")
         if self.bitwise and not self.delay_loss_scaling:
             raise ValueError("`bitwise=True` needs `delay_loss_scaling=True`: a loss's share depends on the layout.")
-
-    @property
-    def generator(self) -> str:
-        return "interleaved" if self.schedule == "auto" else self.schedule
 
     def agreeing_with(self, datamodule: Any, replicas: int) -> "Options":
         """An AlignedDataModule lays its samples out for one micro-batch size."""
@@ -79,9 +76,10 @@ class Options:
         return replace(self, micro_batches=None, micro_batch_size=size)
 
     def request(self, stages: int) -> Request:
-        one_chunk = self.schedule == "1f1b" or (self.schedule == "gpipe" and self.cuts is None)
         cuts = None if self.cuts is None else tuple(self.cuts)
-        return Request(stages, self.chunks or (1 if one_chunk else None), cuts, self.bitwise)
+        return Request(
+            stages, 1 if self.schedule == "1f1b" else self.chunks, cuts, self.bitwise, self.schedule, self.memory_limit
+        )
 
     def splitter(self, stages: int) -> Splitter:
         return Splitter(self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch)

@@ -52,7 +52,8 @@ class PPAlignStrategy(DDPStrategy):
         stages: Ranks in a pipeline. By default all of them; the rest of the world becomes replicas.
         micro_batches: Pieces that a batch is cut into. By default 8, or twice the stages if that is more.
         micro_batch_size: Samples in a piece, in place of ``micro_batches``.
-        schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, or ``"auto"`` to let the strategy choose.
+        schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``, or ``"auto"``
+            for the fastest in a simulation.
         chunks: Pieces of the model on each stage.
         cuts: Paths of the modules at which chunks begin. By default they are balanced by cost.
         backward_loss: The name of the loss to train on, or a factor for each of several names.
@@ -60,6 +61,7 @@ class PPAlignStrategy(DDPStrategy):
         delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, and not each loss.
         bitwise: Whether losses and weights are to have the same bits in every layout, given the same micro-batches.
         digest: ``"losses"`` to log a hash of each step's losses, ``"all"`` for its gradients and weights too.
+        memory_limit: Bytes that the plan may use on a stage. By default the device's memory.
         split_batch: A function from ``(batch, count)`` to micro-batches, for batches that cannot be split unaided.
         timeout: How long a rank waits for another.
         process_group_backend: By default ``"nccl"`` on GPUs and ``"gloo"`` on CPUs.
@@ -84,6 +86,7 @@ class PPAlignStrategy(DDPStrategy):
         delay_loss_scaling: bool = True,
         bitwise: bool = False,
         digest: str | None = None,
+        memory_limit: int | None = None,
         split_batch: Callable[[Any, int], Any] | None = None,
         timeout: timedelta | None = timedelta(minutes=30),
         process_group_backend: str | None = None,
@@ -116,6 +119,7 @@ class PPAlignStrategy(DDPStrategy):
             delay_loss_scaling=delay_loss_scaling,
             bitwise=bitwise,
             digest=digest,
+            memory_limit=memory_limit,
         )
         self.backward_loss = backward_loss
         self._patience = timeout
@@ -189,7 +193,7 @@ class PPAlignStrategy(DDPStrategy):
         self.precision_plugin.convert_module(module)
         self.model_to_device()
         options = self._options.agreeing_with(trainer.datamodule, ranks.replicas)  # type: ignore[attr-defined]
-        pipeline = Pipeline(module, ranks, options.request(ranks.stages), options.generator, lambda: self.optimizers)
+        pipeline = Pipeline(module, ranks, options.request(ranks.stages), lambda: self.optimizers)
         pipeline.weights.start_alike()
         run = _Run(pipeline, Steps(trainer, pipeline, options, self._window), Collectives(ranks, pipeline))
         self._run = run

@@ -21,7 +21,10 @@ class Actor:
     def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         kind, chunk, index = action
         if isinstance(self._sums, Gradients):
-            self._sums.watch_for_last(kind is Kind.BACKWARD and index == self._last)
+            self._sums.watch_for_last(kind is not Kind.FORWARD and index == self._last)
+        if kind is Kind.WEIGHTS:
+            self._chunks.weights(chunk, index)
+            return []
         with self._norms.during(action) as roots:
             try:
                 if kind is Kind.FORWARD:

@@ -44,7 +44,9 @@ def execute(
                 actor.sit_out(action)
         except Exception as error:
             # A failed backward may have left half a gradient behind, so it outranks what could be tried again.
-            if failure is None or (failure[1].kind < kind and not actor.only_follows(error)):
+            if failure is None or (
+                failure[1].kind is Kind.FORWARD and kind is not Kind.FORWARD and not actor.only_follows(error)
+            ):
                 failure = error, action
             lost.add(index)
         if index in lost:

@@ -47,7 +47,7 @@ class Norms:
     @contextlib.contextmanager
     def during(self, action: Action) -> Iterator[list[Root]]:
         """Yields what a backward must start from as well, so that it visits every call."""
-        if not self.are_synced:
+        if not self.are_synced or action.kind is Kind.WEIGHTS:
             with scope.alone():
                 yield []
             return
@@ -68,7 +68,7 @@ class Norms:
     def abandon(self, action: Action) -> None:
         if self.are_synced and action.kind is Kind.FORWARD:
             self._pass(action).abandon_forward()
-        elif self.are_synced:
+        elif self.are_synced and action.kind is Kind.BACKWARD:
             self._passes.pop(action[1:]).abandon_backward()
 
     def _check_attendance(self, action: Action) -> None:

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import CutError, PipelineError, UnplannedError
 from lightning_pp.partition.chunks import Chunks, Packet, Start
-from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.pickling import UNPICKLABLE
+from lightning_pp.partition.plan import Request
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.trees import reachable
@@ -31,7 +31,6 @@ from lightning_pp.runtime.task import Outcome, Task
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.schedule.actions import Kind
-from lightning_pp.schedule.generators import GENERATORS, forward_only
 
 
 class _Status(NamedTuple):
@@ -79,13 +78,12 @@ class Pipeline:
         root: nn.Module,
         ranks: Ranks,
         request: Request,
-        schedule: str,
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self.ranks, self.interceptor = ranks, Interceptor(root)
         self.in_batch = False
         self.agreed: Exception | None = None  # the failure that every rank has raised
-        self._generate, self._streams = GENERATORS[schedule], Streams(ranks.device)
+        self._streams = Streams(ranks.device)
         self._transport = Transport(ranks)
         self._transport.connect((ranks.last_stage, stage) for stage in range(ranks.stages))
         self.weights = Weights(root, ranks, self._transport)
@@ -220,7 +218,7 @@ class Pipeline:
         with summing, ranks.meetings():
             task.begin(work.pieces)
             if work.slots:
-                program = course.program(self._generate if task.training else forward_only, work.slots, ranks.stage)
+                program = course.program(work.slots, ranks.stage)
                 failure = execute(program, actor, len(work.pieces), self._transport, task.name)
         if failure is None:
             return False

@@ -1,5 +1,6 @@
 """Keep the plan and each step's route, alike on every rank, and survey when they fall short."""
 
+import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,10 +12,9 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import CutError
 from lightning_pp.partition.chunks import Start
-from lightning_pp.partition.cuts import Request
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
-from lightning_pp.partition.plan import Plan, Route
+from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.state import Outline
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
@@ -24,9 +24,9 @@ from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.task import Task
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
-from lightning_pp.schedule.actions import Placement, Schedule
+from lightning_pp.schedule.generators import GENERATORS, Generator, forward_only
 from lightning_pp.schedule.programs import Program, write_programs
-from lightning_pp.schedule.simulator import prove_deadlock_free
+from lightning_pp.schedule.proof import prove_deadlock_free
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +41,15 @@ class Course:
     route: Route
     layers: dict[str, nn.Module]
     outline: Outline
+    generate: Generator
     programs: dict[int, Program] = field(default_factory=dict)  # by number of micro-batches
 
-    def program(self, generate: Callable[[Placement, int], Schedule], micro_batches: int, stage: int) -> Program:
+    def program(self, micro_batches: int, stage: int) -> Program:
         if micro_batches not in self.programs:
             placement = self.route.placement
-            programs = write_programs(generate(placement, micro_batches), placement, self.route.shortcuts)
+            programs = write_programs(
+                self.generate(placement, micro_batches, self.route.costs), placement, self.route.shortcuts
+            )
             prove_deadlock_free(programs)
             self.programs[micro_batches] = programs[stage]
         return self.programs[micro_batches]
@@ -88,7 +91,7 @@ class Router:
             self.surveying = True
             try:
                 with self._norms.alone() as norms_called:
-                    decision = self._decide(task, _Trial(task, pieces[index], index), *before, cause)
+                    decision = self._decide(task, _Trial(task, pieces, index), *before, cause)
                 answer = *decision, task.calibration(), norms_called
             except Exception as error:
                 answer, own = Failure.of(error, f"in the trial run of `{task.name}`", ranks.rank), error
@@ -110,13 +113,15 @@ class Router:
         self._transport.connect(pairs | {(second, first) for first, second in pairs})
         root = self._interceptor.root
         layers = {path: root.get_submodule(path) for path in route.layers} if route.is_cut else {}
-        self.courses[task.name] = Course(route, layers, route.outline(root))
+        generate = GENERATORS[plan.schedule] if task.training else forward_only
+        self.courses[task.name] = Course(route, layers, route.outline(root), generate)
         return cause if (plan, route) == before else None, None
 
     def _decide(
         self, task: Task, trial: "_Trial", plan: Plan | None, route: Route | None, cause: Failure | None
     ) -> tuple[Plan | None, Route]:
-        surveyor = Surveyor(trial, self._interceptor, self._streams, self._request)
+        request = dataclasses.replace(self._request, micro_batches=len(trial.micro_batches))
+        surveyor = Surveyor(trial, self._interceptor, self._streams, request)
         if not task.pipelined:
             return plan, surveyor.whole()
         if task.training:
@@ -140,11 +145,11 @@ class _Trial:
     """One micro-batch, as the work of a survey."""
 
     task: Task
-    micro_batch: MicroBatch
+    micro_batches: list[MicroBatch]
     index: int
 
     def data(self, index: int) -> Any:
-        return self.micro_batch.data
+        return self.micro_batches[self.index].data
 
     def seed(self, index: int) -> int:
         return self.task.seed(self.index)
@@ -153,4 +158,4 @@ class _Trial:
         return self.task.step(data)
 
     def finish(self, index: int, output: Any) -> Start | None:
-        return self.task.rehearse(self.micro_batch, output)
+        return self.task.rehearse(self.micro_batches[self.index], output)

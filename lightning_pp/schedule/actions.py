@@ -7,6 +7,7 @@ from typing import NamedTuple
 class Kind(IntEnum):
     FORWARD = 0
     BACKWARD = 1
+    WEIGHTS = 2  # the weight gradients that a split backward left for later; nobody waits for them
 
 
 class Action(NamedTuple):
@@ -15,7 +16,8 @@ class Action(NamedTuple):
     micro_batch: int
 
     def __str__(self) -> str:
-        return f"{self.kind.name.lower()} of chunk {self.chunk}, micro-batch {self.micro_batch}"
+        name = "weight backward" if self.kind is Kind.WEIGHTS else self.kind.name.lower()
+        return f"{name} of chunk {self.chunk}, micro-batch {self.micro_batch}"
 
 
 class Message(NamedTuple):
@@ -27,6 +29,20 @@ class Message(NamedTuple):
     micro_batch: int
 
 
+class Cost(NamedTuple):
+    """Of one chunk, for one micro-batch. The first three are durations, and can be looked up by `Kind`."""
+
+    forward: float = 1.0
+    backward: float = 1.0  # without the next
+    weights: float = 1.0
+    latency: float = 0.0  # of a message to or from the chunk before, if that is on another stage
+    activations: float = 1.0  # held from the forward until the last part of the backward
+
+
 Placement = tuple[int, ...]  # chunk -> stage
 Edge = tuple[int, int]  # a chunk, and a later chunk that it sends to
 Schedule = tuple[tuple[Action, ...], ...]  # stage -> its actions, in order
+
+
+def splits_backward(schedule: Schedule) -> bool:
+    return any(actions[-1].kind is Kind.WEIGHTS for actions in schedule if actions)

@@ -1,4 +1,4 @@
-"""Pure functions from a placement and a number of micro-batches to a schedule.
+"""Pure functions from a placement, a number of micro-batches and the chunks' costs to a schedule.
 
 Two stages and four micro-batches; capitals are forwards, and a prime marks a stage's second chunk:
 
@@ -13,22 +13,26 @@ Two stages and four micro-batches; capitals are forwards, and a prime marks a st
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from lightning_pp.schedule.actions import Action, Kind, Placement, Schedule
+from lightning_pp.schedule.actions import Action, Cost, Kind, Placement, Schedule
+from lightning_pp.schedule.zero_bubble import zero_bubble
+
+Generator = Callable[[Placement, int, Sequence[Cost]], Schedule]
+_KINDS = Kind.FORWARD, Kind.BACKWARD
 
 
-def forward_only(placement: Placement, micro_batches: int) -> Schedule:
+def forward_only(placement: Placement, micro_batches: int, costs: Sequence[Cost] = ()) -> Schedule:
     """The schedule of evaluation."""
     return tuple(tuple(_queue(Kind.FORWARD, stage, placement, micro_batches)) for stage in _stages(placement))
 
 
-def gpipe(placement: Placement, micro_batches: int) -> Schedule:
+def gpipe(placement: Placement, micro_batches: int, costs: Sequence[Cost] = ()) -> Schedule:
     """Every forward, then every backward."""
     return _alternate(placement, micro_batches, lambda stage: len(placement) * micro_batches)
 
 
-def one_f_one_b(placement: Placement, micro_batches: int) -> Schedule:
+def one_f_one_b(placement: Placement, micro_batches: int, costs: Sequence[Cost] = ()) -> Schedule:
     """Forwards until the pipeline is full, then a forward and a backward in turn.
 
     This is 1F1B where each stage holds one chunk, and interleaved 1F1B where they hold several.
@@ -44,11 +48,20 @@ def one_f_one_b(placement: Placement, micro_batches: int) -> Schedule:
     return _alternate(placement, micro_batches, warm_up)
 
 
-GENERATORS: dict[str, Callable[[Placement, int], Schedule]] = {
+GENERATORS: dict[str, Generator] = {
     "gpipe": gpipe,
     "1f1b": one_f_one_b,
     "interleaved": one_f_one_b,
+    "zero_bubble": zero_bubble,
+    "zero_bubble_v": zero_bubble,
 }
+SPLIT = ("zero_bubble", "zero_bubble_v")  # those that split the backward
+
+
+def place(schedule: str, stages: int, chunks: int) -> Placement:
+    """Round and round the stages, or back and forth for a V. Either way the last stage has the last chunk."""
+    turns = [schedule == "zero_bubble_v" and (chunks - lap) % 2 == 0 for lap in range(chunks)]
+    return tuple(stage for backwards in turns for stage in range(stages)[:: -1 if backwards else 1])
 
 
 def _stages(placement: Placement) -> range:
@@ -80,7 +93,7 @@ def _alternate(placement: Placement, micro_batches: int, warm_up: Callable[[int]
     global order, so when every stage's wish is blocked, the head of some other queue is free to go instead.
     """
     stages = _stages(placement)
-    queues = [[_queue(kind, stage, placement, micro_batches) for kind in Kind] for stage in stages]
+    queues = [[_queue(kind, stage, placement, micro_batches) for kind in _KINDS] for stage in stages]
     allowances = [warm_up(stage) for stage in stages]
     orders: list[list[Action]] = [[] for _ in stages]
     listed: set[Action] = set()
@@ -99,7 +112,7 @@ def _alternate(placement: Placement, micro_batches: int, warm_up: Callable[[int]
 
     while len(listed) < 2 * len(placement) * micro_batches:
         if not sum(advance(stage, wish(stage)) for stage in stages):
-            next(stage for kind in reversed(Kind) for stage in stages if advance(stage, kind))
+            next(stage for kind in reversed(_KINDS) for stage in stages if advance(stage, kind))
     return tuple(map(tuple, orders))
 
 

@@ -1,111 +1,71 @@
-"""Run programs on paper: how long they take, and whether they can hang."""
+"""Run a schedule on paper: how long it takes, and how much it holds."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_pp.errors import PipelineError
-from lightning_pp.schedule.actions import Action, Kind, Message
-from lightning_pp.schedule.programs import LOOKAHEAD, Program
-
-
-class DeadlockError(PipelineError):
-    """The programs would wait for each other for ever."""
+from lightning_pp.schedule.actions import Cost, Kind, Placement, Schedule, splits_backward
+from lightning_pp.schedule.proof import DeadlockError
 
 
 @dataclass(frozen=True)
 class Simulation:
     time: float
-    idle_share: float
-    peak_activations: tuple[int, ...]  # for each stage, the most passes that await their backward at once
+    busy: tuple[float, ...]  # for each stage
+    peak_activations: tuple[float, ...]
+
+    @property
+    def idle_share(self) -> float:
+        return 1 - sum(self.busy) / (self.time * len(self.busy)) if self.time else 0.0
 
 
-def simulate(programs: Sequence[Program], cost: Callable[[Action], float], latency: float = 0.0) -> Simulation:
-    """Time the programs, when an action takes `cost(action)` and a message between stages takes `latency`."""
-    arrivals: dict[Message, float] = {}
-    clocks, peaks = [0.0] * len(programs), [0] * len(programs)
+class Arrivals:
+    """When each action's input is there. A chunk takes its micro-batches in order, so these are lists that grow."""
 
-    def run(stage: int, program: Program) -> Iterator[Message]:
-        held = 0
-        for action, inputs, _, outputs in program.instructions:
-            yield from inputs
-            clocks[stage] = max([clocks[stage], *(arrivals[message] for message in inputs)]) + cost(action)
-            held += 1 if action.kind is Kind.FORWARD else -1
-            peaks[stage] = max(peaks[stage], held)
-            for message in outputs:
-                arrivals[message] = clocks[stage] + latency * (program.placement[message.target] != stage)
+    def __init__(self, placement: Placement, costs: Sequence[Cost], micro_batches: int) -> None:
+        self.times: list[list[list[float]]] = [[[] for _ in placement] for _ in Kind]  # by kind and chunk
+        self.times[Kind.FORWARD][0] = [0.0] * micro_batches
+        self._placement = placement
+        self._latencies = [cost.latency * (placement[c] != placement[c - 1]) for c, cost in enumerate(costs)]
 
-    _drive([run(stage, program) for stage, program in enumerate(programs)], arrivals.__contains__)
-    busy = sum(cost(instruction.action) for program in programs for instruction in program.instructions)
-    return Simulation(max(clocks), 1 - busy / (max(clocks) * len(programs)), tuple(peaks))
-
-
-def prove_deadlock_free(
-    programs: Sequence[Program],
-    lookahead: int = LOOKAHEAD,
-    communicator: Callable[[int, int], Hashable] = lambda sender, receiver: (sender, receiver),
-) -> None:
-    """Raise unless the programs finish under NCCL's rules, which are stricter than gloo's.
-
-    There are no tags. A rank's sends and receives on one communicator happen first in, first out, and each blocks
-    that queue until it meets its counterpart, so a receive posted early holds up whatever is behind it. Stages post
-    `lookahead` receives ahead, as the transport does. No transfer can disable another, so one order of events stands
-    for all.
-    """
-    queues: dict[tuple[Hashable, int], deque[tuple[bool, Message]]] = defaultdict(deque)
-    arrived: set[Message] = set()
-
-    def enqueue(sender: int, receiver: int, message: Message, sending: bool) -> None:
-        channel = communicator(sender, receiver)
-        queues[channel, sender if sending else receiver].append((sending, message))
-        ours, theirs = queues[channel, sender], queues[channel, receiver]
-        while ours and theirs and ours[0][0] != theirs[0][0]:
-            (_, first), (_, second) = ours.popleft(), theirs.popleft()
-            if first != second:
-                raise DeadlockError(f"Stages {sender} and {receiver} would take {first} and {second} for each other.")
-            arrived.add(first)
-
-    def run(stage: int, program: Program) -> Iterator[Message]:
-        posted: Counter[int] = Counter()
-        untaken = {peer: deque(messages) for peer, messages in program.incoming.items()}
-        taken: set[Message] = set()
-
-        def post(peer: int, count: int) -> None:
-            for message in program.incoming[peer][posted[peer] :][:count]:
-                enqueue(peer, stage, message, sending=False)
-                posted[peer] += 1
-
-        for peer in program.incoming:
-            post(peer, lookahead)
-        for _, inputs, delivered, outputs in program.instructions:
-            for message in inputs:
-                peer = program.placement[message.source]
-                while message not in taken and untaken.get(peer):
-                    post(peer, 0 if lookahead else 1)
-                    yield untaken[peer][0]
-                    taken.add(untaken[peer].popleft())
-                    post(peer, 1 if lookahead else 0)
-                yield message
-            yield from delivered
-            for message in outputs:
-                if (peer := program.placement[message.target]) == stage:
-                    arrived.add(message)
-                else:
-                    enqueue(stage, peer, message, sending=True)
-        for instruction in program.instructions:
-            yield from instruction.outputs
-
-    _drive([run(stage, program) for stage, program in enumerate(programs)], arrived.__contains__)
+    def note_end(self, kind: Kind, chunk: int, time: float) -> int:
+        """Return the stage whose turn may have come."""
+        forwards, backwards, weights = self.times
+        if kind is Kind.FORWARD and chunk + 1 < len(forwards):
+            forwards[chunk + 1].append(time + self._latencies[chunk + 1])
+            return self._placement[chunk + 1]
+        if kind is Kind.FORWARD:
+            backwards[chunk].append(time)
+        elif kind is Kind.BACKWARD:
+            weights[chunk].append(time)
+            if chunk:
+                backwards[chunk - 1].append(time + self._latencies[chunk])
+                return self._placement[chunk - 1]
+        return self._placement[chunk]
 
 
-def _drive(stages: list[Iterator[Message]], has_arrived: Callable[[Message], bool]) -> None:
-    """Advance stages, which yield the messages that they wait for, until all have ended."""
-    waiting: dict[int, Message | None] = dict.fromkeys(range(len(stages)))
-    while waiting:
-        free = [stage for stage, message in waiting.items() if message is None or has_arrived(message)]
-        if not free:
-            raise DeadlockError("; ".join(f"stage {stage} waits for {message}" for stage, message in waiting.items()))
-        for stage in free:
-            waiting[stage] = next((message for message in stages[stage] if not has_arrived(message)), None)
-            if waiting[stage] is None:
-                del waiting[stage]
+def simulate(schedule: Schedule, placement: Placement, costs: Sequence[Cost]) -> Simulation:
+    """Messages that skip chunks are left out: they arrive before those from the neighbour."""
+    split = splits_backward(schedule)
+    durations = [cost[:3] if split else (cost.forward, cost.backward + cost.weights) for cost in costs]
+    freeing = Kind.WEIGHTS if split else Kind.BACKWARD
+    arrivals = Arrivals(placement, costs, 1 + max(action.micro_batch for action in schedule[placement[0]]))
+    clocks, busy, held, peaks = ([0.0] * len(schedule) for _ in range(4))
+    done, awake = [0] * len(schedule), {placement[0]}
+    while awake:
+        stage = awake.pop()
+        while done[stage] < len(schedule[stage]):
+            kind, chunk, index = schedule[stage][done[stage]]
+            if index >= len(known := arrivals.times[kind][chunk]):
+                break
+            clocks[stage] = max(clocks[stage], known[index]) + durations[chunk][kind]
+            busy[stage] += durations[chunk][kind]
+            done[stage] += 1
+            awake.add(arrivals.note_end(kind, chunk, clocks[stage]))
+            if kind is Kind.FORWARD:
+                held[stage] += costs[chunk].activations
+                peaks[stage] = max(peaks[stage], held[stage])
+            elif kind is freeing:
+                held[stage] -= costs[chunk].activations
+    if stuck := [f"stage {s} waits for its {own[done[s]]}" for s, own in enumerate(schedule) if done[s] < len(own)]:
+        raise DeadlockError("; ".join(stuck))
+    return Simulation(max(clocks), tuple(busy), tuple(peaks))

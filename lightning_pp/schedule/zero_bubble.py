@@ -1,0 +1,106 @@
+"""Schedules that fill a stage's waits with weight gradients, which nobody waits for.
+
+After Qi et al., "Zero Bubble Pipeline Parallelism" and "Pipeline Parallelism with Controllable Memory". Their tables
+assume equal chunks. Here the stages play the batch through with the real costs, each doing the most urgent thing that
+it can, and the order is written down. That works for any placement.
+"""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_pp.schedule.actions import Action, Cost, Kind, Placement, Schedule
+from lightning_pp.schedule.simulator import Arrivals
+
+
+class _Habit(NamedTuple):
+    """How a stage chooses. No habit is the best for all costs."""
+
+    first: Kind | None  # what it prefers; None to alternate
+    patience: float  # the share of a weight backward for which it would rather wait, if it knows that input is coming
+
+
+_HABITS = (
+    _Habit(None, 0.5),
+    _Habit(None, 0),
+    _Habit(Kind.BACKWARD, 0),
+    _Habit(Kind.BACKWARD, 1),
+    _Habit(Kind.FORWARD, 0),
+)
+
+
+def zero_bubble(placement: Placement, micro_batches: int, costs: Sequence[Cost], roughly: bool = False) -> Schedule:
+    """No stage holds the activations of more micro-batches than there are stages, as in 1F1B."""
+    if roughly:
+        return _play(placement, micro_batches, costs, _HABITS[0])[1]
+    tried = min(micro_batches, max(32, 2 * len(set(placement))))
+    results = {habit: _play(placement, tried, costs, habit) for habit in _HABITS}
+    habit = min(results, key=lambda habit: results[habit][0])
+    return (results[habit] if tried == micro_batches else _play(placement, micro_batches, costs, habit))[1]
+
+
+def _play(placement: Placement, micro_batches: int, costs: Sequence[Cost], habit: _Habit) -> tuple[float, Schedule]:
+    arrivals = Arrivals(placement, costs, micro_batches)
+    stages = [_Stage(stage, placement, costs, arrivals, habit) for stage in range(max(placement) + 1)]
+    alarms = [(0.0, placement[0])]
+    while alarms:
+        now, number = heapq.heappop(alarms)
+        stage = stages[number]
+        if now < stage.free_at:
+            continue
+        choice, upcoming = stage.choose(now)
+        if choice is not None:
+            stage.do(*choice, now)
+            heapq.heappush(alarms, (stage.free_at, number))
+            if (other := arrivals.note_end(*choice, stage.free_at)) != number:
+                heapq.heappush(alarms, (stage.free_at, other))
+        elif upcoming < math.inf:
+            heapq.heappush(alarms, (upcoming, number))
+    return max(stage.free_at for stage in stages), tuple(tuple(stage.order) for stage in stages)
+
+
+class _Stage:
+    def __init__(
+        self, stage: int, placement: Placement, costs: Sequence[Cost], arrivals: Arrivals, habit: _Habit
+    ) -> None:
+        self.order: list[Action] = []
+        self.free_at = 0.0
+        self._costs, self._times, self._habit = costs, arrivals.times, habit
+        chunks = [chunk for chunk, holder in enumerate(placement) if holder == stage]
+        # Those nearest to the end of their way go first.
+        forwards, backwards = [(Kind.FORWARD, c) for c in reversed(chunks)], [(Kind.BACKWARD, c) for c in chunks]
+        self._wishes = {Kind.FORWARD: forwards + backwards, Kind.BACKWARD: backwards + forwards}
+        self._first = Kind.FORWARD if habit.first is None else habit.first
+        self._done = [dict.fromkeys(chunks, 0) for _ in Kind]
+        self._owed: deque[int] = deque()  # chunks, for their weight backwards
+        # A forward must leave room for one in each of the stage's later chunks, so the oldest micro-batch can go on.
+        self._needs = {c: sum(costs[later].activations for later in chunks if later >= c) for c in chunks}
+        self._room = len(set(placement)) * max(self._needs.values(), default=0.0) * (1 + 1e-9)
+
+    def choose(self, now: float) -> tuple[tuple[Kind, int] | None, float]:
+        """What to begin now, if anything, and when the next input that is on its way arrives."""
+        upcoming = math.inf
+        for kind, chunk in self._wishes[self._first]:
+            index, known = self._done[kind][chunk], self._times[kind][chunk]
+            if index < len(known) and (kind is Kind.BACKWARD or self._needs[chunk] <= self._room):
+                if known[index] <= now:
+                    return (kind, chunk), now
+                upcoming = min(upcoming, known[index])
+        if self._owed and upcoming - now >= self._habit.patience * self._costs[self._owed[0]].weights:
+            return (Kind.WEIGHTS, self._owed[0]), upcoming
+        return None, upcoming
+
+    def do(self, kind: Kind, chunk: int, now: float) -> None:
+        self.order.append(Action(kind, chunk, self._done[kind][chunk]))
+        self._done[kind][chunk] += 1
+        self.free_at = now + self._costs[chunk][kind]
+        if kind is Kind.FORWARD:
+            self._room -= self._costs[chunk].activations
+        elif kind is Kind.BACKWARD:
+            self._owed.append(chunk)
+        else:
+            self._room += self._costs[self._owed.popleft()].activations
+        if self._habit.first is None and kind is not Kind.WEIGHTS:
+            self._first = Kind(1 - kind)
