@@ -58,6 +58,14 @@ def test_so_does_an_evaluation_loader(layout, make_loader, call):
         getattr(trainer, call)(module, *loaders)
 
 
+@on_ranks((1, 2), (2, 2))
+def test_training_loaders_of_unequal_length_are_refused_at_once(layout):
+    module, trainer, record = prepare(layout, limit_val_batches=0)
+    with pytest.raises(PipelineError, match=r"got an epoch of 1 batches, and rank 1 \(replica 1\) got an epoch of 3"):
+        trainer.fit(module, sized(1 + 2 * layout.replica))
+    assert not record.training
+
+
 @on_ranks((1, 2))
 def test_replicas_may_not_be_in_different_loaders(layout):
     module, trainer, _ = prepare(layout)
@@ -75,7 +83,7 @@ def test_a_limit_makes_unequal_loaders_equal(layout, make_loader):
 
 @on_ranks((2, 1), (2, 2))
 @pytest.mark.parametrize("failing", [0, 1])
-@pytest.mark.parametrize("good_batches", [1, 3])
+@pytest.mark.parametrize("good_batches", [0, 1, 3])
 def test_a_loader_that_raises_on_one_rank_raises_on_all(layout, failing, good_batches):
     module, trainer, record = prepare(layout, Toy(learning_rate=2.0**-8), limit_val_batches=0)
     fails = int(os.environ["RANK"]) == failing

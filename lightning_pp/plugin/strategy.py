@@ -174,10 +174,9 @@ class PPAlignStrategy(DDPStrategy):
         self._window, self._run, self._out_of_step = Window(), None, False
         assert self.lightning_module is not None
         # The user's `setup` hook may already ask for the loaders.
-        fetcher = functools.partial(AgreeingFetcher, ranks, lambda error: self._current.pipeline.agree_on(error))
-        self._adjustments.enter_context(
-            private.trainer_adjusted(self.lightning_module.trainer, ranks.replicas, fetcher)
-        )
+        trainer = self.lightning_module.trainer
+        fetcher = functools.partial(AgreeingFetcher, trainer, ranks, lambda e: self._current.pipeline.agree_on(e))
+        self._adjustments.enter_context(private.trainer_adjusted(trainer, ranks.replicas, fetcher))
 
     @override
     def setup(self, trainer: Trainer) -> None:
