@@ -7,9 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-VOCABULARY = 256
-STAGES = 2
-MICRO_BATCHES = 8
 MICRO_BATCH_SIZE = 2
 
 
@@ -19,12 +16,14 @@ class Size:
     width: int = 256
     heads: int = 4
     tokens: int = 128
+    vocabulary: int = 256
+    micro_batches: int = 8
 
 
 class Embedding(nn.Module):
     def __init__(self, size):
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, size.width)
+        self.tokens = nn.Embedding(size.vocabulary, size.width)
         self.positions = nn.Embedding(size.tokens, size.width)
 
     def forward(self, tokens):
@@ -56,7 +55,7 @@ class GPT(L.LightningModule):
         self.embedding = Embedding(size)
         self.blocks = nn.ModuleList(Block(size) for _ in range(size.blocks))
         self.norm = nn.LayerNorm(size.width)
-        self.head = nn.Linear(size.width, VOCABULARY, bias=False)
+        self.head = nn.Linear(size.width, size.vocabulary, bias=False)
 
     def forward(self, tokens):
         hidden = self.embedding(tokens)
@@ -85,8 +84,8 @@ def make_optimizer(parameters):
 
 
 def make_batches(size, count):
-    shape = (count, MICRO_BATCHES * MICRO_BATCH_SIZE, size.tokens + 1)
-    text = torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(1))
+    shape = (count, size.micro_batches * MICRO_BATCH_SIZE, size.tokens + 1)
+    text = torch.randint(size.vocabulary, shape, generator=torch.Generator().manual_seed(1))
     return [(rows[:, :-1].contiguous(), rows[:, 1:].contiguous()) for rows in text]
 
 

@@ -1,7 +1,9 @@
-"""Time a training step of one GPT in one process, under lightning_pp and under torch.distributed.pipelining.
+"""Time a training step under lightning_pp with its defaults, against the best of torch.distributed.pipelining.
 
-Two ranks talk over gloo on loopback, with one thread each. A step includes zero_grad and the optimizer's step, and
-lasts until the slower rank ends it. The run fails if a contender's gradients differ from one process's.
+Two ranks talk over gloo on loopback, with one thread each. A step includes zero_grad and AdamW's step, and lasts until
+the slower rank ends it. torch's schedules first audition, and the fastest go on to alternating rounds with ours and
+with DDP. The limit is half of one process's time while both cores are busy. The run fails if a contender's gradients
+differ from one process's.
 """
 
 import argparse
@@ -10,122 +12,149 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader
 
-from gpt import MICRO_BATCH_SIZE, MICRO_BATCHES, STAGES, Size, make_batches, make_model
 from lightning_pp import PPAlignStrategy
-from rounds import ONE_PROCESS, OURS, TORCH, WARM_UP_ROUNDS, Rounds
+from peers import DataParallel, OneProcess, Split, TorchPipeline, splits
+from rounds import OURS, WARM_UP_ROUNDS, Clock, Rounds, check_gradients
+from works import STAGES, make_works
 
-CHUNKS = {"interleaved": 2, "1f1b": 1}
-QUICK_SIZE = Size(width=32, tokens=16)
-QUICK_ROUNDS = 3
-GRACE_SECONDS = 90
-
-
-def measure(schedule, arguments, group):
-    chunks = CHUNKS[schedule]
-    batches = make_batches(arguments.size, WARM_UP_ROUNDS + arguments.rounds + 1)
-    rounds = Rounds(arguments.size, chunks, batches, arguments.seconds, group)
-    trainer = L.Trainer(
-        strategy=PPAlignStrategy(schedule=schedule, chunks=chunks, micro_batches=MICRO_BATCHES),
-        accelerator="cpu",
-        devices=STAGES,
-        max_epochs=1,
-        callbacks=[rounds],
-        use_distributed_sampler=False,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-    )
-    trainer.fit(make_model(arguments.size), DataLoader(batches, batch_size=None))
-    return rounds
+BUSY, ALONE, DDP = "one process on each core", "one process", "DDP"
+AUDITION_SECONDS, FINALISTS = 1.5, 2
+INTERLEAVED = Split("Interleaved1F1B", (2, 2, 2, 2))
 
 
-def median_and_quartiles(values, digits):
+class Contest:
+    def __init__(self, work, arguments, group):
+        self.work, self.arguments, self.group, self.clock = work, arguments, group, Clock(group)
+        self.batches = work.make_batches(WARM_UP_ROUNDS + arguments.rounds + 1)
+        self.one = OneProcess(work)
+        self.one.step(*self.batches[0])
+        self.reference = {name: parameter.grad for name, parameter in self.one.model.named_parameters()}
+
+    def checked(self, name, peer):
+        peer.step(*self.batches[0])
+        check_gradients(name, peer.model, self.reference, self.group)
+        return peer.step
+
+    def audition(self, by_hand):
+        steps, best = {}, {}
+        for split in splits(self.work, by_hand):
+            steps[split] = self.checked(split, TorchPipeline(self.work, split, self.group))
+            times = []
+            while not times or (sum(times) < AUDITION_SECONDS and len(times) < self.arguments.rounds):
+                times.append(self.clock.time(steps[split], self.batches[1]))
+            best[split] = min(times)
+        return {split: steps[split] for split in sorted(best, key=best.get)[:FINALISTS]}
+
+    def race(self, steps, **options):
+        rounds = Rounds(steps, self.batches, self.arguments.seconds, self.clock, self.reference)
+        trainer = L.Trainer(
+            strategy=PPAlignStrategy(micro_batches=self.work.micro_batches, **options),
+            accelerator="cpu",
+            devices=STAGES,
+            max_epochs=1,
+            callbacks=[rounds],
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        trainer.fit(self.work.make_model(), DataLoader(self.batches, batch_size=None))
+        return Results(rounds.rounds), trainer.strategy._current.pipeline.weights.plan
+
+    def with_defaults(self):
+        equal, by_hand = self.audition(by_hand=False), self.audition(by_hand=True)
+        others = {BUSY: self.one.step, DDP: self.checked(DDP, DataParallel(self.work, self.group))}
+        results, plan = self.race(equal | by_hand | others)
+        # The simulator counts operations. One process's time tells how fast this machine does them.
+        predicted = plan.forecast.time * results.median(BUSY) / plan.forecast.alone
+        return [
+            f"{self.work.name}: {len(results.rounds)} rounds; we chose {plan.schedule}, cut at {', '.join(plan.cuts)}",
+            results.line("ours", OURS),
+            *(results.line(f"torch's best: {s}", s) for s in [min(equal, key=results.median)]),
+            *(results.line(f"cut by hand: {s}", s) for s in sorted(by_hand, key=results.median)[:1]),
+            results.line(DDP, DDP),
+            results.line("limit (its share: last column)", BUSY, 1 / STAGES),
+            f"  {'simulated':48}{1000 * predicted:<26.1f}{predicted / results.median(OURS):.3f}",
+        ]
+
+    def both_interleaved(self):
+        def alone(*batch):
+            if self.group.rank() == 0:
+                self.one.step(*batch)
+
+        theirs = self.checked(INTERLEAVED, TorchPipeline(self.work, INTERLEAVED, self.group))
+        results, _ = self.race({INTERLEAVED: theirs, ALONE: alone}, schedule="interleaved", chunks=2)
+        return [
+            f"{self.work.name}, both interleaved: {len(results.rounds)} rounds",
+            results.line("ours", OURS),
+            results.line(f"torch's {INTERLEAVED}", INTERLEAVED),
+            results.line(ALONE, ALONE),
+        ]
+
+
+class Results:
+    def __init__(self, rounds):
+        self.rounds = rounds
+
+    def median(self, name):
+        return statistics.median(seconds[name] for seconds in self.rounds)
+
+    def line(self, label, name, factor=1):
+        times = spread([1000 * factor * seconds[name] for seconds in self.rounds], 1)
+        ratios = spread([factor * seconds[name] / seconds[OURS] for seconds in self.rounds], 3)
+        return f"  {label:48}{times:26}{ratios if name != OURS else ''}".rstrip()
+
+
+def spread(values, digits):
     low, median, high = statistics.quantiles(values, n=4, method="inclusive") if len(values) > 1 else values * 3
     return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def report(schedule, rounds, gradient_errors):
-    def ratio(numerator, denominator):
-        return median_and_quartiles([seconds[numerator] / seconds[denominator] for seconds in rounds], 3)
-
-    print(f"\n{schedule}: medians of {len(rounds)} rounds, with quartiles")
-    print(f"  {'':30}{'step, ms':28}{'speed-up':26}gradient error")
-    for name in (ONE_PROCESS, TORCH, OURS):
-        milliseconds = median_and_quartiles([1000 * seconds[name] for seconds in rounds], 1)
-        comparison = "" if name == ONE_PROCESS else f"{ratio(ONE_PROCESS, name):26}{gradient_errors[name]:.1e}"
-        print(f"  {name:30}{milliseconds:28}{comparison}".rstrip())
-    print(f"  torch's time ÷ ours: {ratio(TORCH, OURS)}; above 1, ours is faster", flush=True)
-
-
 def run_rank(rank, arguments, rendezvous):
     torch.set_num_threads(1)
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     # With LOCAL_RANK set, the Trainer joins these processes and does not launch its own.
     os.environ["LOCAL_RANK"] = str(rank)
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=STAGES)
+    dist.init_process_group("gloo", rendezvous, timedelta(seconds=90), world_size=STAGES, rank=rank)
     # A group of its own, so that torch's messages never meet a receive that our strategy posted ahead.
-    group = dist.new_group()
-    for schedule in arguments.schedules:
-        result = measure(schedule, arguments, group)
+    group, works = dist.new_group(), make_works(arguments.quick)
+    for name in arguments.works:
+        contest = Contest(works[name], arguments, group)
+        lines = contest.with_defaults() + (contest.both_interleaved() if name in ("gpt-8", "tiny") else [])
         if rank == 0:
-            report(schedule, result.rounds, result.gradient_errors)
+            print(*lines, sep="\n", flush=True)
     dist.barrier(group)
     dist.destroy_process_group()
 
 
-def launch(arguments):
-    os.environ["OMP_NUM_THREADS"] = "1"
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    limit = len(arguments.schedules) * arguments.seconds + GRACE_SECONDS
-    deadline = time.monotonic() + limit
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = mp.spawn(run_rank, (arguments, Path(folder, "rendezvous").as_uri()), STAGES, join=False)
-        try:
-            while not ranks.join(timeout=1):
-                if time.monotonic() > deadline:
-                    sys.exit(f"The benchmark did not finish in {limit:.0f} seconds.")
-        finally:
-            for process in ranks.processes:
-                process.kill()
-
-
-def parse_arguments():
+def main():
+    names = list(make_works(quick=True))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--schedules", nargs="+", choices=CHUNKS, default=list(CHUNKS))
-    parser.add_argument("--rounds", type=int, default=100, help="most rounds for a schedule (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=100, help="time for a schedule (default: %(default)s)")
-    parser.add_argument("--quick", action="store_true", help="a smoke test: a tiny model and a few rounds")
+    parser.add_argument("--works", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=200, help="most rounds in a race (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=45, help="time for a race (default: %(default)s)")
+    parser.add_argument("--quick", action="store_true", help="a smoke test: tiny models and two rounds")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.seconds <= 0:
         parser.error("--rounds and --seconds must be positive")
-    arguments.size = QUICK_SIZE if arguments.quick else Size()
     if arguments.quick:
-        arguments.rounds = min(arguments.rounds, QUICK_ROUNDS)
-    return arguments
-
-
-def main():
-    arguments = parse_arguments()
-    size = arguments.size
-    print(
-        f"GPT of {size.blocks} blocks, width {size.width}; {MICRO_BATCHES} micro-batches of {MICRO_BATCH_SIZE} × "
-        f"{size.tokens} tokens; {STAGES} stages on {os.cpu_count()} cores; torch {torch.__version__}",
-        flush=True,
-    )
-    launch(arguments)
+        arguments.rounds = 2
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    print(f"{STAGES} stages on {os.cpu_count()} cores, torch {torch.__version__}. Medians, with quartiles.")
+    print(f"  {'':48}{'step, ms':26}its time ÷ ours", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(run_rank, (arguments, Path(folder, "rendezvous").as_uri()), STAGES)
 
 
 if __name__ == "__main__":

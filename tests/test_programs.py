@@ -42,8 +42,8 @@ def test_the_demo_learns_and_leaves_logs_a_checkpoint_and_samples(strategy, tmp_
 
 
 def test_the_benchmark_runs_and_its_contenders_agree(tmp_path):
-    output = run(ROOT / "benchmarks" / "throughput.py", "--quick", folder=tmp_path)
-    assert output.count("torch's time ÷ ours:") == 2
+    output = run(ROOT / "benchmarks" / "throughput.py", "--quick", "--works", "gpt-2", "tiny", folder=tmp_path)
+    assert output.count("torch's best") == 2
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])

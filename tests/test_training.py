@@ -59,9 +59,8 @@ class Holdings(L.Callback):
     ("options", "first_stage"),
     [
         ({"cuts": ["blocks.1"]}, [0]),
-        ({"cuts": ["blocks.3", "blocks.1", "blocks.2"]}, [0, 2]),
-        ({"schedule": "1f1b"}, [0, 1, 2, 3]),
-        ({}, [0, 1, 4, 5]),
+        ({"cuts": ["blocks.3", "blocks.1", "blocks.2"], "schedule": "interleaved"}, [0, 2]),
+        ({"cuts": ["blocks.3", "blocks.1", "blocks.2"], "schedule": "zero_bubble_v"}, [1, 2]),
     ],
     ids=str,
 )

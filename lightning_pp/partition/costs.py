@@ -24,6 +24,7 @@ class Machine(NamedTuple):
     byte: float  # read or written
     operator: float
     pass_: float  # to start a pass and pack what it sends
+    record: float  # to put a call on the tape
     replay: float  # to answer a call from the tape
     deferral: float  # to leave a weight gradient for later
     message: float
@@ -31,9 +32,9 @@ class Machine(NamedTuple):
 
 
 MACHINES = {
-    "cpu": Machine(1 / 90e9, 1 / 90e9, 1 / 15e9, 4e-6, 400e-6, 25e-6, 40e-6, 200e-6, 1 / 1.5e9),  # one core, over gloo
+    "cpu": Machine(1 / 90e9, 1 / 90e9, 1 / 15e9, 4e-6, 400e-6, 50e-6, 25e-6, 40e-6, 200e-6, 1 / 1.5e9),  # one core, over gloo
     # A data-centre GPU on a PCIe link, from data sheets. Its host works ahead of it, so Python counts for less.
-    "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
+    "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 25e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
 }
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
 _COPIES_IN_TRAINING = 4  # of each weight: itself, its gradient and two moments
@@ -148,10 +149,10 @@ class Profile:
     def costs(self, first_calls: Sequence[int] | np.ndarray, split: bool) -> tuple[Cost, ...]:
         """Of the chunks that begin with these calls. Activations are in bytes."""
         machine, totals = self.machine, self._totals[np.append(first_calls, -1)]
-        forward, backward, weights, deferrals, _, activations, _ = np.diff(totals, axis=0).T
+        forward, backward, weights, deferrals, taped, activations, _ = np.diff(totals, axis=0).T
         crossing, extra = self.crossing(first_calls), deferrals * machine.deferral * split
         columns = (
-            forward + machine.pass_ + totals[:-1, 4] * machine.replay + extra / 2,
+            forward + machine.pass_ + taped * machine.record + totals[:-1, 4] * machine.replay + extra / 2,
             backward + machine.pass_ / 2 * self.has_backward + extra / 2,
             weights + machine.pass_ / 20 * split,
             machine.message + crossing * machine.message_byte,

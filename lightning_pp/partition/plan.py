@@ -31,6 +31,7 @@ class Forecast(NamedTuple):
     time: float
     busy: tuple[float, ...]  # for each stage
     memory: tuple[float, ...]  # bytes
+    alone: float  # the time of one process
 
     @property
     def idle_share(self) -> float:

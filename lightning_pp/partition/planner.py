@@ -144,7 +144,8 @@ class Planner:
         activations = np.array(result.peak_activations) * (count / played if shape.schedule == "gpipe" else 1)
         memory = profile.resting_bytes(held, trained) + activations * profile.has_backward
         busy += profile.update_time(trained)
-        forecast = Forecast(float(time), tuple(busy.tolist()), tuple(memory.tolist()))
+        alone = count * row.times.sum() + profile.update_time(trained.sum())
+        forecast = Forecast(float(time), tuple(busy.tolist()), tuple(memory.tolist()), float(alone))
         score = time * (1 + _UNEVENNESS * (held.max() + 1) / (held.mean() + 1))
         excess = float(np.maximum(memory - self._limit, 0).sum())
         return _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
