@@ -68,7 +68,9 @@ class Rounds(L.Callback):
 
 
 def check_gradients(contender, model, reference, group):
-    own = [(relative_error(p.grad, reference[name]), name) for name, p in model.named_parameters() if p.grad is not None]
+    own = [
+        (relative_error(p.grad, reference[name]), name) for name, p in model.named_parameters() if p.grad is not None
+    ]
     gathered = [None] * group.size()
     dist.all_gather_object(gathered, own, group)
     errors = [entry for part in gathered for entry in part]

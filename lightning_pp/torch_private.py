@@ -29,6 +29,13 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
 NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
 CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy
+_NODES: Any = torch._C._functions
+ACCUMULATION, TRANSPOSITION, CAST = _NODES.AccumulateGrad, _NODES.TBackward0, _NODES.ToCopyBackward0
+PRODUCTS = {
+    _NODES.AddmmBackward0: ("_raw_saved_mat1", "_saved_mat1"),
+    _NODES.MmBackward0: ("_raw_saved_self", "_saved_self"),
+}
+current_backward = torch._C._current_graph_task_id
 _EAGER = eval_frame.DynamoStance("force_eager")
 
 
@@ -50,22 +57,22 @@ def storage_of(tensor: Tensor) -> int:
         return id(tensor)
 
 
-def has_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def has_late_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
-def only_accumulates(parameter: Tensor) -> bool:
-    """In a backward: whether this gradient is just added to `.grad`, with nobody looking at it on the way."""
-    return not parameter._backward_hooks and not torch.is_grad_enabled() and torch.autograd._is_checkpoint_valid()
+def takes_gradient_as_it_comes(leaf: Tensor) -> bool:
+    """Whether it is an ordinary weight, with no hook that must see its whole gradient at once."""
+    return type(leaf) is nn.Parameter and not leaf._backward_hooks and leaf.layout is torch.strided
 
 
-def is_plain_autograd() -> bool:
-    """Whether tensors are saved for the backward as they are, and no transform or dual number is about."""
-    return (
-        torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
-    )
+def plain_left_factor(product: Any) -> Tensor | None:
+    """What a product's node has saved, unless it is special, or is to be recomputed or fetched back."""
+    raw, saved = PRODUCTS[type(product)]
+    if getattr(product, raw).unpack_hook is not None or getattr(product, "_saved_alpha", 1) != 1:
+        return None
+    x = getattr(product, saved)
+    return x if type(x) is Tensor and x.layout is torch.strided and x.is_floating_point() else None
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

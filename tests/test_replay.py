@@ -124,7 +124,7 @@ class Work:
 
     def finish(self, index, output):
         self.loss = output.detach()
-        return Start(output, torch.Tensor.backward)
+        return Start(output, lambda loss: loss.backward())
 
 
 @contextlib.contextmanager

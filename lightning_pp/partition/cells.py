@@ -24,6 +24,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.G
 CONTAINERS = (dict, list, set, deque)
 _FOREIGN_PACKAGES = ("lightning", "lightning_pp", "pytorch_lightning", "torch", "logging", "threading", "unittest")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_TRAINING, _REQUIRES_GRAD = operator.attrgetter("training"), operator.attrgetter("requires_grad")
 _DEEPEST, _WIDEST = 6, 256  # how far the walk looks for containers within containers
 
 
@@ -43,7 +44,7 @@ class Flags:
 
     def read(self) -> tuple[list[bool], list[bool]]:
         with no_overrides():
-            return [module.training for module in self._modules], [p.requires_grad for p in self._parameters]
+            return list(map(_TRAINING, self._modules)), list(map(_REQUIRES_GRAD, self._parameters))
 
     def write(self, content: tuple[list[bool], list[bool]]) -> None:
         for module, training in zip(self._modules, content[0], strict=True):

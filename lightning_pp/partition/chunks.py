@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition.crossing import Receipt
 from lightning_pp.partition.deferral import Deferral
-from lightning_pp.partition.intercept import Handler, Interceptor
+from lightning_pp.partition.intercept import Handler, Interceptor, shadowed
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.replay import Handover, Pass
 from lightning_pp.partition.state import ModuleState
@@ -125,15 +125,14 @@ class Chunks:
         for source, (positions, tensors) in inbox.items():
             edges += [pending.edges[source][position] for position in positions]
             gradients += tensors
-        deferral = self._deferrals.get((chunk, index))
-        with (
-            self._state.view(chunk, self._carried(chunk)),
-            deferral.collecting() if deferral else contextlib.nullcontext(),
-        ):
+        run: Callable[[Any, Any], None] = torch.autograd.backward
+        if self._route.defers:
+            run = self._deferrals.setdefault((chunk, index), Deferral()).backward
+        with self._state.view(chunk, self._carried(chunk), in_backward=True):
             if pending.start is not None:
-                pending.start.run(sum(((root * gradient).sum() for root, gradient in roots), pending.start.loss))
+                _start(pending.start, roots, run)
             elif edges:
-                torch.autograd.backward(edges, gradients)  # type: ignore[arg-type]
+                run(edges, gradients)
         packets = []
         for target in targets:
             found = {at: r.gradient for at, r in enumerate(pending.receipts[target]) if r.gradient is not None}
@@ -159,10 +158,7 @@ class Chunks:
             if not self._route.is_cut:
                 with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None):
                     return None, self._work.step(data)
-            deferral = None
-            if self._route.defers:
-                deferral = self._deferrals[chunk, index] = Deferral()
-            current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams, deferral)
+            current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams)
             with self._interceptor.handled_by(current, notes), self._around(chunk, current):
                 output = current.run(self._work.step, data)
             return current.handover, output
@@ -191,3 +187,14 @@ class Chunks:
         if target == chunk + 1:
             return Packet(_Manifest(labels, handover.tape), tensors + handover.position)
         return Packet(_Manifest(labels, None), tensors)
+
+
+def _start(start: Start, roots: Sequence[Root], run: Callable[[Any, Any], None]) -> None:
+    """The user may have overridden the module's `backward`. A plain `loss.backward()` in it is ours to `run`."""
+    loss = sum(((root * gradient).sum() for root, gradient in roots), start.loss)
+
+    def backward(*args: Any, **kwargs: Any) -> None:
+        Tensor.backward(loss, *args, **kwargs) if args or kwargs or not loss.requires_grad else run([loss], [None])
+
+    with shadowed([(loss, "backward", backward)]):
+        start.run(loss)

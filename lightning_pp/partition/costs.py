@@ -32,7 +32,9 @@ class Machine(NamedTuple):
 
 
 MACHINES = {
-    "cpu": Machine(1 / 90e9, 1 / 90e9, 1 / 15e9, 4e-6, 400e-6, 50e-6, 25e-6, 40e-6, 200e-6, 1 / 1.5e9),  # one core, over gloo
+    "cpu": Machine(
+        1 / 80e9, 1 / 80e9, 1 / 12e9, 6e-6, 600e-6, 100e-6, 35e-6, 60e-6, 300e-6, 1 / 1.5e9
+    ),  # a core, over gloo
     # A data-centre GPU on a PCIe link, from data sheets. Its host works ahead of it, so Python counts for less.
     "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 25e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
 }

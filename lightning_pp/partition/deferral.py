@@ -1,134 +1,110 @@
 """Split a backward in two: what the chunk before waits for, and the weight gradients of linear layers.
 
-Walking the graph twice costs a third more than one backward. So linear layers note their input and their output's
-gradient in the one walk, and the two are multiplied later. Any other gradient is computed at once.
+Running the graph twice costs a third more than one backward. So autograd runs once, and is asked for every gradient
+but those of the weights in matrix products. Each such product's input and output gradient are kept, and multiplied
+later. The graph is read and never changed, so it does not matter how the user's code spelled the product.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
-from lightning_pp.torch_private import raw_apply, version_of
+from lightning_pp.torch_private import ACCUMULATION, CAST, PRODUCTS, TRANSPOSITION, version_of
 
 
-class _Term(NamedTuple):
-    """`left.T @ right` belongs in the weight's gradient."""
+class _Term:
+    """What one product adds to its weight's gradient."""
 
-    weight: nn.Parameter
-    left: Tensor
-    right: Tensor
-    versions: tuple[int, int]
+    def __init__(self, weight: Tensor, transposed: bool, x: Tensor) -> None:
+        self._weight, self._transposed, self._x, self._x_version = weight, transposed, x, version_of(x)
+        self._gradient: Tensor | None = None
+        self._version, self._run = 0, math.inf
+
+    def keep(self, gradients: tuple[Tensor | None, ...]) -> None:
+        # A hook may start a backward of its own through this product. That is a later run, and sees to itself.
+        if (run := torch_private.current_backward()) < self._run:
+            self._gradient, self._run = gradients[0], run
+            self._version = 0 if self._gradient is None else version_of(self._gradient)
+
+    def add(self) -> None:
+        weight, x, gradient = self._weight, self._x, self._gradient
+        del self._x, self._gradient  # the graph may outlive this, and holds the term
+        if gradient is None:
+            return
+        if version_of(x) != self._x_version or version_of(gradient) != self._version:
+            raise PipelineError(
+                "The input or the output gradient of a linear layer was changed in place during the backward, before "
+                "its weight gradient was taken. Make hooks and `backward` methods return new tensors, or set "
+                "`schedule='interleaved'`."
+            )
+        left, right = (gradient.t(), x) if self._transposed else (x.t(), gradient)
+        total = weight.grad
+        if total is None or total.type() != x.type() or torch_private.has_late_hooks(weight):
+            torch.autograd.backward(weight, left.mm(right).to(weight))
+        else:
+            total.addmm_(left, right)
 
 
-class Deferral(TorchFunctionMode):
-    """For one pass: its forward goes through `within` or `call`, its backward is `collecting`, then `finish`."""
+class Deferral:
+    """The backward of one pass."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.terms: list[_Term] = []
-        self.is_collecting = False
+        self._terms: list[_Term] = []
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (function is F.linear or function is torch.addmm) and not torch.compiler.is_compiling():
-            return self.call(function, *args, **kwargs or {})
-        if function is F.multi_head_attention_forward and not torch.compiler.is_compiling():
-            with self:
-                return redispatch_function(function, types, args, kwargs)
-        return function(*args, **kwargs or {})
-
-    def within(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return function(*args, **kwargs)
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """As `function(*args, **kwargs)`."""
-        if function is F.linear and len(args) >= 2 and kwargs.keys() <= {"bias"}:
-            x, weight, bias, transposed = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"), True
-        elif function is torch.addmm and len(args) == 3 and not kwargs:  # as in transformers' Conv1D
-            (bias, x, weight), transposed = args, False
-        else:
-            return function(*args, **kwargs)
-        if not _can_defer(x, weight, bias, transposed):
-            return function(*args, **kwargs)
-        operands = x, weight, bias
-        if torch.is_autocast_enabled(device := x.device.type):
-            narrow = torch.get_autocast_dtype(device)
-            operands = tuple(t if t is None or t.dtype is torch.float64 else t.to(narrow) for t in operands)  # type: ignore[assignment]
-        return raw_apply(_Linear)(*operands, transposed, (weight, self))
-
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        self.is_collecting = True
-        try:
-            yield
-        finally:
-            self.is_collecting = False
+    def backward(self, roots: Sequence[Tensor | GradientEdge], gradients: Sequence[Tensor | None]) -> None:
+        starts = [(get_gradient_edge(root) if isinstance(root, Tensor) else root).node for root in roots]
+        leaves, products = _read_graph(starts)
+        hooks = []
+        for node, accumulation, transposed, x in products:
+            if accumulation not in leaves:  # or autograd is asked for that gradient, and finds all of its terms
+                self._terms.append(term := _Term(accumulation.variable, transposed, x))
+                hooks.append(node.register_prehook(term.keep))
+        del products
+        wanted = [GradientEdge(leaf, 0) for leaf in leaves] if hooks else None
+        torch.autograd.backward(roots, gradients, inputs=wanted)  # type: ignore[arg-type]
 
     @torch.no_grad()
     def finish(self) -> None:
-        while self.terms:
-            weight, left, right, versions = self.terms.pop(0)
-            if versions != (version_of(left), version_of(right)):
-                raise PipelineError(
-                    "The input or the output gradient of a linear layer was changed in place during the backward, "
-                    "before its weight gradient was taken. Make hooks and `backward` methods return new tensors, or "
-                    "set `schedule='interleaved'`."
-                )
-            total = weight.grad
-            if total is None or total.dtype != left.dtype or total.is_sparse or torch_private.has_hooks(weight):
-                torch.autograd.backward(weight, left.t().mm(right).to(weight.dtype))
-            else:
-                total.addmm_(left.t(), right)
+        while self._terms:
+            self._terms.pop().add()
 
 
-def _can_defer(x: Any, weight: Any, bias: Any, transposed: bool) -> bool:
-    return (
-        type(weight) is nn.Parameter
-        and type(x) is Tensor
-        and weight.requires_grad
-        and x.requires_grad
-        and torch.is_grad_enabled()
-        and weight.ndim == 2
-        and x.numel() > 0
-        and x.ndim > 1
-        and x.is_floating_point()
-        and x.layout is weight.layout is torch.strided
-        and not x.is_nested
-        and (bias is None or (type(bias) in (Tensor, nn.Parameter) and bias.shape == (weight.shape[not transposed],)))
-        # Whoever recomputes or offloads activations does not want them kept.
-        and torch_private.is_plain_autograd()
-    )
+def _read_graph(starts: Sequence[Node]) -> tuple[dict[Node, None], list[tuple[Any, Any, bool, Tensor]]]:
+    """The leaves that are needed at once, and the products whose weights could wait."""
+    leaves: dict[Node, None] = {}
+    products = []
+    pending: list[Any] = list(dict.fromkeys(starts))
+    seen = {None, *pending}
+    while pending:
+        node = pending.pop()
+        kind, edges = type(node), node.next_functions
+        if kind is ACCUMULATION:
+            leaves[node] = None
+        elif kind in PRODUCTS and edges[-2][0] is not None:
+            if (weight := _weight_behind(edges[-1][0])) and (x := torch_private.plain_left_factor(node)) is not None:
+                products.append((node, *weight, x))
+                edges = edges[:-1]
+        elif "Checkpoint" in kind.__name__:  # a reentrant one runs only in a backward that asks for everything
+            return {}, []
+        for earlier, _ in edges:
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return leaves, products
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, owners: Any) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.set_materialize_grads(False)
-        ctx.transposed, ctx.owners = transposed, owners
-        # `linear` may return a view, and one that comes out of a Function cannot be changed in place.
-        return F.linear(x, weight, bias).detach() if transposed else torch.addmm(bias, x, weight)  # type: ignore[arg-type]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if gradient is None:
-            return (None,) * 5
-        (x, weight), (parameter, deferral) = ctx.saved_tensors, ctx.owners
-        rows, inputs = gradient.reshape(-1, gradient.shape[-1]), x.reshape(-1, x.shape[-1])
-        left, right = (rows, inputs) if ctx.transposed else (inputs, rows)
-        of_weight = None
-        if deferral.is_collecting and torch_private.only_accumulates(parameter):
-            deferral.terms.append(
-                _Term(parameter, left.detach(), right.detach(), (version_of(left), version_of(right)))
-            )
-        else:
-            of_weight = left.t().mm(right)
-        of_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return rows.mm(weight if ctx.transposed else weight.t()).view(x.shape), of_weight, of_bias, None, None
+def _weight_behind(node: Any) -> tuple[Any, bool] | None:
+    transposed = type(node) is TRANSPOSITION
+    if transposed:
+        node = node.next_functions[0][0]
+    if type(node) is CAST:  # autocast's
+        node = node.next_functions[0][0]
+    if type(node) is not ACCUMULATION or not torch_private.takes_gradient_as_it_comes(node.variable):
+        return None
+    return node, transposed

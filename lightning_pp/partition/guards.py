@@ -4,7 +4,9 @@ The probe opens the layers that leak on its micro-batch. A layer may begin to le
 switched on after a warm-up, so each call is watched too, in a cheaper way.
 """
 
-from collections.abc import Callable, Collection
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,7 +14,6 @@ from torch import Tensor, nn
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Path
-from lightning_pp.partition.layers import holds_compiled
 from lightning_pp.partition.streams import host_state
 from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, forward_hooks, is_compiled, version_of
 
@@ -36,9 +37,10 @@ class Guard:
         """`may_write` names the tensors that the layer is known to change in place."""
         inner = {} if is_compiled(layer) else dict(layer.named_modules(prefix=path))
         self._path = path
-        self.holds_compiled = holds_compiled(layer)
         self._hooks = inner_hooks(layer)
         self._namespaces = [space for module in inner.values() for space in (vars(module), vars(module)[BUFFERS])]
+        self._seen: list[dict[str, Any]] = [{} for _ in self._namespaces]
+        self._seen_values: list[Any] = []
         self._attributes = [
             (space, key)
             for name, module in inner.items()
@@ -56,15 +58,18 @@ class Guard:
         if any(self._hooks):
             self._stop("has a forward hook on one of its parts")
         arguments = [*args, *kwargs.values()] if replayed_later else []
-        own = [value for space, key in self._attributes if isinstance(value := space.get(key), cells.CONTAINERS)]
-        own += self._namespaces + [cell for _, cell in _argument_cells(arguments, objects=False)]
-        contents = [cells.read(cell) for cell in own]
-        given = [(path, cell, cells.read(cell)) for path, cell in _argument_cells(arguments, objects=True)]
-        tensors = self.tensors()
+        own, given = [v for space, key in self._attributes if isinstance(v := space.get(key), cells.CONTAINERS)], []
+        if not all(isinstance(argument, _PLAIN) for argument in arguments):
+            own += [cell for _, cell in _argument_cells(arguments, objects=False)]
+            given = [(path, cell, cells.read(cell)) for path, cell in _argument_cells(arguments, objects=True)]
+        if not self._is_as_last_seen():
+            self._seen = [dict(space) for space in self._namespaces]
+            self._seen_values = list(_values(self._seen))
+        contents, tensors = list(map(cells.read, own)), self.tensors()
         versions, draws = list(map(version_of, tensors)), replayed_later and host_state()
         result = forward(*args, **kwargs)
-        if not all(map(cells.holds, own, contents)):
-            for cell, content in zip(own, contents, strict=True):
+        if not (self._is_as_last_seen() and all(map(cells.holds, own, contents))):
+            for cell, content in zip(own + self._namespaces, contents + self._seen, strict=True):
                 cells.write(cell, content)
             self._stop("sets an attribute or fills a container")
         if versions != list(map(version_of, tensors)):
@@ -78,6 +83,10 @@ class Guard:
         ]
         return Filled(result, changes) if changes else result
 
+    def _is_as_last_seen(self) -> bool:
+        seen, spaces = self._seen_values, self._namespaces
+        return sum(map(len, spaces)) == len(seen) and all(map(operator.is_, _values(spaces), seen))
+
     def _stop(self, deed: str) -> None:
         raise UnplannedError(f"`{self._path}` {deed}, which it did not for the same micro-batch in a probe.")
 
@@ -86,6 +95,10 @@ def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
     """Hooks belong to the glue, since carrying things out of a module is what they are for."""
     parts = [] if is_compiled(layer) else list(layer.modules())[1:]
     return [hooks for part in parts for hooks in forward_hooks(part)]
+
+
+def _values(spaces: list[dict[str, Any]]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(dict.values, spaces))
 
 
 def _argument_cells(arguments: list[Any], objects: bool) -> list[tuple[Path, Any]]:

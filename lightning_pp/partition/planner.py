@@ -20,10 +20,11 @@ from lightning_pp.schedule.zero_bubble import zero_bubble
 
 _CHUNKS = (1, 2, 4, 8)
 _MOST_SEGMENTS = 128  # beyond two chunks on a stage
-_REFINED = 3  # candidates whose cuts are then moved one by one
-_BUDGET = 60_000  # simulated actions for each of them: a count, and not a time, so that every run makes one plan
+_REFINED = 4  # candidates whose cuts are then moved one by one
+_BUDGET = 15_000  # simulated actions for each of them: a count, and not a time, so that every run makes one plan
+_EFFORT = 1_000  # and for each try of a zero-bubble schedule
 _UNEVENNESS = 0.02  # the share of time that it is worth to halve the weights of the fullest stage
-_CLEARLY = 0.99  # a more intricate candidate must be this much faster
+_CLEARLY = 0.995  # a more intricate candidate must be this much faster
 
 
 class _Shape(NamedTuple):
@@ -133,7 +134,7 @@ class Planner:
         # Once the pipeline is full, each further micro-batch adds the busiest stage's work.
         played = min(count, max(8, 2 * stages)) if shape.schedule != "gpipe" else min(count, 2)
         if shape.schedule in SPLIT:
-            schedule = zero_bubble(placement, played, costs, roughly=True)
+            schedule = zero_bubble(placement, played, costs, effort=_EFFORT)
         else:
             schedule = GENERATORS[shape.schedule](placement, played, costs)
         result = simulate(schedule, placement, costs)

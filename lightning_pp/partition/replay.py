@@ -5,7 +5,6 @@ answered from the tape. From there they are real, and go on the tape. At a later
 """
 
 import contextlib
-import functools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import CutError, UnplannedError
 from lightning_pp.partition.crossing import refuse_gradient_across_cut
-from lightning_pp.partition.deferral import Deferral
 from lightning_pp.partition.ghosts import FREEZING, METADATA, SET_DATA, writes_first_argument
 from lightning_pp.partition.guards import Filled
 from lightning_pp.partition.intercept import Call, Handler
@@ -70,7 +68,6 @@ class Pass(TorchFunctionMode, Handler):
         deliveries: Mapping[ValueKey, Delivery],
         state: ModuleState,
         streams: Streams,
-        deferral: Deferral | None,
     ) -> None:
         super().__init__()
         self.values = Values(chunk, tape, deliveries, state.modules)
@@ -78,7 +75,7 @@ class Pass(TorchFunctionMode, Handler):
         self.handover: Handover | None = None
         self.stray: str | None = None  # the first call that was given a stray tensor
         self._route, self._chunk, self._tape, self._position = route, chunk, tape, position
-        self._state, self._streams, self._deferral = state, streams, deferral
+        self._state, self._streams = state, streams
         self._last = chunk == len(route.segments) - 1
         self._replaying = chunk > 0
         self._replayed = 0
@@ -189,10 +186,7 @@ class Pass(TorchFunctionMode, Handler):
 
     def _closed_layer(self, path: str, key: CallKey, forward: Call, args: Any, kwargs: Any) -> Any:
         def call() -> Any:
-            guard, run = self._state.guards[path], forward
-            if self._deferral is not None and not guard.holds_compiled:  # a compiled backward is of one piece
-                run = functools.partial(self._deferral.within, forward)
-            return self._compiler.call_with(guard.call, run, args, kwargs, not self._last)
+            return self._compiler.call_with(self._state.guards[path].call, forward, args, kwargs, not self._last)
 
         result = self._taped(key, call, args, kwargs)
         if type(result) is not Filled:
@@ -230,8 +224,6 @@ class Pass(TorchFunctionMode, Handler):
             self._allow_writes(inputs[:1])
             # No version counter shows these writes.
             writes = inputs[:1] if function == SET_DATA or inputs[0].is_inference() else []
-        if self._deferral is not None:
-            function = functools.partial(self._deferral.call, function)
         return self._record(key, inputs, [*args, *kwargs.values()], lambda: function(*args, **kwargs), writes)
 
     def _free_op(self, key: CallKey, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ micro-batch in order, so its view is the truth, and it replaces the others when 
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class Outline:
         self.guards = {path: Guard(path, self.modules[path], layer_writes) for path in closed}
 
     def walk(self) -> Iterator[tuple[Path, Any]]:
-        yield _FLAGS, self.flags
+        yield _FLAGS, self.flags  # first, so that they are easily left out
         for name, module in self.visited.items():
             yield (name,), vars(module)
             for attribute, value in vars(module).items():
@@ -112,7 +113,9 @@ class ModuleState:
                 tensor.data.copy_(backup)
 
     @contextlib.contextmanager
-    def view(self, chunk: int, carried: Callable[[Attribute], bool] = lambda attribute: True) -> Iterator[None]:
+    def view(
+        self, chunk: int, carried: Callable[[Attribute], bool] = lambda attribute: True, in_backward: bool = False
+    ) -> Iterator[None]:
         """Show the chunk its own changes. Of new ones keep the `carried`: the others were broken off by the cut."""
         if chunk not in self._views:
             self._views[chunk] = _View({}, {path: data.clone() for path, (_, data) in self._data.items()})
@@ -121,7 +124,7 @@ class ModuleState:
         try:
             yield
         finally:
-            changes = self._changes()
+            changes = self._changes(in_backward and _FLAGS not in view.contents)
             view.data = {path: tensor.data for path, (tensor, _) in self._data.items()}
             self._show(_View({p: self._cells[p][1] for p in changes}, {p: data for p, (_, data) in self._data.items()}))
             view.contents = {}
@@ -149,7 +152,7 @@ class ModuleState:
 
     def changed_tensors(self) -> list[Tensor]:
         """The tensors that the current view has put on the module, and those that it may have written to."""
-        new = [cells.difference(self._cells[path][1], content)[1] for path, content in self._changes().items()]
+        new = [cells.difference(self._cells[path][1], content)[1] for path, content in self._changes(True).items()]
         return reachable_tensors(new) + [tensor for tensor, _ in self._data.values()]
 
     def rewritten(self) -> list[Path]:
@@ -208,8 +211,10 @@ class ModuleState:
         with unobserved():
             return {storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Absent)}
 
-    def _changes(self) -> dict[Path, Any]:
-        return {path: cells.read(cell) for path, (cell, base) in self._cells.items() if not cells.holds(cell, base)}
+    def _changes(self, but_flags: bool = False) -> dict[Path, Any]:
+        """Reading the flags visits the whole model."""
+        places = itertools.islice(self._cells.items(), but_flags, None)
+        return {path: cells.read(cell) for path, (cell, base) in places if not cells.holds(cell, base)}
 
     def _show(self, view: _View) -> None:
         for path, content in view.contents.items():

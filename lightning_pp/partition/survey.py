@@ -5,6 +5,7 @@ not cover. A later survey only adds to what earlier ones learned, and leaves the
 """
 
 import bisect
+import contextlib
 import dataclasses
 import itertools
 import warnings
@@ -111,11 +112,11 @@ class Surveyor:
             not_before=_meeting_places(dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers),
             costs=findings.profile.costs([bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))], split),
             # With `exact`, a gradient is added up in autograd's own order.
-            defers=split and not route.exact and torch.is_grad_enabled(),
+            defers=split and not route.exact and torch.is_grad_enabled() and (old.defers or not old.placement),
         )
         if not route.is_cut:
             return plan, route
-        lessons = rehearse(route, self._work, self._interceptor, self._streams, layers, findings.rounding)
+        route, lessons = self._rehearse(route, layers, findings.rounding)
         same_chunks = old.segments == segments
         readers = dict(old.readers) if same_chunks else {}
         for offer, found in lessons.readers.items():
@@ -140,6 +141,14 @@ class Surveyor:
                 route, homes=self._homes(plan, route, lessons, old.homes if same_chunks else {})
             )
         return plan, route
+
+    def _rehearse(self, route: Route, layers: Mapping[str, nn.Module], rounding: float) -> tuple[Route, Lessons]:
+        if route.defers:
+            # A hook on a weight's transpose, say, cannot be seen in the graph. Such a model keeps its backward whole.
+            with contextlib.suppress(RuntimeError):
+                return route, rehearse(route, self._work, self._interceptor, self._streams, layers, rounding)
+        route = dataclasses.replace(route, defers=False)
+        return route, rehearse(route, self._work, self._interceptor, self._streams, layers, rounding)
 
     def _homes(self, plan: Plan, route: Route, lessons: Lessons, before: Mapping[str, int]) -> dict[str, int]:
         """For each parameter, the first chunk that is known to use it, or that could call its layer."""

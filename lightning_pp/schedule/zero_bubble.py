@@ -20,23 +20,24 @@ class _Habit(NamedTuple):
 
     first: Kind | None  # what it prefers; None to alternate
     patience: float  # the share of a weight backward for which it would rather wait, if it knows that input is coming
+    makes_room: bool = False  # whether it frees memory at once for a forward that has none
 
 
 _HABITS = (
-    _Habit(None, 0.5),
+    _Habit(None, 0.5, makes_room=True),
+    _Habit(Kind.FORWARD, 0.5),
+    _Habit(None, 1, makes_room=True),
     _Habit(None, 0),
     _Habit(Kind.BACKWARD, 0),
-    _Habit(Kind.BACKWARD, 1),
-    _Habit(Kind.FORWARD, 0),
 )
+_MOST_TRIED = 100_000  # actions played in comparing habits
 
 
-def zero_bubble(placement: Placement, micro_batches: int, costs: Sequence[Cost], roughly: bool = False) -> Schedule:
-    """No stage holds the activations of more micro-batches than there are stages, as in 1F1B."""
-    if roughly:
-        return _play(placement, micro_batches, costs, _HABITS[0])[1]
+def zero_bubble(placement: Placement, micro_batches: int, costs: Sequence[Cost], effort: int = _MOST_TRIED) -> Schedule:
+    """No stage holds more activations than the fullest stage's for one micro-batch, times the stages, as in 1F1B."""
     tried = min(micro_batches, max(32, 2 * len(set(placement))))
-    results = {habit: _play(placement, tried, costs, habit) for habit in _HABITS}
+    habits = _HABITS[: max(1, effort // (3 * len(placement) * tried))]
+    results = {habit: _play(placement, tried, costs, habit) for habit in habits}
     habit = min(results, key=lambda habit: results[habit][0])
     return (results[habit] if tried == micro_batches else _play(placement, micro_batches, costs, habit))[1]
 
@@ -44,6 +45,9 @@ def zero_bubble(placement: Placement, micro_batches: int, costs: Sequence[Cost],
 def _play(placement: Placement, micro_batches: int, costs: Sequence[Cost], habit: _Habit) -> tuple[float, Schedule]:
     arrivals = Arrivals(placement, costs, micro_batches)
     stages = [_Stage(stage, placement, costs, arrivals, habit) for stage in range(max(placement) + 1)]
+    room = len(set(placement)) * max(stage.activations for stage in stages) * (1 + 1e-9)
+    for stage in stages:
+        stage.room = room
     alarms = [(0.0, placement[0])]
     while alarms:
         now, number = heapq.heappop(alarms)
@@ -77,18 +81,25 @@ class _Stage:
         self._owed: deque[int] = deque()  # chunks, for their weight backwards
         # A forward must leave room for one in each of the stage's later chunks, so the oldest micro-batch can go on.
         self._needs = {c: sum(costs[later].activations for later in chunks if later >= c) for c in chunks}
-        self._room = len(set(placement)) * max(self._needs.values(), default=0.0) * (1 + 1e-9)
+        self.room = 0.0
+        self.activations = max(self._needs.values(), default=0.0)  # of one micro-batch
 
     def choose(self, now: float) -> tuple[tuple[Kind, int] | None, float]:
         """What to begin now, if anything, and when the next input that is on its way arrives."""
-        upcoming = math.inf
+        upcoming, is_cramped = math.inf, False
         for kind, chunk in self._wishes[self._first]:
             index, known = self._done[kind][chunk], self._times[kind][chunk]
-            if index < len(known) and (kind is Kind.BACKWARD or self._needs[chunk] <= self._room):
-                if known[index] <= now:
-                    return (kind, chunk), now
+            if index == len(known):
+                continue
+            if kind is Kind.FORWARD and self._needs[chunk] > self.room:
+                is_cramped |= known[index] <= now
+                if is_cramped and self._habit.makes_room and self._owed:
+                    break
+            elif known[index] <= now:
+                return (kind, chunk), now
+            else:
                 upcoming = min(upcoming, known[index])
-        if self._owed and upcoming - now >= self._habit.patience * self._costs[self._owed[0]].weights:
+        if self._owed and (is_cramped or upcoming - now >= self._habit.patience * self._costs[self._owed[0]].weights):
             return (Kind.WEIGHTS, self._owed[0]), upcoming
         return None, upcoming
 
@@ -97,10 +108,10 @@ class _Stage:
         self._done[kind][chunk] += 1
         self.free_at = now + self._costs[chunk][kind]
         if kind is Kind.FORWARD:
-            self._room -= self._costs[chunk].activations
+            self.room -= self._costs[chunk].activations
         elif kind is Kind.BACKWARD:
             self._owed.append(chunk)
         else:
-            self._room += self._costs[self._owed.popleft()].activations
+            self.room += self._costs[self._owed.popleft()].activations
         if self._habit.first is None and kind is not Kind.WEIGHTS:
             self._first = Kind(1 - kind)
