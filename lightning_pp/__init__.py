@@ -4,8 +4,10 @@ from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.data.module import AlignedDataModule
+from lightning_pp.plugin import old_package as _old_package
 from lightning_pp.plugin.strategy import PPAlignStrategy
 
 __all__ = ["AlignedDataModule", "OrderedSyncBatchNorm", "PPAlignStrategy"]
 
 PPAlignStrategy.register_strategies(_StrategyRegistry)
+_old_package.introduce(PPAlignStrategy)

@@ -28,7 +28,11 @@ def test_private_names_stand_in_modules_of_their_own():
         for node in nodes:
             if isinstance(node, ast.ImportFrom):
                 names.update(node.module.split("."), (alias.name for alias in node.names))
-        found = {name for name in names - NAMED_TUPLE - {"_getframe"} if name[0] == "_" and name[1] != "_"}
+        found = {
+            name
+            for name in names - NAMED_TUPLE - {"_getframe", "_current_frames", "_exit"}
+            if name[0] == "_" and name[1] != "_"
+        }
         assert not found, path
 
 

@@ -1,10 +1,14 @@
 """Checkpoints are DDP's: one file, with the whole model under its own names."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+
 from lightning_pp.errors import PipelineError
+from lightning_pp.plugin import private
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 
@@ -22,6 +26,21 @@ def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
         yield
     finally:
         weights.give_back()
+
+
+def write(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+    """Lightning moves its file in from the temporary folder. Across file systems that is a copy, and can break off."""
+    if type(io) is not TorchCheckpointIO or not private.is_local_path(path) or "://" in str(path):
+        io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        return
+    path = os.path.expanduser(path)
+    partial = os.path.join(os.path.dirname(path), f".{os.getpid()}.partial")
+    try:
+        io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(partial)
 
 
 def with_window(checkpoint: dict[str, Any], window: Window) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Collectives:
         return gradients[self._ranks.replica]
 
     def _meet(self) -> None:
-        if self._pipeline and self._pipeline.in_batch and not self._ranks.meet():
+        if self._ranks.in_batch and not self._ranks.meet():
             raise AbandonedError(
                 f"{call_site()} gathers or reduces over the replicas, but one of them did not make that call. Every "
                 "replica must make the same calls, on the same number of micro-batches."

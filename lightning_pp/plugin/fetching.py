@@ -1,7 +1,7 @@
 """Make sure that all ranks have a batch, or none has, before any of them starts on it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from lightning.pytorch import Trainer
 from typing_extensions import override
@@ -10,19 +10,25 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.plugin import private
 from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.whereabouts import waits_for
 
 
 class _Fetched(NamedTuple):
-    what: str
-    done: bool
-    epoch_length: float | None
-    failure: Failure | None
+    activity: str
+    what: str = ""
+    loader: int | None = None
+    done: bool = True
+    epoch_length: float | None = None
+    failure: Failure | None = None
 
 
 class AgreeingFetcher(private.DataFetcher):
-    def __init__(self, trainer: Trainer, ranks: Ranks, on_agreed_failure: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, ranks: Ranks, between_batches: Callable[[], None], sit_out: Callable[[int], None]
+    ) -> None:
+        """`sit_out(loader)` takes part in a prediction batch that only other replicas have."""
         super().__init__()
-        self._trainer, self._ranks, self._on_agreed_failure = trainer, ranks, on_agreed_failure
+        self._trainer, self._ranks, self._between_batches, self._sit_out = trainer, ranks, between_batches, sit_out
         self._error_at_start: Exception | None = None
 
     @override
@@ -37,7 +43,8 @@ class AgreeingFetcher(private.DataFetcher):
 
     @override
     def __next__(self) -> Any:
-        ranks, item, error, failure = self._ranks, None, None, None
+        self._between_batches()
+        trainer, ranks, item, error, failure = self._trainer, self._ranks, None, None, None
         try:
             if self._error_at_start is not None:
                 raise self._error_at_start
@@ -47,33 +54,61 @@ class AgreeingFetcher(private.DataFetcher):
         except Exception as caught:
             error, failure = caught, Failure.of(caught, "while loading a batch", ranks.rank)
         # The training loop counts batches itself, and leaves without asking for one more.
-        length = self._trainer.num_training_batches if self._trainer.training else None
-        everyone = ranks.exchange(_Fetched(_describe(item), self.done, length, failure))
-        if first := failure or next((other.failure for other in everyone if other.failure), None):
-            self._fail(first.as_error(error))
-        for rank, other in enumerate(everyone):
-            if other.epoch_length != everyone[0].epoch_length:
-                self._out_of_step(rank, *(f"an epoch of {one.epoch_length} batches" for one in (everyone[0], other)))
-            if other.what != everyone[0].what:
-                self._out_of_step(rank, everyone[0].what, other.what)
+        length = trainer.num_training_batches if trainer.training else None
+        activity = f"asks for a {trainer.state.stage.value} batch" if trainer.state.stage else "asks for a batch"
+        own = _Fetched(activity, _describe(item), item and item[2], self.done, length, failure)
+        everyone = _compare(ranks, own, error, trainer.predicting)
+        # Lightning does not pad predictions, so a replica may come to a loader's end before the others.
+        while (current := min((f.loader for f in everyone if f.loader is not None), default=None)) != own.loader:
+            assert current is not None
+            self._sit_out(current)
+            self._between_batches()
+            everyone = _compare(ranks, own, None, True)
         # A loader that ends early does no harm if one of the Trainer's limits ends the others there too.
-        self.done = all(other.done for other in everyone)
+        self.done = self.done if trainer.predicting else all(other.done for other in everyone)
         if item is None:
             raise StopIteration
         return item
 
-    def _out_of_step(self, rank: int, first: str, other: str) -> None:
-        self._fail(
-            PipelineError(
-                f"The loaders are out of step: rank 0 (replica 0) got {first}, and rank {rank} "
-                f"(replica {rank % self._ranks.replicas}) got {other}. Give every rank the same number of "
-                "batches, with `AlignedDataModule` or the Trainer's `limit_*_batches`."
-            )
-        )
 
-    def _fail(self, error: Exception) -> None:
-        self._on_agreed_failure(error)
-        raise error
+@waits_for("every rank to finish the run")
+def agree_on_the_end(ranks: Ranks) -> None:
+    _check(ranks, ranks.exchange(_Fetched("has finished")), None, False)
+
+
+@waits_for("every rank to have its next batch")
+def _compare(ranks: Ranks, own: _Fetched, error: Exception | None, replicas_may_differ: bool) -> list[_Fetched]:
+    everyone = ranks.exchange(own)
+    _check(ranks, everyone, error, replicas_may_differ)
+    return everyone
+
+
+def _check(ranks: Ranks, everyone: list[_Fetched], error: Exception | None, replicas_may_differ: bool) -> None:
+    if first := everyone[ranks.rank].failure or next((other.failure for other in everyone if other.failure), None):
+        raise ranks.agree_on(first.as_error(error))
+    for rank, other in enumerate(everyone):
+        if other.activity != everyone[0].activity:
+            raise ranks.agree_on(
+                PipelineError(
+                    f"The ranks are out of step: rank 0 {everyone[0].activity}, and rank {rank} {other.activity}. A "
+                    "hook that sets `trainer.should_stop` or ends an epoch must do so on every rank."
+                )
+            )
+        model = rank % ranks.replicas if replicas_may_differ else 0
+        if other.epoch_length != everyone[0].epoch_length:
+            _out_of_step(ranks, {r: f"an epoch of {everyone[r].epoch_length} batches" for r in (0, rank)})
+        if other.what != everyone[model].what:
+            _out_of_step(ranks, {r: everyone[r].what for r in (model, rank)})
+
+
+def _out_of_step(ranks: Ranks, got: dict[int, str]) -> NoReturn:
+    both = ", and ".join(f"rank {rank} (replica {rank % ranks.replicas}) got {what}" for rank, what in got.items())
+    raise ranks.agree_on(
+        PipelineError(
+            f"The loaders are out of step: {both}. Give every rank the same number of batches, with "
+            "`AlignedDataModule` or the Trainer's `limit_*_batches`."
+        )
+    )
 
 
 def _describe(item: Any) -> str:

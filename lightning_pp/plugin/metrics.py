@@ -2,37 +2,52 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+import torch.distributed as dist
+import torchmetrics.metric
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_pp.partition.intercept import shadowed
 from lightning_pp.partition.trees import detached
 from lightning_pp.plugin import private
 
-# Metrics get copied and pickled, which a process group cannot be. So they hold only a way to find this function.
-_gather: Callable[[Callable[..., list[Tensor]] | None, Tensor], list[Tensor]] | None = None
+Gather = Callable[[Callable[..., list[Tensor]] | None, Tensor], list[Tensor]]
 
 
 @contextlib.contextmanager
-def synced_over_replicas(metrics: Iterable[Any], gather: Callable[[Any, Tensor], list[Tensor]]) -> Iterator[None]:
-    global _gather
-    own = [metric for metric in metrics if isinstance(metric, Metric) and metric.process_group is None]
-    before = [metric.dist_sync_fn for metric in own]
-    _gather = gather
-    for metric in own:
-        metric.dist_sync_fn = functools.partial(_sync, metric.dist_sync_fn)
-    try:
+def synced_over_replicas(trainer: Trainer, gather: Gather) -> Iterator[None]:
+    """Metrics that we can find stay so after the run. The default covers the others until then."""
+    module = trainer.lightning_module
+    held = [value for callback in trainer.callbacks for value in vars(callback).values()]  # type: ignore[attr-defined]
+    for owner in (module, *(value for value in held if isinstance(value, nn.Module))):
+        for metric in (part for part in owner.modules() if isinstance(part, Metric) and part.process_group is None):
+            function = metric.dist_sync_fn
+            metric.dist_sync_fn = _Sync(function.own if isinstance(function, _Sync) else function, module, gather)
+    with shadowed([(torchmetrics.metric, "gather_all_tensors", _Sync(None, module, gather))]):
         yield
-    finally:
-        _gather = None
-        for metric, function in zip(own, before, strict=True):
-            metric.dist_sync_fn = function
 
 
-def _sync(function: Any, tensor: Tensor, group: Any = None) -> list[Tensor]:
-    return _gather(function, tensor) if _gather else [tensor]
+class _Sync:
+    """A `dist_sync_fn` that stands back once another Trainer has the module, and is left out of copies and pickles."""
+
+    __slots__ = ("_gather", "_module", "_trainer", "own")  # so that the search for side effects does not enter it
+
+    def __init__(self, own: Callable[..., list[Tensor]] | None, module: LightningModule, gather: Gather) -> None:
+        self.own, self._module, self._trainer, self._gather = own, module, module.trainer, gather
+
+    def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        if group in (None, dist.group.WORLD) and private.trainer_of(self._module) is self._trainer:
+            return self._gather(self.own, tensor)
+        return (self.own or gather_all_tensors)(tensor, group=group)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.own], 0)
 
 
 class StepValues:

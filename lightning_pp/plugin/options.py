@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_pp.data.module import AlignedDataModule
-from lightning_pp.errors import PipelineError, nearest
+from lightning_pp.errors import PipelineError
 from lightning_pp.partition.microbatches import SplitBatch, Splitter
 from lightning_pp.partition.plan import Request
-from lightning_pp.schedule.generators import GENERATORS
 
 
 @dataclass(frozen=True)
@@ -29,26 +28,21 @@ class Options:
     memory_limit: int | None
 
     def __post_init__(self) -> None:
-        for name in ("stages", "micro_batches", "micro_batch_size", "chunks", "memory_limit"):
+        for name in ("stages", "micro_batches", "micro_batch_size", "chunks"):
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
                 raise ValueError(f"`{name}` must be a whole number of 1 or more, or None, not {value!r}.")
         if self.micro_batches is not None and self.micro_batch_size is not None:
             raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
-        schedules = ["auto", *GENERATORS]
-        if self.schedule not in schedules:
-            raise ValueError(
-                f"There is no schedule {self.schedule!r}.{nearest(str(self.schedule).lower(), schedules)} Choose one "
-                f"of {', '.join(map(repr, schedules))}."
-            )
+        for name in ("log_micro_batch_losses", "delay_loss_scaling", "bitwise"):
+            if getattr(self, name) not in (True, False):
+                raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         if self.schedule == "1f1b" and self.chunks not in (None, 1):
             raise ValueError(f"'1f1b' has one chunk on a stage. For `chunks={self.chunks}` use 'interleaved'.")
         if self.cuts is not None and (isinstance(self.cuts, str) or not all(isinstance(c, str) for c in self.cuts)):
             raise ValueError(f"`cuts` must be a list of module paths, such as ['blocks.4'], not {self.cuts!r}.")
         if self.split_batch is not None and not callable(self.split_batch):
             raise ValueError(f"`split_batch` must be a function of (batch, count), not {self.split_batch!r}.")
-        if self.digest not in (None, "losses", "all"):
-            raise ValueError(f"`digest` must be None, 'losses' or 'all', not {self.digest!r}.")
         if self.bitwise and not self.delay_loss_scaling:
             raise ValueError("`bitwise=True` needs `delay_loss_scaling=True`: a loss's share depends on the layout.")
 

@@ -1,18 +1,21 @@
 """Every private name of Lightning's and torchmetrics' that the package relies on. A test fails when one changes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loops import evaluation_loop, fit_loop
+from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
 from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.trainer import call
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_pp.partition.intercept import shadowed
@@ -23,6 +26,8 @@ AutomaticOptimization = _AutomaticOptimization
 DataFetcher = _PrefetchDataFetcher
 optimizers_to_device = _optimizers_to_device
 call_strategy_hook = call._call_strategy_hook
+is_local_path = _is_local_file_protocol
+IS_INTERACTIVE = _IS_INTERACTIVE
 _OUR_HOOK = "lightning_pp"  # what our own logged values are filed under, so that they never collide with the user's
 
 
@@ -82,13 +87,54 @@ def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[],
 
     # Replay finds in-place writes by version counters, which inference tensors do not have.
     changes: list[tuple[Any, str, Any]] = [
-        (loop, "inference_mode", False) for loop in (trainer.validate_loop, trainer.test_loop)
+        (loop, "inference_mode", False) for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
     ]
-    changes += [(module, "_select_data_fetcher", select) for module in (fit_loop, evaluation_loop)]
+    changes += [(module, "_select_data_fetcher", select) for module in (fit_loop, evaluation_loop, prediction_loop)]
+    if vars(trainer)["_val_check_time_interval"] is not None:  # each rank would go by its own clock
+        loop = trainer.fit_loop.epoch_loop
+        is_due = loop._should_check_val_fx
+        changes.append((loop, "_should_check_val_fx", lambda fetcher: trainer.strategy.broadcast(is_due(fetcher))))
     if replicas == 1:  # the injected sampler would shuffle, whatever the user's loader says
         changes.append((trainer._accelerator_connector, "use_distributed_sampler", False))
     with shadowed(changes):
         yield
+
+
+def loop_wrapped(trainer: Trainer, around: Callable[[Callable[[], Any]], Any]) -> tuple[Any, str, Any]:
+    return trainer, "_run_stage", functools.partial(around, trainer._run_stage)
+
+
+def signals_redirected(trainer: Trainer, handler: Callable[[int, Any], None]) -> list[tuple[Any, str, Any]]:
+    """This also spares the broadcast by which Lightning looks for SIGTERM before each batch."""
+    return [
+        (trainer._signal_connector, "_sigterm_notifier_fn", handler),
+        (trainer._signal_connector, "_slurm_sigusr_handler_fn", handler),
+        (trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None),
+    ]
+
+
+def requeue_handler(trainer: Trainer) -> Callable[[int, Any], None]:
+    return trainer._signal_connector._slurm_sigusr_handler_fn
+
+
+def set_received_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def average_of(callback: Any, device: torch.device) -> tuple[Any, nn.Module | None]:
+    """The module that an averaging callback keeps, and the copy of the LightningModule in it."""
+    kept = callback._average_model
+    if isinstance(kept, LightningModule):
+        return kept, kept.to(callback._device or device)  # SWA would move it later, when it has ghosts
+    return kept, None if kept is None else kept.module
+
+
+def throughputs_of(monitor: Any) -> Iterable[Any]:
+    return monitor._throughputs.values()
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
 
 
 def layer_sync_of(strategy: Any) -> Any:
@@ -96,9 +142,7 @@ def layer_sync_of(strategy: Any) -> Any:
 
 
 def has_batch_norm_in_training(module: LightningModule) -> bool:
-    return any(
-        isinstance(inner, torch.nn.modules.batchnorm._BatchNorm) and inner.training for inner in module.modules()
-    )
+    return any(isinstance(inner, nn.modules.batchnorm._BatchNorm) and inner.training for inner in module.modules())
 
 
 def is_compiled_whole(module: LightningModule) -> bool:
@@ -107,6 +151,9 @@ def is_compiled_whole(module: LightningModule) -> bool:
 
 def evaluation_position(trainer: Trainer) -> tuple[int, int]:
     """The indices of the current batch and of its loader."""
+    if trainer.predicting:
+        fetcher: Any = trainer.predict_loop._data_fetcher
+        return trainer.predict_loop.batch_progress.current.ready - 1, fetcher.iterator._iterator._iterator_idx
     results = trainer._results
     return (
         trainer._evaluation_loop.batch_progress.current.ready - 1,

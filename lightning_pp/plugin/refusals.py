@@ -2,6 +2,7 @@
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
@@ -10,7 +11,22 @@ from torch.utils.data import DistributedSampler
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.ghosts import Absent
-from lightning_pp.plugin import private
+from lightning_pp.plugin import old_package, private
+
+
+def check_launch(accelerator: object, start_method: str) -> None:
+    if any(kind.__module__.startswith(f"{old_package.NAME}.") for kind in type(accelerator).__mro__):
+        _refuse(f"the `{old_package.NAME}` package", "Import `lightning.pytorch` in its place: the names are the same.")
+    if private.IS_INTERACTIVE and start_method != "fork":
+        _refuse(f"`start_method={start_method!r}` in a notebook", "Use `PPAlignStrategy(start_method='fork')`.")
+
+
+def check_callbacks(trainer: Trainer, module: LightningModule) -> None:
+    for callback in trainer.callbacks if trainer.state.fn is TrainerFn.FITTING else ():  # type: ignore[attr-defined]
+        if isinstance(callback, ModelPruning):
+            _refuse("ModelPruning, which reads and replaces every weight", "Prune between two calls of `fit`.")
+        if isinstance(callback, StochasticWeightAveraging) and callback.pl_module_contains_batch_norm(module):
+            _refuse("StochasticWeightAveraging with batch norm", "Use `WeightAveraging`, which averages buffers too.")
 
 
 def check_module(trainer: Trainer, module: LightningModule) -> None:
@@ -19,7 +35,7 @@ def check_module(trainer: Trainer, module: LightningModule) -> None:
         _refuse(f"the {trainer.strategy.root_device.type} accelerator", "Use `accelerator='cpu'` or 'cuda'.")
     if fitting and not module.automatic_optimization:
         _refuse("manual optimization", "Leave `automatic_optimization` on, or use `strategy='ddp'`.")
-    for name in ("training_step", "validation_step", "test_step"):
+    for name in ("training_step", "validation_step", "test_step", "predict_step"):
         if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
             _refuse(f"`{name}(dataloader_iter)`", "Take `batch, batch_idx`: the strategy splits the batch itself.")
     if private.is_compiled_whole(module):

@@ -1,6 +1,7 @@
-"""The training, validation and test steps of one run of the Trainer."""
+"""The training, validation, test and prediction steps of one run of the Trainer."""
 
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,14 +20,20 @@ from lightning_pp.plugin.logs import Recorder
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.options import Options
 from lightning_pp.plugin.reporting import BatchLosses
-from lightning_pp.plugin.tasks import Evaluation, Training
+from lightning_pp.plugin.signals import Signals
+from lightning_pp.plugin.tasks import Evaluation, Prediction, Training, UnjoinableError
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.task import Outcome
 
+log = logging.getLogger(__name__)
+
 
 class Steps:
-    def __init__(self, trainer: Trainer, pipeline: Pipeline, options: Options, window: Window) -> None:
+    def __init__(
+        self, trainer: Trainer, pipeline: Pipeline, options: Options, window: Window, signals: Signals
+    ) -> None:
+        self._signals = signals
         self._trainer, self._pipeline, self._options, self._window = trainer, pipeline, options, window
         self._ranks, self._module = pipeline.ranks, trainer.lightning_module
         self._seed = self._ranks.broadcast(torch.initial_seed(), 0)
@@ -44,7 +51,7 @@ class Steps:
 
         step = self._step("training_step", rest, trainer.precision_plugin.train_step_context)
         task = Training(
-            *("training_step", trainer, step, self._split_for_training, seed, self._step_values),
+            *("training_step", trainer, step, self._split_for_training, seed, self._step_values, self._signals),
             window=window,
             closes_window=private.closes_window(trainer),
             factors=factors,
@@ -67,23 +74,43 @@ class Steps:
         # Until training has made the plan, the model is whole, and the sanity check is no basis for cutting it.
         pipelined = trainer.state.fn is not TrainerFn.FITTING or self._pipeline.weights.plan is not None
         name = hook + (f" on loader {loader}" if loader else "")
-
-        def seed(index: int) -> int:
-            position = index * ranks.replicas + ranks.replica
-            return derive_seed(self._seed, name, trainer.global_step, batch_index, position)
-
+        seed = self._evaluation_seed(name, batch_index)
         prefix, context = (
             ("test", plugin.test_step_context) if hook == "test_step" else ("val", plugin.val_step_context)
         )
         step, split = self._step(hook, rest, context), self._splitters[name].split
         route_name = name if pipelined else f"{name} before training"
-        outcome = self._run(Evaluation(route_name, trainer, step, split, seed, self._step_values, pipelined), batch)
+        task = Evaluation(route_name, trainer, step, split, seed, self._step_values, self._signals, pipelined)
+        outcome = self._run(task, batch)
         losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
         losses.warn_if_not_finite(f"batch {batch_index} of `{name}` at step {trainer.global_step}")
         losses.log_evaluation(prefix)
         # A replica that returned nothing still learns the losses of the others.
         deciding = outcome.summaries if outcome.output is None else [outcome.summaries[ranks.replica]]
         return losses.add_to(outcome.output) if any(summary.returns_dict for summary in deciding) else outcome.output
+
+    def predict(self, batch: Any, rest: tuple[Any, ...], loader: int | None = None) -> Any:
+        trainer = self._trainer
+        batch_index, own_loader = private.evaluation_position(trainer)
+        loader = own_loader if loader is None else loader
+        name = "predict_step" + (f" on loader {loader}" if loader else "")
+        step = self._step("predict_step", rest, trainer.precision_plugin.predict_step_context)
+
+        def attempt() -> Any:
+            split, seed = self._splitters[name].split, self._evaluation_seed(name, batch_index)
+            task = Prediction(name, trainer, step, split, seed, self._step_values, self._signals)
+            return self._run(task, batch).output
+
+        with contextlib.suppress(UnjoinableError):  # every rank gets it, and the step's side effects are undone
+            return attempt()
+        if trainer.is_global_zero:
+            log.info("`%s` returns more than one row for each sample, so its batches are not split.", name)
+        self._splitters[name] = Splitter(1)
+        return attempt()
+
+    def _evaluation_seed(self, name: str, batch_index: int) -> Callable[[int], int]:
+        ranks, step = self._ranks, self._trainer.global_step
+        return lambda index: derive_seed(self._seed, name, step, batch_index, index * ranks.replicas + ranks.replica)
 
     def _step(
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
@@ -104,7 +131,9 @@ class Steps:
         # A replica with no samples shows another's values, or a callback that monitors one would fail there alone.
         candidates = [self._ranks.replica, *range(self._ranks.replicas)]
         self._recorder.log(calls, next((r for r in candidates if outcome.summaries[r].scores), 0))
-        self._trainer.should_stop = any(report.should_stop for reports in outcome.reports for report in reports)
+        everyone = [report for reports in outcome.reports for report in reports]
+        self._trainer.should_stop = any(report.should_stop for report in everyone)
+        self._signals.agree(report.signals for report in everyone)
         return outcome
 
     def _split_for_training(self, batch: Any) -> list[MicroBatch]:

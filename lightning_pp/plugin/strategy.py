@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +20,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.microbatches import is_empty
-from lightning_pp.plugin import checkpoints, private, refusals
+from lightning_pp.partition.intercept import shadowed
+from lightning_pp.plugin import checkpoints, private, refusals, spelling
+from lightning_pp.plugin.callbacks import callbacks_adapted
 from lightning_pp.plugin.collectives import Collectives
 from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.fetching import AgreeingFetcher
@@ -31,9 +33,12 @@ from lightning_pp.plugin.norms import batch_norm_converted
 from lightning_pp.plugin.options import Options, loss_factors
 from lightning_pp.plugin.precision import clipping_by_whole_norm
 from lightning_pp.plugin.steps import Steps
+from lightning_pp.plugin.supervision import Supervisor
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.ranks import Ranks, count_replicas
+from lightning_pp.runtime.whereabouts import waits_for
+from lightning_pp.schedule.generators import GENERATORS
 
 
 @dataclass
@@ -61,9 +66,9 @@ class PPAlignStrategy(DDPStrategy):
         delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, and not each loss.
         bitwise: Whether losses and weights are to have the same bits in every layout, given the same micro-batches.
         digest: ``"losses"`` to log a hash of each step's losses, ``"all"`` for its gradients and weights too.
-        memory_limit: Bytes that the plan may use on a stage. By default the device's memory.
+        memory_limit: What the plan may use on a stage, in bytes or as in ``"20GB"``. By default the device's memory.
         split_batch: A function from ``(batch, count)`` to micro-batches, for batches that cannot be split unaided.
-        timeout: How long a rank waits for another.
+        timeout: How long a rank waits for another: seconds, a timedelta, or as in ``"10min"``.
         process_group_backend: By default ``"nccl"`` on GPUs and ``"gloo"`` on CPUs.
         start_method: How the ranks are started, as in ``DDPStrategy``.
 
@@ -86,17 +91,19 @@ class PPAlignStrategy(DDPStrategy):
         delay_loss_scaling: bool = True,
         bitwise: bool = False,
         digest: str | None = None,
-        memory_limit: int | None = None,
+        memory_limit: int | float | str | None = None,
         split_batch: Callable[[Any, int], Any] | None = None,
-        timeout: timedelta | None = timedelta(minutes=30),
+        timeout: int | float | str | timedelta | None = 1800,
         process_group_backend: str | None = None,
-        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        start_method: str = "popen",
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
         cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
+        self._patience = None if timeout is None else spelling.as_duration("timeout", timeout)
+        self._launch = spelling.one_of("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -104,30 +111,29 @@ class PPAlignStrategy(DDPStrategy):
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
             process_group_backend=process_group_backend,
-            timeout=timeout,
-            start_method=start_method,
+            timeout=self._patience,
+            start_method=self._launch,  # type: ignore[arg-type]
         )
         self._options = Options(
             stages=stages,
             micro_batches=micro_batches,
             micro_batch_size=micro_batch_size,
-            schedule=schedule,
+            schedule=spelling.one_of("schedule", schedule, ["auto", *GENERATORS]),
             chunks=chunks,
             cuts=cuts,
             split_batch=split_batch,
             log_micro_batch_losses=log_micro_batch_losses,
             delay_loss_scaling=delay_loss_scaling,
             bitwise=bitwise,
-            digest=digest,
-            memory_limit=memory_limit,
+            digest=spelling.one_of("digest", digest, [None, "losses", "all"]),
+            memory_limit=None if memory_limit is None else spelling.as_bytes("memory_limit", memory_limit),
         )
         self.backward_loss = backward_loss
-        self._patience = timeout
         self._window = Window()
         self._ranks: Ranks | None = None
         self._run: _Run | None = None  # outlives the run, for checkpoints that are saved after it
         self._adjustments = contextlib.ExitStack()  # to the Trainer and the module, until teardown
-        self._out_of_step = False
+        self._supervisor: Supervisor | None = None
 
     @property
     def backward_loss(self) -> str | dict[str, float]:
@@ -151,6 +157,15 @@ class PPAlignStrategy(DDPStrategy):
         return self._run
 
     @property
+    def _out_of_step(self) -> bool:
+        return self._supervisor is not None and self._supervisor.out_of_step
+
+    @property
+    def _is_torn(self) -> bool:
+        """Whether parts of the model are out of reach."""
+        return self._out_of_step and self._run is not None and self._run.pipeline.weights.is_spread
+
+    @property
     def _stages(self) -> int:
         return self._options.stages or self.num_nodes * self.num_processes
 
@@ -167,16 +182,33 @@ class PPAlignStrategy(DDPStrategy):
             strategy_registry.register(cls.strategy_name, cls, description="Pipeline parallelism with replicas")
 
     @override
+    def set_world_ranks(self) -> None:
+        refusals.check_launch(self.accelerator, self._launch)  # the first hook that a new Trainer calls
+        super().set_world_ranks()
+
+    @override
     def setup_environment(self) -> None:
         count_replicas(self.num_nodes * self.num_processes, self._stages)
         super().setup_environment()
         ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
-        self._window, self._run, self._out_of_step = Window(), None, False
         assert self.lightning_module is not None
+        trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
+        self._window, self._run, self._supervisor = Window(), None, Supervisor(trainer, ranks)
+        enter(self._supervisor.watching())
+        enter(shadowed([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
+
+        def make_fetcher(obey_signals: Callable[[], None] = self._supervisor.signals.obey) -> AgreeingFetcher:
+            return AgreeingFetcher(trainer, ranks, obey_signals, lambda i: self._current.steps.predict([], (), i))
+
         # The user's `setup` hook may already ask for the loaders.
-        trainer = self.lightning_module.trainer
-        fetcher = functools.partial(AgreeingFetcher, trainer, ranks, lambda e: self._current.pipeline.agree_on(e))
-        self._adjustments.enter_context(private.trainer_adjusted(trainer, ranks.replicas, fetcher))
+        enter(private.trainer_adjusted(trainer, ranks.replicas, make_fetcher))
+
+    def _save_if_whole(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """An error in a callback's `on_exception` would hide the one that ended the run."""
+        if self._is_torn:
+            warnings.warn("No checkpoint is saved: the run broke off, and other ranks hold part of it.", stacklevel=2)
+        else:
+            save(*args, **kwargs)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -184,7 +216,9 @@ class PPAlignStrategy(DDPStrategy):
         assert self.accelerator is not None
         assert module is not None
         assert ranks is not None
+        assert self._supervisor is not None
         refusals.check_module(trainer, module)
+        refusals.check_callbacks(trainer, module)
         enter = self._adjustments.enter_context
         fitting = trainer.state.fn is TrainerFn.FITTING
         enter(batch_norm_converted(module, private.layer_sync_of(self) if fitting else None))
@@ -193,10 +227,11 @@ class PPAlignStrategy(DDPStrategy):
         self.model_to_device()
         options = self._options.agreeing_with(trainer.datamodule, ranks.replicas)  # type: ignore[attr-defined]
         pipeline = Pipeline(module, ranks, options.request(ranks.stages), lambda: self.optimizers)
+        enter(callbacks_adapted(trainer, pipeline))
         pipeline.weights.start_alike()
-        run = _Run(pipeline, Steps(trainer, pipeline, options, self._window), Collectives(ranks, pipeline))
-        self._run = run
-        enter(synced_over_replicas(pipeline.interceptor.metrics.values(), run.collectives.gather_metric_state))
+        steps = Steps(trainer, pipeline, options, self._window, self._supervisor.signals)
+        run = self._run = _Run(pipeline, steps, Collectives(ranks, pipeline))
+        enter(synced_over_replicas(trainer, run.collectives.gather_metric_state))
         if fitting:
             digests = Digests(trainer, pipeline, options.digest == "all") if options.digest else None
             enter(pipeline_loop(trainer, self._window, digests))
@@ -225,11 +260,17 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def predict_step(self, batch: Any, *rest: Any) -> Any:
-        return None if is_empty(batch) else super().predict_step(batch, *rest)
+        return self._current.steps.predict(batch, rest)
 
     @override
     def on_validation_end(self) -> None:
         self._current.pipeline.weights.give_back()
+
+    @override
+    @waits_for("every rank to come to the barrier {name!r}")
+    def barrier(self, name: str | None = None) -> None:
+        if not self._out_of_step:
+            super().barrier(name)
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
@@ -257,7 +298,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._out_of_step:
+        if self._is_torn:
             raise PipelineError("No checkpoint can be saved: the run broke off, and the other stages hold part of it.")
         if self._run is None:
             return super().lightning_module_state_dict()
@@ -273,7 +314,10 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        super().save_checkpoint(checkpoints.with_window(checkpoint, self._window), filepath, storage_options)
+        if self.is_global_zero:
+            checkpoints.write(
+                self.checkpoint_io, checkpoints.with_window(checkpoint, self._window), filepath, storage_options
+            )
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -282,13 +326,12 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        # Only a failure that the pipeline itself passed round is known to have reached every rank.
-        run = self._run
-        self._out_of_step = run is not None and run.pipeline.weights.is_spread and exception is not run.pipeline.agreed
+        if self._supervisor is not None:
+            self._supervisor.on_exception(exception)
 
     @override
     def teardown(self) -> None:
         self._adjustments.close()
-        if self._run is not None and not self._out_of_step:
+        if self._run is not None and not self._is_torn:
             self._run.pipeline.weights.reassemble()
         super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm

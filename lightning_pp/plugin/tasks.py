@@ -14,6 +14,7 @@ from lightning_pp.partition.trees import detached
 from lightning_pp.plugin import logs, losses, outputs, precision
 from lightning_pp.plugin.losses import Score
 from lightning_pp.plugin.metrics import StepValues
+from lightning_pp.plugin.signals import Signals
 from lightning_pp.plugin.window import Window
 
 
@@ -26,6 +27,11 @@ class Summary(NamedTuple):
 class Report(NamedTuple):
     calls: list[logs.LogCall]
     should_stop: bool
+    signals: tuple[int, ...]
+
+
+class UnjoinableError(PipelineError):
+    """The predictions of the micro-batches may not add up to those of the batch."""
 
 
 class Evaluation:
@@ -39,10 +45,11 @@ class Evaluation:
         split: Callable[[Any], list[MicroBatch]],
         seed: Callable[[int], int],
         step_values: StepValues,
+        signals: Signals,
         pipelined: bool = True,
     ) -> None:
         self.name, self.split, self.seed, self.pipelined = name, split, seed, pipelined
-        self._trainer, self._step, self._step_values = trainer, step, step_values
+        self._trainer, self._step, self._step_values, self._signals = trainer, step, step_values, signals
         self._samples: list[int] = []
         self._scores: dict[int, Score | None] = {}
         self._outputs: dict[int, Any] = {}
@@ -81,7 +88,7 @@ class Evaluation:
         return output, sendable, Summary(scores, dtype, isinstance(output, Mapping))
 
     def report(self, notes: dict[tuple[int, int], list[Any]]) -> Report:
-        return Report(logs.to_plain(notes, self._samples), self._trainer.should_stop)
+        return Report(logs.to_plain(notes, self._samples), self._trainer.should_stop, self._signals.received)
 
     def _keep(self, index: int, output: Any, named: dict[str, Any] | None, trained: Tensor | None = None) -> float:
         """Return the micro-batch's weight."""
@@ -93,6 +100,18 @@ class Evaluation:
         self._scores[index] = score
         self._outputs[index] = detached(output)
         return weight
+
+
+class Prediction(Evaluation):
+    def finish(self, index: int, output: Any) -> Start | None:
+        self._keep(index, output, None)
+        return None
+
+    def conclude(self, can_send: Callable[[Any], bool]) -> tuple[Any, Any, Any]:
+        pieces = [self._outputs[index] for index in range(len(self._samples))]
+        if len(pieces) > 1 and not outputs.is_by_sample(pieces, self._samples):
+            raise UnjoinableError
+        return super().conclude(can_send)
 
 
 class Training(Evaluation):

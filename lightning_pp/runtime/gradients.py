@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.weights import Weights
+from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.torch_private import version_of
 
 BUCKET_BYTES = 25 * 2**20  # as in DDP
@@ -110,6 +111,7 @@ class Gradients:
             pending.work.wait()
         self._sums = []
 
+    @waits_for("the sum of the gradients")
     def collect(self, tallies: Sequence[Tally]) -> None:
         """Replace each gradient by its sum."""
         if any(tally.outdated for tally in tallies):
@@ -136,6 +138,7 @@ class Gradients:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.div_(divisor) if divisor else None
 
+    @waits_for("the other stages' share of the gradients' norm")
     def norms(self, gradients: Iterable[Tensor | None], order: float = 2.0) -> Tensor:
         """Each parameter's norm, if its gradient is among those given on its first stage. Collective over a replica.
 

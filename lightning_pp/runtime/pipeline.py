@@ -30,6 +30,7 @@ from lightning_pp.runtime.router import Course, Router
 from lightning_pp.runtime.task import Outcome, Task
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
+from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.schedule.actions import Kind
 
 
@@ -81,8 +82,6 @@ class Pipeline:
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self.ranks, self.interceptor = ranks, Interceptor(root)
-        self.in_batch = False
-        self.agreed: Exception | None = None  # the failure that every rank has raised
         self._streams = Streams(ranks.device)
         self._transport = Transport(ranks)
         self._transport.connect((ranks.last_stage, stage) for stage in range(ranks.stages))
@@ -98,14 +97,14 @@ class Pipeline:
 
     def run(self, task: Task, batch: Any) -> Outcome:
         """Collective over the world. If any rank fails, all raise."""
-        self.in_batch = True
+        self.ranks.in_batch = True
         work = self._share(task, batch)
         work.slots = len(work.pieces)
         self._norms.begin_batch()
         if self._norms.are_synced or (task.training and self._ordered and self.ranks.replicas > 1):
             work.slots = max(self.ranks.exchange(work.slots))
         if task.name not in self.router.courses:
-            statuses = self.ranks.exchange(_Status(work.failure, has_samples=bool(work.pieces)))
+            statuses = self._compare(_Status(work.failure, has_samples=bool(work.pieces)))
             self._settle(work, statuses)
             replica = next((rank for rank, status in enumerate(statuses) if status.has_samples), None)
             if replica is None:
@@ -114,12 +113,12 @@ class Pipeline:
             self._survey(work, replica, None)
         while (outcome := self._attempt(work)) is None:
             pass
-        self.in_batch = False
+        self.ranks.in_batch = False
         return outcome
 
-    def agree_on(self, error: Exception) -> None:
-        """Every rank is about to raise this, so they can still put the model together."""
-        self.agreed = error
+    @waits_for("every rank to finish its part of the batch")
+    def _compare(self, own: _Status) -> list[_Status]:
+        return self.ranks.exchange(own)
 
     def _share(self, task: Task, batch: Any) -> _Batch:
         """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth."""
@@ -173,7 +172,7 @@ class Pipeline:
                 self._note_failure(work, error, "while merging the micro-batches' results")
                 repairable = False
             tally = sums.tally() if sums else None
-            statuses = ranks.exchange(_Status(work.failure, repairable, report, summary, tally, news is not None))
+            statuses = self._compare(_Status(work.failure, repairable, report, summary, tally, news is not None))
             failed = any(status.failure for status in statuses)
             if failed:
                 state.undo()
@@ -199,7 +198,7 @@ class Pipeline:
             self._survey(work, cause.rank % ranks.replicas, cause)
             return None
         if sums:
-            sums.collect([status.tally for status in statuses])
+            sums.collect([status.tally for status in statuses if status.tally])
         if ordered and task.closes_window:
             ordered.copy_to_holders()
         reports = [
@@ -261,9 +260,8 @@ class Pipeline:
 
     def _give_up(self, work: _Batch, failure: Failure) -> NoReturn:
         self._transport.finish()
-        self.in_batch = False
-        self.agreed = failure.as_error(work.error if failure.rank == self.ranks.rank else None)
-        raise self.agreed
+        self.ranks.in_batch = False
+        raise self.ranks.agree_on(failure.as_error(work.error if failure.rank == self.ranks.rank else None))
 
     def _note_failure(self, work: _Batch, error: Exception, place: str, micro_batch: int = 0) -> None:
         place = f"stage {self.ranks.stage}, {place}"

@@ -4,17 +4,21 @@ import contextlib
 import pickle
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.runtime.whereabouts import waits_for
+
+Error = TypeVar("Error", bound=BaseException)
 
 # Groups hold threads and sockets, so every Trainer in a process shares them. The key begins with the world group.
 _groups: dict[tuple[Any, ...], Any] = {}
 _LENGTH = np.dtype(np.int64).itemsize
+_NEVER_SENT = 2**20  # a gloo tag
 
 
 def count_replicas(world_size: int, stages: int) -> int:
@@ -40,7 +44,9 @@ class Ranks:
         self.last_stage = stages - 1
         self.is_last = self.stage == self.last_stage
         self.device = device
-        self._timeout = timeout
+        self.timeout = timeout
+        self.in_batch = False
+        self.agreed: BaseException | None = None  # the exception that every rank has raised
         self._capacity = 2048
         self._met_for_the_last_time = False
         self.host = self.group(range(self.size), "host", "gloo")
@@ -53,6 +59,27 @@ class Ranks:
     def rank_of(self, stage: int, replica: int | None = None) -> int:
         return (self.last_stage - stage) * self.replicas + (self.replica if replica is None else replica)
 
+    def place_of(self, rank: int) -> str:
+        stage = f"stage {self.last_stage - rank // self.replicas}"
+        return stage if self.replicas == 1 else f"{stage} of replica {rank % self.replicas}"
+
+    def agree_on(self, error: Error) -> Error:
+        """Every rank is about to raise this, so they can still put the model together."""
+        self.agreed = error
+        return error
+
+    def sever(self) -> None:
+        """Make every wait on gloo fail, here and at the other end. Any thread may call it.
+
+        gloo has no abort, but it closes a group's connections when a receive times out.
+        """
+        for group in (dist.group.WORLD, *(group for key, group in _groups.items() if key[0] is dist.group.WORLD)):
+            if isinstance(group, dist.ProcessGroup) and "gloo" in dist.get_backend(group):
+                for peer in set(dist.get_process_group_ranks(group)) - {self.rank}:
+                    with contextlib.suppress(RuntimeError):
+                        work: Any = dist.irecv(torch.zeros(1), peer, group, _NEVER_SENT)
+                        work.wait(timedelta(milliseconds=1))
+
     def holding(self, stages: Iterable[int]) -> list[int]:
         return [self.rank_of(stage, replica) for stage in stages for replica in range(self.replicas)]
 
@@ -63,9 +90,9 @@ class Ranks:
     def group(self, members: Iterable[int], purpose: Any, backend: str | None = None) -> Any:
         """A group for this purpose alone, so that no other traffic can come between. None for a single rank."""
         members = tuple(sorted(members))
-        key = dist.group.WORLD, members, purpose, backend, self._timeout
+        key = dist.group.WORLD, members, purpose, backend, self.timeout
         if key not in _groups and len(members) > 1:
-            _groups[key] = dist.new_group(list(members), timeout=self._timeout, backend=backend)
+            _groups[key] = dist.new_group(list(members), timeout=self.timeout, backend=backend)
         return _groups.get(key)
 
     def exchange(self, item: Any) -> list[Any]:
@@ -84,6 +111,7 @@ class Ranks:
                 return [pickle.loads(row[_LENGTH:][:n].tobytes()) for row, n in zip(gathered, lengths, strict=True)]
             self._capacity = 2 * max(lengths)
 
+    @waits_for("a message from rank {source}")
     def broadcast(self, item: Any, source: int) -> Any:
         box = [item]
         if self.host is not None:
@@ -100,6 +128,7 @@ class Ranks:
             self._farewell.wait()
             self._farewell = None
 
+    @waits_for("the other replicas to come to a collective of the step")
     def meet(self) -> bool:
         """Whether every peer has come to join a collective of the user's step."""
         if self._meeting is not None and not self._met_for_the_last_time:

@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_pp.partition.chunks import Packet
 from lightning_pp.runtime import wire
 from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.schedule.programs import LOOKAHEAD
 
 _FRAME, _OVERFLOW, _OBJECT = range(3)  # gloo tags
@@ -74,11 +75,13 @@ class Transport:
             parts.append((block, self._channels[ranks.stage, peer], 0))
         self._sending[name] = [(dist.isend(data, ranks.rank_of(peer), group, tag), data) for data, group, tag in parts]
 
+    @waits_for("stage {peer} to send {name}")
     def take(self, peer: int, name: Hashable) -> Packet:
         while name not in self._arrived:
             self._receive(peer)
         return self._arrived.pop(name)
 
+    @waits_for("another stage to take {name}")
     def release(self, name: Hashable) -> None:
         """Wait for a send, and free its memory. gloo cannot be asked whether a send is done, only waited for."""
         for work, _ in self._sending.pop(name):
@@ -91,6 +94,7 @@ class Transport:
         for link, length in self._largest.items():
             self._capacities[link] = max(self._capacities[link], length)
 
+    @waits_for("rank {rank} to take weights or optimizer state")
     def send_object(self, item: Any, rank: int) -> None:
         """For weights and optimizer state, which move seldom: through the host, and blocking."""
         packet = wire.wrap(item)
@@ -98,6 +102,7 @@ class Transport:
         dist.send(torch.tensor(length), rank, self._ranks.host, _OBJECT)
         dist.send(frame, rank, self._ranks.host, _OBJECT)
 
+    @waits_for("rank {rank} to send weights or optimizer state")
     def receive_object(self, rank: int, on_host: bool = False) -> Any:
         length = torch.tensor(0)
         dist.recv(length, rank, self._ranks.host, _OBJECT)

@@ -1,6 +1,6 @@
 """Keep each parameter on the stages that hold it, and move it when another needs it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +21,14 @@ class Weights:
     def __init__(self, root: nn.Module, ranks: Ranks, transport: Transport) -> None:
         self.plan: Plan | None = None
         self.is_spread = False
+        self.copies: list[nn.Module] = []  # of the model, such as a running average. Their tensors go where its own do.
         self._root, self._ranks, self._transport = root, ranks, transport
         self._whole = set(range(ranks.stages))  # the stages that have the whole model at present
 
     def start_alike(self) -> None:
         """Give every rank the weights of rank 0, as DDP does. Collective over the world."""
         if self._ranks.size > 1:
-            broadcast_coalesced(dist.group.WORLD, [tensor.detach() for tensor in self._by_name().values()])
+            broadcast_coalesced(dist.group.WORLD, [tensor.detach() for _, tensor in self._tensors()])
 
     def follow_first_replica(self) -> None:
         """DDP's rule for buffers. Collective over the ranks that hold this stage."""
@@ -40,9 +41,9 @@ class Weights:
 
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
-        ranks, tensors = self._ranks, self._by_name()
-        for name, holders in plan.holders.items():
-            tensor, before = tensors[name], self.holders_of(name)
+        ranks = self._ranks
+        for name, tensor in (entry for entry in self._tensors() if entry[0] in plan.holders):
+            holders, before = plan.holders[name], self.holders_of(name)
             for stage in (stage for stage in holders if stage not in before):
                 self._copy(tensor, before[0], stage)
                 for optimizer in optimizers:
@@ -59,7 +60,7 @@ class Weights:
     def lend(self, stages: Collection[int], on_host: bool = False) -> None:
         """Give these stages the whole model, one tensor at a time, until `give_back`."""
         wanting = sorted(set(stages) - self._whole)
-        for name, tensor in self._by_name().items() if wanting else ():
+        for name, tensor in self._tensors() if wanting else ():
             holders = self.holders_of(name)
             for stage in (stage for stage in wanting if stage not in holders):
                 self._copy(tensor, holders[0], stage, on_host and isinstance(tensor, Absent))
@@ -68,7 +69,7 @@ class Weights:
     def give_back(self) -> None:
         """Drop what this stage does not hold. It involves no other rank, but all must do it."""
         if self.plan is not None and self.is_spread and self._whole:
-            for name, tensor in self._by_name().items():
+            for name, tensor in self._tensors():
                 if name in self.plan.ghosted and self._ranks.stage not in self.holders_of(name):
                     vacate(tensor, name, self._ranks.device)
             self._whole = set()
@@ -98,8 +99,10 @@ class Weights:
             self._transport.send_object(item, ranks.rank_of(target))
         return self._transport.receive_object(ranks.rank_of(source), on_host) if ranks.stage == target else None
 
-    def _by_name(self) -> dict[str, Tensor]:
-        return {**dict(self._root.named_parameters()), **dict(self._root.named_buffers())}
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for model in (self._root, *self.copies):
+            yield from model.named_parameters()
+            yield from model.named_buffers()
 
     def _copy(self, tensor: Tensor, source: int, target: int, on_host: bool = False) -> None:
         data = self.pass_on(tensor.detach() if self._ranks.stage == source else None, source, target, on_host)
