@@ -80,6 +80,10 @@ def _is_small_array(node: Any, reach: Reach) -> bool:
     return type(node) is np.ndarray and node.flags.writeable and node.nbytes <= largest and not node.dtype.hasobject
 
 
+def is_users_module(name: str) -> bool:
+    return _opens(name, Reach.USERS_OBJECTS)
+
+
 @functools.cache
 def _opens(module: str, reach: Reach) -> bool:
     if reach is Reach.CONTAINERS or module.partition(".")[0] in _FOREIGN_PACKAGES:

@@ -4,8 +4,12 @@ The probe opens the layers that leak on its micro-batch. A layer may begin to le
 switched on after a warm-up, so each call is watched too, in a cheaper way.
 """
 
+import contextlib
+import functools
+import inspect
 import itertools
 import operator
+import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -15,9 +19,11 @@ from lightning_pp.errors import UnplannedError
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Path
 from lightning_pp.partition.streams import host_state
+from lightning_pp.partition.trees import reachable_tensors
 from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, forward_hooks, is_compiled, version_of
 
 _PLAIN = (Tensor, int, float, str, type(None))
+_LARGEST_GLOBAL = 256  # a longer container is data
 
 
 class Filled(NamedTuple):
@@ -39,6 +45,7 @@ class Guard:
         self._path = path
         self._hooks = inner_hooks(layer)
         self._namespaces = [space for module in inner.values() for space in (vars(module), vars(module)[BUFFERS])]
+        self._globals = list({id(found): found for part in inner.values() for found in _named_by(part.__class__)}.values())
         self._seen: list[dict[str, Any]] = [{} for _ in self._namespaces]
         self._seen_values: list[Any] = []
         self._attributes = [
@@ -67,7 +74,12 @@ class Guard:
             self._seen_values = list(_values(self._seen))
         contents, tensors = list(map(cells.read, own)), self.tensors()
         versions, draws = list(map(version_of, tensors)), replayed_later and host_state()
+        outside = list(map(cells.read, self._globals))
         result = forward(*args, **kwargs)
+        for cell, content in zip(self._globals, outside, strict=True):
+            if not cells.holds(cell, content) and _gained_a_graph(cell, content):
+                cells.write(cell, content)
+                self._stop("leaves a tensor in a global container")
         if not (self._is_as_last_seen() and all(map(cells.holds, own, contents))):
             for cell, content in zip(own + self._namespaces, contents + self._seen, strict=True):
                 cells.write(cell, content)
@@ -95,6 +107,33 @@ def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
     """Hooks belong to the glue, since carrying things out of a module is what they are for."""
     parts = [] if is_compiled(layer) else list(layer.modules())[1:]
     return [hooks for part in parts for hooks in forward_hooks(part)]
+
+
+@functools.cache
+def _named_by(layer_type: Any) -> list[Any]:
+    """The small containers that the class's own code can reach by a name: class attributes, globals and closures."""
+    pending = [
+        value
+        for kind in layer_type.__mro__
+        if not kind.__module__.startswith(("torch", "builtins"))
+        for name, value in vars(kind).items()
+        if not name.startswith("__")
+    ]
+    found: dict[int, Any] = {}
+    while pending:
+        item = pending.pop()
+        if id(item) in found:
+            continue
+        found[id(item)] = item
+        if isinstance(item, types.FunctionType) and cells.is_users_module(item.__module__ or ""):
+            with contextlib.suppress(ValueError):  # a closure that is not filled yet
+                names = inspect.getclosurevars(item)
+                pending += [*names.globals.values(), *names.nonlocals.values()]
+    return [item for item in found.values() if isinstance(item, cells.CONTAINERS) and len(item) <= _LARGEST_GLOBAL]
+
+
+def _gained_a_graph(cell: Any, before: Any) -> bool:
+    return any(tensor.grad_fn for tensor in reachable_tensors(cells.difference(before, cells.read(cell))[1]))
 
 
 def _values(spaces: list[dict[str, Any]]) -> Iterator[Any]:

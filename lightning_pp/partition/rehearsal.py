@@ -102,7 +102,7 @@ def lagging_state(
 
 
 def _uncut(route: Route) -> Route:
-    return dataclasses.replace(route, segments=(0,), placement=(0,))
+    return dataclasses.replace(route, segments=(0,), placement=(0,), defers=False)
 
 
 def _run(
@@ -166,7 +166,8 @@ class _Observed:
 
     def finish(self, index: int, output: Any) -> Start | None:
         self._outcome.results["its output"] = _fingerprint(output)
-        return self._work.finish(index, output)
+        start = self._work.finish(index, output)
+        return start and Start(start.loss, lambda loss: loss.backward())
 
 
 class _Rehearsal(Chunks):

@@ -5,12 +5,14 @@ import ctypes
 import hashlib
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
+_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -19,10 +21,12 @@ def derive_seed(*parts: int | str) -> int:
 
 def host_state() -> tuple[object, object]:
     """The position of Python's and NumPy's global generators."""
+    # Read from memory: `getstate` and `state` take 40 times as long, and layers are checked one by one.
+    python = ctypes.string_at(id(_PYTHONS) + object.__basicsize__, _TWISTER_BYTES), _PYTHONS.gauss_next
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if isinstance(generator, np.random.MT19937):  # `state` takes 40 times as long, and layers are checked one by one
-        return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    return random.getstate(), repr(generator.state)
+    if isinstance(generator, np.random.MT19937):
+        return python, ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    return python, repr(generator.state)
 
 
 class Streams:

@@ -112,7 +112,11 @@ class Surveyor:
             not_before=_meeting_places(dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers),
             costs=findings.profile.costs([bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))], split),
             # With `exact`, a gradient is added up in autograd's own order.
-            defers=split and not route.exact and torch.is_grad_enabled() and (old.defers or not old.placement),
+            defers=split
+            and route.is_cut
+            and not route.exact
+            and torch.is_grad_enabled()
+            and (old.defers or not old.placement),
         )
         if not route.is_cut:
             return plan, route
