@@ -1,0 +1,125 @@
+"""Whether memory and step time stay flat over a long run in which every batch has another shape.
+
+    python benchmarks/soak.py [--quick]
+
+A small Transformer trains on 2 stages, with dropout, logging, a metric, clipping and a validation in each tenth of the
+run. The numbers of samples and of tokens are drawn anew for each batch. The exit status is 1 if, from the second
+tenth to the last, a rank's memory or objects have grown or the median step has slowed by more than the limits below.
+"""
+
+import argparse
+import gc
+import itertools
+import logging
+import os
+import statistics
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+
+from lightning_pp import PPAlignStrategy
+
+VOCABULARY, WIDTH, PARTS = 64, 32, 10
+MOST_MIB, MOST_OBJECTS, MOST_SLOWDOWN = 4, 2000, 1.2
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True) for _ in range(2))
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.length = torchmetrics.MeanMetric()
+
+    def training_step(self, tokens, batch_idx):
+        hidden = self.embedding(tokens)
+        for block in self.blocks:
+            hidden = block(hidden)
+        loss = F.cross_entropy(self.head(hidden).flatten(0, 1), tokens.flatten())
+        self.log("size", hidden.detach().abs().mean(), on_epoch=True)
+        return {"loss": loss, "loss_weight": tokens.numel()}
+
+    def validation_step(self, tokens, batch_idx):
+        self.length.update(tokens.shape[1])
+        self.log("length", self.length)
+        return self.training_step(tokens, batch_idx)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+
+
+def batches():
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        samples, length = (int(torch.randint(1, most + 1, (), generator=generator)) for most in (6, 48))
+        yield torch.randint(VOCABULARY, (samples, length), generator=generator)
+
+
+class Gauges(L.Callback):
+    def __init__(self, every):
+        self.every, self.times, self.rows = every, [], []
+        self.last = time.perf_counter()
+
+    def on_train_batch_end(self, trainer, *_):
+        self.times.append(time.perf_counter() - self.last)
+        if trainer.global_step % self.every == 0:
+            gc.collect()
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            milliseconds, self.times = 1000 * statistics.median(self.times), []
+            self.rows.append((milliseconds, pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(gc.get_objects())))
+        self.last = time.perf_counter()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="200 steps in place of 5,000: too few for a verdict")
+    quick = parser.parse_args().quick
+    steps = 200 if quick else 5000
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    L.seed_everything(0, verbose=False)
+    gauges = Gauges(steps // PARTS)
+    trainer = L.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy=PPAlignStrategy(micro_batches=3),
+        max_steps=steps,
+        val_check_interval=steps // PARTS,
+        gradient_clip_val=1.0,
+        callbacks=[gauges],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(Model(), batches(), torch.utils.data.DataLoader(list(itertools.islice(batches(), 4)), batch_size=None))
+    by_rank = [None, None]
+    dist.all_gather_object(by_rank, gauges.rows)
+    dist.destroy_process_group()
+    if not trainer.is_global_zero:
+        return
+    print("| Steps | Median step, ms | Rank 0, MiB | Rank 1, MiB | Rank 0, objects | Rank 1, objects |")
+    print("|---|---|---|---|---|---|")
+    for part, (first, second) in enumerate(zip(*by_rank, strict=True), 1):
+        memory = f"{first[1]:.1f} | {second[1]:.1f} | {first[2]:,} | {second[2]:,}"
+        print(f"| {part * gauges.every:,} | {first[0]:.1f} | {memory} |")
+    is_flat = all(
+        last[0] <= early[0] * MOST_SLOWDOWN and last[1] <= early[1] + MOST_MIB and last[2] <= early[2] + MOST_OBJECTS
+        for _, early, *_, last in by_rank
+    )
+    if not quick:
+        print("Flat." if is_flat else "Not flat.")
+        sys.exit(not is_flat)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Every way to start the ranks, and LightningCLI, in processes of their own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import launched
+from jobs import Job, free_port
+from lightning_pp import PPAlignStrategy
+from lightning_pp.errors import PipelineError
+from lightning_pp.plugin import private
+from training import make_trainer
+
+ROOT = Path(__file__).parents[1]
+CLI = ROOT / "examples" / "cli.py", "fit", "--trainer.enable_progress_bar=false"
+CONFIG = f"--config={ROOT / 'examples' / 'cli.yaml'}"
+
+
+@contextlib.contextmanager
+def started(folder, *arguments):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_PORT": str(free_port()), "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(folder, *arguments):
+    with started(folder, *arguments) as process:
+        output, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    return output
+
+
+def assert_trained(folder):
+    weights, metrics = torch.load(folder / "result")
+    assert weights == pytest.approx([1 - 0.01 * 51] * 4)
+    assert metrics["train_square"].item() == pytest.approx(25.5)
+
+
+def test_spawn(tmp_path):
+    run(tmp_path, launched.__file__, "spawn", 2, tmp_path)
+    assert_trained(tmp_path)
+
+
+@pytest.mark.parametrize(("start_method", "devices"), [("fork", 2), ("popen", 1)])
+def test_fork_and_one_device(tmp_path, start_method, devices):
+    job = Job(1, tmp_path, lambda rank: launched.train(start_method, devices, tmp_path), lambda rank, ranks: {})
+    assert job.finish() == [0], job.errors
+    assert_trained(tmp_path)
+
+
+def test_a_notebook_is_told_to_fork(tmp_path, monkeypatch):
+    monkeypatch.setattr(private, "IS_INTERACTIVE", True)
+    with pytest.raises(PipelineError, match=r"in a notebook. Use `PPAlignStrategy\(start_method='fork'\)`"):
+        make_trainer(2, tmp_path, strategy=PPAlignStrategy())
+
+
+def test_users_of_pytorch_lightning_are_told_what_to_change(tmp_path):
+    def work(rank):
+        import pytorch_lightning
+
+        for strategy in ("pp_align", PPAlignStrategy()):
+            with pytest.raises(PipelineError, match=r"Import `lightning\.pytorch` in its place"):
+                pytorch_lightning.Trainer(strategy=strategy, accelerator="cpu", devices=2)
+
+    job = Job(1, tmp_path, work, lambda rank, ranks: {})
+    assert job.finish() == [0], job.errors
+
+
+def test_the_cli_example_trains_and_its_saved_config_runs_again_under_torchrun(tmp_path):
+    def weights(version):
+        (path,) = (tmp_path / "lightning_logs" / f"version_{version}" / "checkpoints").iterdir()
+        return torch.load(path)["state_dict"]
+
+    short = "--trainer.max_epochs=1"
+    with ThreadPoolExecutor() as pool:
+        printing = pool.submit(run, tmp_path, *CLI, CONFIG, short, "--print_config")
+        run(tmp_path, *CLI, CONFIG, short)
+    saved = tmp_path / "lightning_logs" / "version_0" / "config.yaml"
+    assert yaml.safe_load(printing.result()) == yaml.safe_load(saved.read_text())
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    run(tmp_path, *torchrun, f"--master-port={free_port()}", *CLI, f"--config={saved}")
+    torch.testing.assert_close(weights(1), weights(0))
+
+
+def test_ctrl_c_in_a_terminal_leaves_no_process_and_a_whole_checkpoint(tmp_path):
+    endless = "--trainer.strategy=pp_align", "--trainer.max_epochs=-1", "--data.num_workers=1"
+    saving = "--trainer.callbacks+=OnExceptionCheckpoint", f"--trainer.callbacks.dirpath={tmp_path}"
+    saving += ("--trainer.callbacks+=ModelCheckpoint",)
+    with started(tmp_path, *CLI, CONFIG, *endless, *saving) as process:
+        deadline = time.monotonic() + 60
+        while not list(tmp_path.glob("lightning_logs/*/checkpoints/*.ckpt")):
+            assert process.poll() is None, process.stderr.read()
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=15)  # every rank and worker holds the pipes open
+    assert (process.returncode, "Traceback" in errors) == (1, False), errors
+    assert (tmp_path / "on_exception.ckpt").exists(), errors
+    for path in tmp_path.rglob("*.ckpt"):
+        assert all(weight.isfinite().all() for weight in torch.load(path)["state_dict"].values())
