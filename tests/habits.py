@@ -149,6 +149,8 @@ def _(user):
         lambda logits, index: torch.stack([logits, -logits]),
         lambda logits, index: [logits.sum(1), logits.amax(1)],
         lambda logits, index: logits.amax(),
+        lambda logits, index: logits.mean(0)[:2],  # as long as a micro-batch
+        lambda logits, index: [logits.amin().item(), logits.amax().item()],
     ]
 
     class Odd(Net):

@@ -38,19 +38,21 @@ class RowsComputed(L.Callback):
     def on_validation_batch_end(self, *_):
         self.rows.append(Counted.rows)
 
-    on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
 
-def test_validation_and_test_are_pipelined():
+def test_validation_test_and_prediction_are_pipelined():
     def work(folder):
         module, computed = Evaluates(4, lambda: Counted(8, 8)), RowsComputed()
         trainer = make_trainer(2, folder, {"cuts": ["blocks.1"]}, callbacks=[computed], num_sanity_val_steps=0)
         trainer.fit(module, loader(labelled()), loader(labelled(2)))
         trainer.validate(module, loader(labelled(2)), verbose=False)
         trainer.test(module, loader(labelled(2)), verbose=False)
+        trainer.predict(module, loader(labelled(2)))
         return computed.rows[1::2]  # a first batch also pays for its survey
 
-    assert launch(2, work) == [[3 * 8] * 3, [1 * 8] * 3]
+    assert launch(2, work) == [[3 * 8] * 4, [1 * 8] * 4]
 
 
 def validation_outputs(make_module, ranks, **flags):

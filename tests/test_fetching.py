@@ -155,3 +155,15 @@ def test_clip_grad_norm_in_a_hook_sees_all_stages(layout, layers, order, norm):
     assert module.norm == norm
     assert module.weights == pytest.approx([0.745 if index in layers else 0.49 for index in range(4)])
     assert not module.warned
+
+
+@on_ranks((2, 2))
+@pytest.mark.parametrize("by_replica", [False, True])
+def test_a_stream_that_is_sharded_by_rank_gets_a_warning(layout, by_replica):
+    module, trainer, _ = prepare(layout, limit_val_batches=0)
+    shard = trainer.strategy.distributed_sampler_kwargs["rank"] if by_replica else trainer.global_rank
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(module, iter([SAMPLES + shard]))
+    warned = any("sharded by `global_rank`" in str(warning.message) for warning in caught)
+    assert warned == (trainer.is_global_zero and not by_replica)

@@ -98,3 +98,8 @@ def test_lightnings_loop_has_the_seams_that_we_use():
     assert vars(trainer._accelerator_connector)["use_distributed_sampler"]
     assert vars(trainer.validate_loop)["inference_mode"]
     assert {"_forward_cache", "_to_sync"} <= vars(torchmetrics.MeanMetric()).keys()
+
+
+def test_lightning_has_the_signal_handlers_that_we_shadow():
+    trainer = L.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
+    assert all(callable(getattr(owner, name)) for owner, name, _ in private.signals_redirected(trainer, print))

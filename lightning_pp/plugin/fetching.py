@@ -1,12 +1,15 @@
 """Make sure that all ranks have a batch, or none has, before any of them starts on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.trees import reachable_tensors
 from lightning_pp.plugin import private
 from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.ranks import Ranks
@@ -20,6 +23,7 @@ class _Fetched(NamedTuple):
     done: bool = True
     epoch_length: float | None = None
     failure: Failure | None = None
+    fingerprint: str = ""
 
 
 class AgreeingFetcher(private.DataFetcher):
@@ -30,6 +34,7 @@ class AgreeingFetcher(private.DataFetcher):
         super().__init__()
         self._trainer, self._ranks, self._between_batches, self._sit_out = trainer, ranks, between_batches, sit_out
         self._error_at_start: Exception | None = None
+        self._is_first = True
 
     @override
     def __iter__(self) -> Self:
@@ -57,7 +62,12 @@ class AgreeingFetcher(private.DataFetcher):
         length = trainer.num_training_batches if trainer.training else None
         activity = f"asks for a {trainer.state.stage.value} batch" if trainer.state.stage else "asks for a batch"
         own = _Fetched(activity, _describe(item), item and item[2], self.done, length, failure)
+        if self._is_first and item and any(map(_is_stream, self.combined_loader.flattened)):
+            own = own._replace(fingerprint=_fingerprint(item[0]))
         everyone = _compare(ranks, own, error, trainer.predicting)
+        if self._is_first:
+            self._is_first = False
+            _warn_if_stages_differ(everyone, ranks.replicas)
         # Lightning does not pad predictions, so a replica may come to a loader's end before the others.
         while (current := min((f.loader for f in everyone if f.loader is not None), default=None)) != own.loader:
             assert current is not None
@@ -109,6 +119,26 @@ def _out_of_step(ranks: Ranks, got: dict[int, str]) -> NoReturn:
             "`AlignedDataModule` or the Trainer's `limit_*_batches`."
         )
     )
+
+
+def _is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset if isinstance(loader, DataLoader) else loader, (IterableDataset, Iterator))
+
+
+def _fingerprint(batch: Any) -> str:
+    try:
+        return repr([(tensor.shape, tensor.detach().double().sum().item()) for tensor in reachable_tensors(batch)])
+    except RuntimeError:  # an exotic kind of tensor is no reason to fail
+        return ""
+
+
+def _warn_if_stages_differ(everyone: list[_Fetched], replicas: int) -> None:
+    if any(other.fingerprint != everyone[rank % replicas].fingerprint for rank, other in enumerate(everyone)):
+        rank_zero_warn(
+            "The stages of a replica got different batches from an iterable dataset, and only the last stage's are "
+            "used. That is harmless if it is random. If it is sharded by `global_rank`, data is lost: shard it by "
+            "`trainer.strategy.distributed_sampler_kwargs`."
+        )
 
 
 def _describe(item: Any) -> str:

@@ -22,42 +22,18 @@ def merge(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
         return _merge_numbers(values, samples)
     if any(type(value) is not type(first) for value in values):
         return values
-    if isinstance(first, list) and (_lists_samples(values, samples) or len(set(map(len, values))) > 1):
+    if isinstance(first, list) and (lists_samples(values, samples) or len(set(map(len, values))) > 1):
         return [item for value in values for item in value]
     entries = [data_children(value) for value in values]
     if entries[0] is None:
         return first if isinstance(first, (str, bytes, torch.device, torch.dtype)) and len(set(values)) == 1 else values
-    if isinstance(first, tuple) and all(isinstance(item, str) for item in first) and _lists_samples(values, samples):
+    if isinstance(first, tuple) and all(isinstance(item, str) for item in first) and lists_samples(values, samples):
         return sum(values, ())
     keys = dict.fromkeys(key for own in entries for key in own or ())
     return rebuild(first, {key: merge([(own or {}).get(key) for own in entries], samples) for key in keys})
 
 
-def is_by_sample(outputs: Sequence[Any], samples: Sequence[int]) -> bool:
-    """Whether `merge` surely gives what the whole batch would: all parts are constant or have a row for each sample."""
-    first = outputs[0]
-    if any(type(output) is not type(first) for output in outputs):
-        return False
-    if isinstance(first, (Tensor, np.ndarray)):
-        shapes = [output.shape for output in outputs]
-        return (
-            [shape[:1] for shape in shapes] == [(count,) for count in samples]
-            and len({shape[1:] for shape in shapes}) == 1
-            and not (len(set(samples)) == 1 and samples[0] in first.shape[1:])  # that dimension may be the samples'
-        )
-    entries = [data_children(output) for output in outputs]
-    if entries[0] is None:
-        return first is None or (isinstance(first, str) and len(set(outputs)) == 1)
-    is_list = isinstance(first, list) or (isinstance(first, tuple) and all(isinstance(item, str) for item in first))
-    if is_list and _lists_samples(list(outputs), samples):
-        # With equal micro-batches, a list of tensors may have that length by chance.
-        return len(set(samples)) > 1 or not any(hasattr(item, "shape") for item in first)
-    return all(own is not None and own.keys() == entries[0].keys() for own in entries) and all(
-        is_by_sample([(own or {})[key] for own in entries], samples) for key in entries[0]
-    )
-
-
-def _lists_samples(values: list[Any], samples: Sequence[int]) -> bool:
+def lists_samples(values: list[Any], samples: Sequence[int]) -> bool:
     """Whether each list has an item for each sample, and is not `[predictions, targets]` of the same length."""
     if any(len(value) != count for value, count in zip(values, samples, strict=True)):
         return False

@@ -19,9 +19,10 @@ from lightning_pp.plugin import private
 from lightning_pp.plugin.logs import Recorder
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.options import Options
+from lightning_pp.plugin.predictions import Prediction, PredictionSplitter, UnjoinableError
 from lightning_pp.plugin.reporting import BatchLosses
 from lightning_pp.plugin.signals import Signals
-from lightning_pp.plugin.tasks import Evaluation, Prediction, Training, UnjoinableError
+from lightning_pp.plugin.tasks import Evaluation, Training
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.task import Outcome
@@ -38,6 +39,9 @@ class Steps:
         self._ranks, self._module = pipeline.ranks, trainer.lightning_module
         self._seed = self._ranks.broadcast(torch.initial_seed(), 0)
         self._splitters: dict[str, Splitter] = defaultdict(lambda: options.splitter(self._ranks.stages))
+        self._prediction_splitters: dict[str, PredictionSplitter] = defaultdict(
+            lambda: PredictionSplitter(options.splitter(self._ranks.stages), options.split_batch)
+        )
         self._recorder = Recorder(pipeline.interceptor, self._ranks.device)
         self._step_values = StepValues(pipeline.interceptor.metrics.values())
         self._buffers_differ = self._warned_of_batch_norm = False
@@ -95,18 +99,14 @@ class Steps:
         loader = own_loader if loader is None else loader
         name = "predict_step" + (f" on loader {loader}" if loader else "")
         step = self._step("predict_step", rest, trainer.precision_plugin.predict_step_context)
-
-        def attempt() -> Any:
-            split, seed = self._splitters[name].split, self._evaluation_seed(name, batch_index)
-            task = Prediction(name, trainer, step, split, seed, self._step_values, self._signals)
-            return self._run(task, batch).output
-
+        splitter, seed = self._prediction_splitters[name], self._evaluation_seed(name, batch_index)
+        task = Prediction(name, trainer, step, splitter.split, seed, self._step_values, self._signals)
         with contextlib.suppress(UnjoinableError):  # every rank gets it, and the step's side effects are undone
-            return attempt()
+            return self._run(task, batch).output
         if trainer.is_global_zero:
-            log.info("`%s` returns more than one row for each sample, so its batches are not split.", name)
-        self._splitters[name] = Splitter(1)
-        return attempt()
+            log.info("The output of `%s` is not one row for each sample, so its batches are not split.", name)
+        splitter.stop_splitting()
+        return self._run(task, batch).output
 
     def _evaluation_seed(self, name: str, batch_index: int) -> Callable[[int], int]:
         ranks, step = self._ranks, self._trainer.global_step

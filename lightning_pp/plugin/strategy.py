@@ -189,6 +189,7 @@ class PPAlignStrategy(DDPStrategy):
     @override
     def setup_environment(self) -> None:
         count_replicas(self.num_nodes * self.num_processes, self._stages)
+        self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises
         super().setup_environment()
         ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
         assert self.lightning_module is not None

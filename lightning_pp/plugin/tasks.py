@@ -30,10 +30,6 @@ class Report(NamedTuple):
     signals: tuple[int, ...]
 
 
-class UnjoinableError(PipelineError):
-    """The predictions of the micro-batches may not add up to those of the batch."""
-
-
 class Evaluation:
     training = closes_window = False
 
@@ -100,18 +96,6 @@ class Evaluation:
         self._scores[index] = score
         self._outputs[index] = detached(output)
         return weight
-
-
-class Prediction(Evaluation):
-    def finish(self, index: int, output: Any) -> Start | None:
-        self._keep(index, output, None)
-        return None
-
-    def conclude(self, can_send: Callable[[Any], bool]) -> tuple[Any, Any, Any]:
-        pieces = [self._outputs[index] for index in range(len(self._samples))]
-        if len(pieces) > 1 and not outputs.is_by_sample(pieces, self._samples):
-            raise UnjoinableError
-        return super().conclude(can_send)
 
 
 class Training(Evaluation):

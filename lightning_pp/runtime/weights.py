@@ -28,7 +28,9 @@ class Weights:
     def start_alike(self) -> None:
         """Give every rank the weights of rank 0, as DDP does. Collective over the world."""
         if self._ranks.size > 1:
-            broadcast_coalesced(dist.group.WORLD, [tensor.detach() for _, tensor in self._tensors()])
+            tensors = [tensor.detach() for _, tensor in self._tensors()]
+            broadcast_coalesced(dist.group.WORLD, [tensor for tensor in tensors if not tensor.is_cpu])
+            broadcast_coalesced(self._ranks.host, [tensor for tensor in tensors if tensor.is_cpu])
 
     def follow_first_replica(self) -> None:
         """DDP's rule for buffers. Collective over the ranks that hold this stage."""
