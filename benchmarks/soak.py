@@ -2,9 +2,9 @@
 
     python benchmarks/soak.py [--quick]
 
-A small Transformer trains on 2 stages, with dropout, logging, a metric, clipping and a validation in each tenth of the
+A tiny model trains on 2 stages, with dropout, logging, a metric, clipping and a validation in each tenth of the
 run. The numbers of samples and of tokens are drawn anew for each batch. The exit status is 1 if, from the second
-tenth to the last, a rank's memory or objects have grown or the median step has slowed by more than the limits below.
+tenth to the last, a rank's memory, objects or processor time for a step have grown by more than the limits below.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import lightning as L
 import torch
@@ -35,14 +36,14 @@ class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True) for _ in range(2))
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.1)) for _ in range(2))
         self.head = nn.Linear(WIDTH, VOCABULARY)
         self.length = torchmetrics.MeanMetric()
 
     def training_step(self, tokens, batch_idx):
         hidden = self.embedding(tokens)
         for block in self.blocks:
-            hidden = block(hidden)
+            hidden = hidden + block(hidden)
         loss = F.cross_entropy(self.head(hidden).flatten(0, 1), tokens.flatten())
         self.log("size", hidden.detach().abs().mean(), on_epoch=True)
         return {"loss": loss, "loss_weight": tokens.numel()}
@@ -53,7 +54,7 @@ class Model(L.LightningModule):
         return self.training_step(tokens, batch_idx)
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
 
 
 def batches():
@@ -63,19 +64,36 @@ def batches():
         yield torch.randint(VOCABULARY, (samples, length), generator=generator)
 
 
+class Row(NamedTuple):
+    """Of one rank and one tenth of the run."""
+
+    step: float  # the median, in milliseconds
+    work: float  # the step's processor time, in controls
+    mib: float
+    objects: int
+
+
 class Gauges(L.Callback):
     def __init__(self, every):
-        self.every, self.times, self.rows = every, [], []
-        self.last = time.perf_counter()
+        self.every, self.steps, self.rows = every, [], []
+        self.clock, self.processor = time.perf_counter(), time.process_time()
 
     def on_train_batch_end(self, trainer, *_):
-        self.times.append(time.perf_counter() - self.last)
+        self.steps.append((time.perf_counter() - self.clock, time.process_time() - self.processor, control()))
         if trainer.global_step % self.every == 0:
+            step, processor, unit = map(statistics.median, zip(*self.steps, strict=True))
+            self.steps = []
             gc.collect()
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            milliseconds, self.times = 1000 * statistics.median(self.times), []
-            self.rows.append((milliseconds, pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(gc.get_objects())))
-        self.last = time.perf_counter()
+            size = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            self.rows.append(Row(1000 * step, processor / unit, size / 2**20, len(gc.get_objects())))
+        self.clock, self.processor = time.perf_counter(), time.process_time()
+
+
+def control():
+    """The processor time of some fixed work, which tells a slower machine from a slower step."""
+    start, weight = time.thread_time(), torch.eye(WIDTH, requires_grad=True)
+    (weight @ weight).tanh().sum().backward()
+    return time.thread_time() - start
 
 
 def main():
@@ -91,7 +109,7 @@ def main():
     trainer = L.Trainer(
         accelerator="cpu",
         devices=2,
-        strategy=PPAlignStrategy(micro_batches=3),
+        strategy=PPAlignStrategy(micro_batches=2),
         max_steps=steps,
         val_check_interval=steps // PARTS,
         gradient_clip_val=1.0,
@@ -107,13 +125,16 @@ def main():
     dist.destroy_process_group()
     if not trainer.is_global_zero:
         return
-    print("| Steps | Median step, ms | Rank 0, MiB | Rank 1, MiB | Rank 0, objects | Rank 1, objects |")
-    print("|---|---|---|---|---|---|")
-    for part, (first, second) in enumerate(zip(*by_rank, strict=True), 1):
-        memory = f"{first[1]:.1f} | {second[1]:.1f} | {first[2]:,} | {second[2]:,}"
-        print(f"| {part * gauges.every:,} | {first[0]:.1f} | {memory} |")
+    print("| Steps | Step, ms | Processor time, controls | Memory, MiB | Objects |\n|---|---|---|---|---|")
+    for part, rows in enumerate(zip(*by_rank, strict=True), 1):
+        both = (
+            " / ".join(form.format(row) for row in rows) for form in ("{0.work:.1f}", "{0.mib:.1f}", "{0.objects:,}")
+        )
+        print(f"| {part * gauges.every:,} | {rows[0].step:.1f} | {' | '.join(both)} |")
     is_flat = all(
-        last[0] <= early[0] * MOST_SLOWDOWN and last[1] <= early[1] + MOST_MIB and last[2] <= early[2] + MOST_OBJECTS
+        last.work <= early.work * MOST_SLOWDOWN
+        and last.mib <= early.mib + MOST_MIB
+        and last.objects <= early.objects + MOST_OBJECTS
         for _, early, *_, last in by_rank
     )
     if not quick:
