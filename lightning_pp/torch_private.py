@@ -14,8 +14,9 @@ from torch._functorch import apis
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
-__all__ = ["TorchDispatchMode"]
+__all__ = ["TorchDispatchMode", "tree_map_only"]
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
@@ -55,6 +56,17 @@ def storage_of(tensor: Tensor) -> int:
             return tensor.untyped_storage()._cdata
     except RuntimeError:  # sparse and vmapped tensors have no storage
         return id(tensor)
+
+
+def is_sole_user_of_storage(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and that object
+
+
+def replace_data(tensor: Tensor, data: Tensor) -> None:
+    """As setting `.data`, which cannot go to or from the meta device."""
+    twin = data.requires_grad_(tensor.requires_grad)
+    torch._C._swap_tensor_impl(tensor, twin)  # type: ignore[attr-defined]
 
 
 def has_late_hooks(parameter: Tensor) -> bool:

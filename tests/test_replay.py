@@ -169,7 +169,7 @@ def check_program(seed):
     cuts = sorted(rng.sample(range(1, LAYERS), rng.randint(1, LAYERS - 1)))
     stages = rng.choice([count for count in range(1, LAYERS + 1) if (len(cuts) + 1) % count == 0][-2:])
     schedule = ("interleaved", "zero_bubble", "zero_bubble_v")[seed % 3]
-    request = Request(stages, None, tuple(f"layers.{cut}" for cut in cuts), schedule=schedule)
+    request = Request(stages, None, tuple(f"layers.{cut}" for cut in cuts), schedule=schedule, recompute=seed % 4 == 1)
     interceptor = Interceptor(module)
     plan = route = None
     repairs = 0

@@ -1,6 +1,7 @@
 """Run chunks forward and backward, from the packets that they receive to the packets that they send."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnplannedError
-from lightning_pp.partition.crossing import Receipt
+from lightning_pp.partition.crossing import Receipt, copy_with_memory
 from lightning_pp.partition.deferral import Deferral
 from lightning_pp.partition.intercept import Handler, Interceptor, shadowed
 from lightning_pp.partition.plan import Route
@@ -90,22 +92,19 @@ class Chunks:
         self._deferrals: dict[tuple[int, int], Deferral] = {}
 
     def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
-        pending, tape, position = _Pending(), Tape(), []
-        deliveries: dict[ValueKey, Delivery] = {}
-        for source, (manifest, tensors) in inbox.items():
-            pending.receipts[source] = []
-            for (key, as_of, requires_grad), tensor in zip(manifest.labels, tensors, strict=False):
-                pending.receipts[source].append(receipt := Receipt(tensor, requires_grad, not self._route.exact))
-                if key not in deliveries or deliveries[key].as_of < as_of:
-                    deliveries[key] = Delivery(receipt.unpack, as_of)
-            if manifest.tape is not None:
-                tape, position = manifest.tape, list(tensors[len(manifest.labels) :])
+        pending = _Pending()
+        tape, position, deliveries = self._open(inbox, pending.receipts, chunk in self._route.recomputed)
         handover: Handover | None
         if chunk < tape.next_chunk:  # the step skipped all of this chunk's layers
             offers = {key: Offer(delivery.unpack(), delivery.as_of) for key, delivery in deliveries.items()}
             handover = Handover(tape, position, offers, set(offers))
         else:
-            handover, output = self._run(chunk, index, tape, position, deliveries)
+            notes = self.notes[index, chunk] = []
+            run = functools.partial(self._run, chunk, index, tape, position, deliveries, notes)
+            with self._state.view(chunk, self._carried(chunk)):
+                handover, output = (
+                    self._forgetfully(run, chunk, index, inbox) if chunk in self._route.recomputed else run()
+                )
             if chunk == self._last:
                 pending.start = self._work.finish(index, output)
         for receipts in pending.receipts.values():
@@ -148,20 +147,56 @@ class Chunks:
         self._pending.pop((chunk, index), None)
         self._deferrals.pop((chunk, index), None)
 
+    def _open(
+        self, inbox: Mapping[int, Packet], receipts: dict[int, list[Receipt]], needed_again: bool
+    ) -> tuple[Tape, list[Tensor], dict[ValueKey, Delivery]]:
+        tape, position = Tape(), []
+        deliveries: dict[ValueKey, Delivery] = {}
+        # ExactChunks gives each tensor memory of its own, and a plain copy would lose its strides.
+        copy = (copy_with_memory if needed_again else None) if self._route.exact else Tensor.clone
+        for source, (manifest, tensors) in inbox.items():
+            receipts[source] = []
+            for (key, as_of, requires_grad), tensor in zip(manifest.labels, tensors, strict=False):
+                receipts[source].append(receipt := Receipt(tensor, requires_grad, copy))
+                if key not in deliveries or deliveries[key].as_of < as_of:
+                    deliveries[key] = Delivery(receipt.unpack, as_of)
+            if manifest.tape is not None:
+                tape, position = manifest.tape, list(tensors[len(manifest.labels) :])
+        return tape, position, deliveries
+
     def _run(
-        self, chunk: int, index: int, tape: Tape, position: list[Tensor], deliveries: dict[ValueKey, Delivery]
+        self,
+        chunk: int,
+        index: int,
+        tape: Tape,
+        position: list[Tensor],
+        deliveries: dict[ValueKey, Delivery],
+        notes: list[Any],
     ) -> tuple[Handover | None, Any]:
         data = fresh_copy(self._work.data(index))
-        notes = self.notes[index, chunk] = []
         self._streams.seed(self._work.seed(index))
-        with self._state.view(chunk, self._carried(chunk)):
-            if not self._route.is_cut:
-                with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None):
-                    return None, self._work.step(data)
-            current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams)
-            with self._interceptor.handled_by(current, notes), self._around(chunk, current):
-                output = current.run(self._work.step, data)
-            return current.handover, output
+        if not self._route.is_cut:
+            with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None):
+                return None, self._work.step(data)
+        current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams)
+        with self._interceptor.handled_by(current, notes), self._around(chunk, current):
+            output = current.run(self._work.step, data)
+        return current.handover, output
+
+    def _forgetfully(
+        self, run: Callable[[], tuple[Handover | None, Any]], chunk: int, index: int, inbox: Mapping[int, Packet]
+    ) -> tuple[Handover | None, Any]:
+        """Keep only the messages. The backward runs the pass again, on the module as it was, for what it needs."""
+        first, revisited = [run], self._state.moment()
+
+        def each_time() -> Any:
+            if first:
+                return first.pop()()
+            with revisited(), self._streams.preserved():
+                return self._run(chunk, index, *self._open(inbox, {}, needed_again=True), notes=[])
+
+        # Stopping early would raise an exception through the user's code.
+        return checkpoint(each_time, use_reentrant=False, preserve_rng_state=False, early_stop=False)
 
     @contextlib.contextmanager
     def _around(self, chunk: int, current: Pass | None) -> Iterator[None]:

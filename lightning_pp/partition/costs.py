@@ -148,19 +148,25 @@ class Profile:
     def crossing(self, first_calls: Sequence[int] | np.ndarray) -> np.ndarray:
         return np.append(self._efforts[1:, 6], 0.0)[first_calls]
 
-    def costs(self, first_calls: Sequence[int] | np.ndarray, split: bool) -> tuple[Cost, ...]:
+    def costs(
+        self, first_calls: Sequence[int] | np.ndarray, split: bool, recomputed: Sequence[bool]
+    ) -> tuple[Cost, ...]:
         """Of the chunks that begin with these calls. Activations are in bytes."""
-        machine, totals = self.machine, self._totals[np.append(first_calls, -1)]
+        machine, totals, again = self.machine, self._totals[np.append(first_calls, -1)], np.array(recomputed)
         forward, backward, weights, deferrals, taped, activations, _ = np.diff(totals, axis=0).T
-        crossing, extra = self.crossing(first_calls), deferrals * machine.deferral * split
+        crossing, extra = self.crossing(first_calls), deferrals * machine.deferral * split * ~again
+        forward = forward + machine.pass_ + taped * machine.record + totals[:-1, 4] * machine.replay
         columns = (
-            forward + machine.pass_ + taped * machine.record + totals[:-1, 4] * machine.replay + extra / 2,
-            backward + machine.pass_ / 2 * self.has_backward + extra / 2,
-            weights + machine.pass_ / 20 * split,
+            forward,
+            backward + machine.pass_ / 2 * self.has_backward + extra + (forward + weights) * again,
+            weights * ~again + machine.pass_ / 20 * split,
             machine.message + crossing * machine.message_byte,
-            activations + crossing + 1,
+            activations * ~again + crossing + 1,
         )
         return tuple(map(Cost._make, np.stack(columns, axis=1).tolist()))
+
+    def activations_of(self, first_calls: np.ndarray) -> np.ndarray:
+        return np.diff(self._totals[np.append(first_calls, -1), 5])
 
     def update_time(self, trained_bytes: Any) -> Any:
         return trained_bytes * _UPDATE_TRAFFIC * self.machine.byte * self.has_backward

@@ -18,11 +18,11 @@ _ANCHOR = torch.empty(0, requires_grad=True)
 class Receipt:
     """A tensor that has arrived, and later the gradient to send back for it."""
 
-    def __init__(self, data: Tensor, requires_grad: bool, shared: bool) -> None:
-        """`shared` says that `data` lies in a message, or in another chunk's memory."""
+    def __init__(self, data: Tensor, requires_grad: bool, copy: Callable[[Tensor], Tensor] | None) -> None:
+        """It takes a `copy` if `data` lies in a message, or in another chunk's memory."""
         self.gradient: Tensor | None = None
         self.data: Tensor | None = data
-        self._requires_grad, self._shared = requires_grad, shared
+        self._requires_grad, self._copy = requires_grad, copy
 
     def unpack(self) -> Tensor:
         """A tensor with memory of its own. It is no leaf, so the step may change it in place."""
@@ -34,7 +34,16 @@ class Receipt:
     def take(self) -> Tensor:
         assert self.data is not None
         data, self.data = self.data, None
-        return data.clone() if self._shared else data
+        return self._copy(data) if self._copy else data
+
+
+def copy_with_memory(tensor: Tensor) -> Tensor:
+    """A copy with the same offset and strides."""
+    if tensor.layout is not torch.strided:
+        return tensor.clone()
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 class _Receive(torch.autograd.Function):

@@ -1,17 +1,21 @@
-"""Tensors with a shape, dtype and device, whose values live on another rank. Reading one is an error."""
+"""Tensors with a shape, dtype and device, whose values are elsewhere.
+
+Most live on another rank, and reading one is an error unless a lender brings it. A *dormant* one has a source on this
+rank, such as a recipe or a file, and wakes when it is used.
+"""
 
 import functools
 import re
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pp import torch_private
-from lightning_pp.errors import UnplannedError
+from lightning_pp.errors import PipelineError, UnplannedError
 from lightning_pp.partition.sites import call_site, is_users_own
 from lightning_pp.partition.trees import tensors_in
 
@@ -41,8 +45,12 @@ _BOOKKEEPING = (
     | torch_private.TENSOR_BOOKKEEPING
     | {Tensor.grad.__set__}  # type: ignore[union-attr]
 )
-_COPIES = _getters("data") | _methods("detach clone __deepcopy__")
+_ALIASES, _COPIES = _getters("data") | _methods("detach"), _methods("clone")
+_LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")
 _AUGMENTED = re.compile("__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__")
+
+
+Source = Callable[[], Tensor]
 
 
 class Spec(NamedTuple):
@@ -71,6 +79,8 @@ class Absent:
     """What ghosts have in common. `origin` is a parameter's or buffer's name, or an activation's key on the tape."""
 
     origin: Any
+    # While it is set, it is asked to give values to ghost weights that are about to be read, and says if it has.
+    lender: ClassVar[Callable[[list[Tensor]], bool] | None] = None
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,21 +94,37 @@ class Absent:
         if function in _BOOKKEEPING:
             with torch_private.no_subclass_overrides():
                 return function(*args, **kwargs)
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if isinstance(first, Absent) and isinstance(first.origin, str):
-            # A hook that copies or edits weights runs on every stage, and the holder's run is the one that counts.
-            if function in _COPIES:
-                return Ghost(Spec.of(args[0])._replace(requires_grad=False), first.origin)
-            if writes_first_argument(function) or function is Tensor.cpu or _moves_nowhere(function, args, kwargs):
-                return first
-        _refuse_first(args, kwargs)
+            answer = _without_values(function, first, args, kwargs)
+            if answer is not None:
+                return answer
+        weights = [_weight_of(tensor) for tensor in tensors_in((args, kwargs), []) if isinstance(tensor, Absent)]
+        if not all(weight is not None for weight in weights) or not _bring(weights):
+            _refuse_first(args, kwargs)
+        args, kwargs = torch_private.tree_map_only(Ghost, lambda alias: alias.alias_of.detach(), (args, kwargs))
+        return function(*args, **kwargs)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        twin: Tensor = Ghost(Spec.of(self), self.origin)
+        if isinstance(self, nn.Parameter):
+            twin = nn.Parameter(torch.empty((), dtype=self.dtype).expand(self.shape), self.requires_grad)
+            vacate(twin, self.origin, self.device)  # type: ignore[attr-defined]
+        weight = _weight_of(self)
+        if weight is not None and source_of(weight) and isinstance(self, nn.Parameter):
+            vars(twin).update(vars(self))
+        elif weight is not None and (source_of(weight) or not isinstance(weight, Absent)):
+            twin = self.clone()
+        return memo.setdefault(id(self), twin)
 
     def __repr__(self) -> str:
         return f"<ghost of {describe(self.origin)}, {Spec.of(self).shape}>"  # type: ignore[arg-type]
 
 
 class Ghost(Absent, Tensor):  # type: ignore[misc]
-    """Stands for a value that an earlier chunk computed and did not send."""
+    """Stands for a value that an earlier chunk computed and did not send, or for a copy or alias of a ghost weight."""
+
+    alias_of: Any = None
 
     def __new__(cls, spec: Spec, origin: Any) -> "Ghost":
         ghost = torch_private.make_wrapper_subclass(
@@ -130,8 +156,44 @@ def fill(tensor: Tensor, data: Tensor) -> None:
     """Give a parameter or buffer its values, whether or not it was a ghost."""
     if isinstance(tensor, Absent):
         del tensor.origin
+        vars(tensor).pop("source", None)
         tensor.__class__ = type(tensor).__bases__[1]
     tensor.data = data
+
+
+def put_to_sleep(tensor: Tensor, source: Source, device: torch.device, name: str = "a weight") -> None:
+    vacate(tensor, name, device)
+    vars(tensor)["source"] = source
+
+
+def source_of(tensor: Tensor) -> Source | None:
+    return vars(tensor).get("source") if isinstance(tensor, Absent) else None
+
+
+def wake(tensor: Tensor) -> None:
+    if source := source_of(tensor):
+        fill(tensor, source().to(tensor.device, tensor.dtype))
+
+
+def is_from_a_file(tensor: Tensor) -> bool:
+    """Such memory is only lent to torch, which therefore cannot resize it."""
+    plain = not isinstance(tensor, Absent) and tensor.layout is torch.strided
+    return plain and tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+class Unchanged:
+    """A tensor as a source. It is not copied: it may lie in a mapped file, and be larger than memory with its like."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = tensor, torch_private.version_of(tensor)
+
+    def __call__(self) -> Tensor:
+        if torch_private.version_of(self._tensor) != self._version:
+            raise PipelineError(
+                "A tensor that was copied into a weight has been changed in place since, and the copy had been put "
+                "off to save memory. Pass a `.clone()` of it."
+            )
+        return self._tensor.detach().clone()
 
 
 def describe(origin: Any) -> str:
@@ -143,13 +205,56 @@ def describe(origin: Any) -> str:
 
 def refuse(origin: Any) -> NoReturn:
     advice = (
-        "While the Trainer runs, only the steps can use the whole model. Move this code into a step, or run it after "
-        "the Trainer has returned."
+        "Other stages' weights can be read in the steps, at the end of a batch, and in the hooks around an epoch or a "
+        "run. Move this code there. A copy that was taken of them is empty."
         if isinstance(origin, str)
         else "Choose `PPAlignStrategy(cuts=[...])` so that the two fall in one chunk. If the tensor shares memory with "
         "one that is changed in place, `.clone()` it first."
     )
     raise UnplannedError(f"{call_site()} reads {describe(origin)}, whose values are on another stage. {advice}")
+
+
+def _weight_of(ghost: Any) -> Any:
+    """The parameter or buffer whose values a ghost would have, if there is one."""
+    return ghost.alias_of if isinstance(ghost, Ghost) else ghost
+
+
+def _bring(weights: list[Tensor]) -> bool:
+    absent = [weight for weight in weights if isinstance(weight, Absent)]
+    if absent and Absent.lender is not None and Absent.lender(weights):
+        return True
+    for weight in absent:
+        wake(weight)
+    return not any(isinstance(weight, Absent) for weight in weights)
+
+
+def _without_values(function: Any, ghost: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The result of a call on a ghost weight, if it can be had without values."""
+    weight, spec = _weight_of(ghost), Spec.of(ghost)._replace(requires_grad=False)
+    if function in _ALIASES:
+        alias = Ghost(spec, ghost.origin)
+        alias.alias_of = weight
+        return alias
+    if function in _LOOKALIKES:
+        return function(
+            torch.empty((), dtype=ghost.dtype, device=ghost.device).expand(ghost.shape), *args[1:], **kwargs
+        )
+    if _moves_nowhere(function, args, kwargs) or (function == SET_DATA and args[1] is ghost):
+        return ghost
+    if weight is not None and source_of(weight):
+        if function is not Tensor.copy_ or args[1].shape != ghost.shape:
+            return None
+        if source := source_of(args[1]) or (is_from_a_file(args[1]) and Unchanged(args[1])):
+            vars(weight)["source"] = source
+        else:
+            fill(weight, torch.empty(ghost.shape, dtype=ghost.dtype, device=ghost.device).copy_(args[1].detach()))
+        return ghost
+    if weight is not None and not isinstance(weight, Absent):
+        return None
+    # A hook that copies or edits weights runs on every stage, and the holder's run is the one that counts.
+    if function in _COPIES:
+        return Ghost(spec, ghost.origin)
+    return ghost if writes_first_argument(function) or function is Tensor.cpu else None
 
 
 def _refuse_first(args: Any, kwargs: Any) -> NoReturn:
@@ -163,6 +268,8 @@ def _ghost_class(real: type) -> type:
 
 
 def _moves_nowhere(function: Any, args: Any, kwargs: Any) -> bool:
+    if function is Tensor.cpu:
+        return args[0].is_cpu
     if function is not Tensor.to:
         return False
     stand_in = torch.empty((), dtype=args[0].dtype, device=args[0].device)

@@ -45,7 +45,9 @@ class Guard:
         self._path = path
         self._hooks = inner_hooks(layer)
         self._namespaces = [space for module in inner.values() for space in (vars(module), vars(module)[BUFFERS])]
-        self._globals = list({id(found): found for part in inner.values() for found in _named_by(part.__class__)}.values())
+        self._globals = list(
+            {id(found): found for part in inner.values() for found in _named_by(part.__class__)}.values()
+        )
         self._seen: list[dict[str, Any]] = [{} for _ in self._namespaces]
         self._seen_values: list[Any] = []
         self._attributes = [

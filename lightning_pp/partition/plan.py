@@ -23,6 +23,11 @@ class Request:
     schedule: str = "auto"
     memory_limit: int | None = None  # bytes
     micro_batches: int = 8
+    recompute: bool | tuple[int, ...] = False  # all segments, or these
+
+    def recomputes(self, segment: int) -> bool:
+        chosen = self.recompute if isinstance(self.recompute, bool) else segment in self.recompute
+        return chosen and self.stages > 1
 
 
 class Forecast(NamedTuple):
@@ -80,6 +85,8 @@ class Route:
     exact: bool = False  # whether it runs as ExactChunks
     homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
     costs: tuple[Cost, ...] = field(default=(Cost(),), compare=False)  # by chunk
+    unshared: frozenset[str] = field(default=frozenset(), compare=False)  # parameters that one call of a layer uses
+    recomputed: frozenset[int] = frozenset()  # the chunks that run again for their backward
     defers: bool = False  # whether its backwards leave weight gradients for later
     has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made
 

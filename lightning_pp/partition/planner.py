@@ -64,6 +64,11 @@ class Planner:
             best = candidate if candidate.beats(best, _CLEARLY) else best
         if best.excess:
             self._report_excess(best)
+        if not isinstance(request.recompute, bool) and max(request.recompute, default=0) > len(best.starts):
+            raise PipelineError(
+                f"`recompute` names chunk {max(request.recompute)}, but the plan has chunks 0 to {len(best.starts)}. "
+                "Fix their number with `chunks` or `cuts`, or set `recompute=True`."
+            )
         placement = place(best.shape.schedule, request.stages, best.shape.chunks)
         return row.plan(best.starts, placement, best.shape.schedule, best.forecast)
 
@@ -130,7 +135,9 @@ class Planner:
         row, profile, stages, count = self._row, self._profile, self._request.stages, self._request.micro_batches
         homes = np.array(place(shape.schedule, stages, shape.chunks))
         segments, first_calls = row.visits(starts)
-        placement, costs = tuple(homes[segments].tolist()), profile.costs(first_calls, shape.schedule in SPLIT)
+        recomputed = list(map(self._request.recomputes, segments))
+        placement = tuple(homes[segments].tolist())
+        costs = profile.costs(first_calls, shape.schedule in SPLIT, recomputed)
         # Once the pipeline is full, each further micro-batch adds the busiest stage's work.
         played = min(count, max(8, 2 * stages)) if shape.schedule != "gpipe" else min(count, 2)
         if shape.schedule in SPLIT:
@@ -143,7 +150,9 @@ class Planner:
         held, trained = (np.bincount(owners, by_layer, stages) for by_layer in (row.bytes, row.trained_bytes))
         time = result.time + busy.max() * (1 - played / count) + profile.update_time(trained.max())
         activations = np.array(result.peak_activations) * (count / played if shape.schedule == "gpipe" else 1)
-        memory = profile.resting_bytes(held, trained) + activations * profile.has_backward
+        passing = np.zeros(stages)  # what a recomputation holds for a moment
+        np.maximum.at(passing, homes[segments], profile.activations_of(first_calls) * recomputed)
+        memory = profile.resting_bytes(held, trained) + (activations + passing) * profile.has_backward
         busy += profile.update_time(trained)
         alone = count * row.times.sum() + profile.update_time(trained.sum())
         forecast = Forecast(float(time), tuple(busy.tolist()), tuple(memory.tolist()), float(alone))
@@ -155,7 +164,7 @@ class Planner:
         message = (
             f"No plan fits in {self._limit / 2**20:,.1f} MiB a stage. The nearest needs about "
             f"{max(best.forecast.memory) / 2**20:,.1f} MiB, counting an optimizer such as Adam. Use more stages or "
-            "smaller micro-batches"
+            "smaller micro-batches, set `recompute=True`"
         )
         if self._request.memory_limit:
             raise PipelineError(f"{message}, or raise `memory_limit`.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from lightning_pp.partition.intercept import Call, Handler, Interceptor
 from lightning_pp.partition.layers import holds_compiled, lineage
 from lightning_pp.partition.pickling import UNPICKLABLE
 from lightning_pp.partition.sites import call_site
-from lightning_pp.partition.state import Attribute, ModuleState, Outline
+from lightning_pp.partition.state import Attribute, ModuleState, Outline, tensor_name
 from lightning_pp.partition.streams import Streams, host_state
 from lightning_pp.partition.tape import split_result
 from lightning_pp.partition.trees import fresh_copy, reachable_tensors, tensors_in
@@ -37,6 +38,7 @@ class Findings:
     watched: set[Attribute] = field(default_factory=set)
     glue_writes: set[Path] = field(default_factory=set)
     layer_writes: set[Path] = field(default_factory=set)
+    unshared: set[str] = field(default_factory=set)  # parameters that one call of one layer uses
     rounding: float = 0.0  # the machine epsilon of the coarsest type in use
 
 
@@ -176,6 +178,7 @@ class _Probe(Handler):
 
     def conclude(self, written: set[Path]) -> Findings:
         findings = self._findings
+        calls = Counter(findings.calls)
         findings.profile = Profile(self._meter)
         findings.watched = set(self._state.changed_attributes())
         for name, module in self._state.modules.items():
@@ -183,6 +186,8 @@ class _Probe(Handler):
                 findings.layer_writes.update((name, BUFFERS, key) for key, _ in module.named_buffers(recurse=False))
         for path, storage in self._storages.items():
             users = self._users[storage]
+            if path in self._parameters and len(users) == 1 and calls[next(iter(users)) or ""] == 1:
+                findings.unshared.add(tensor_name(path))
             registered = path[1] in (BUFFERS, PARAMETERS)  # only these can be kept by one stage
             if path in written and registered and None not in users and users == {self._layer_of(path)}:
                 findings.layer_writes.add(path)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from lightning_pp.errors import CutError
 from lightning_pp.partition import cells
 from lightning_pp.partition.chunks import Chunks, Packet, Start, Work, Worker
 from lightning_pp.partition.exact import ExactChunks
+from lightning_pp.partition.fingerprints import Fingerprint
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.plan import Route
@@ -24,10 +24,7 @@ from lightning_pp.partition.replay import Handover, Pass
 from lightning_pp.partition.state import Attribute, ModuleState, Outline, find_tensor, tensor_name
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.tape import ValueKey
-from lightning_pp.partition.trees import reachable_tensors
-from lightning_pp.torch_private import no_overrides, storage_of
-
-Fingerprint = tuple[float, float]  # a tensor's norm, and its product with a fixed pattern
+from lightning_pp.torch_private import current_backward, no_overrides, storage_of
 
 
 @dataclass
@@ -102,7 +99,7 @@ def lagging_state(
 
 
 def _uncut(route: Route) -> Route:
-    return dataclasses.replace(route, segments=(0,), placement=(0,), defers=False)
+    return dataclasses.replace(route, segments=(0,), placement=(0,), defers=False, recomputed=frozenset())
 
 
 def _run(
@@ -120,7 +117,7 @@ def _run(
     def tap(path: str, result: Any) -> None:
         if interceptor.in_step and path not in route.opened:
             with no_overrides():
-                outcome.layers.setdefault(f"the output of `{path}`", _fingerprint(result))
+                outcome.layers.setdefault(f"the output of `{path}`", Fingerprint.of(result))
 
     with interceptor.installed(layers, tap):
         state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
@@ -129,6 +126,17 @@ def _run(
         exact = ExactChunks(rehearsal, {}, root) if route.exact else None
         worker: Worker = exact or rehearsal
         mail: dict[int, dict[int, Packet]] = defaultdict(dict)
+        folded: dict[nn.Parameter, Fingerprint] = defaultdict(Fingerprint)
+
+        def fold(parameter: nn.Parameter) -> None:
+            """The whole model's gradient may not fit."""
+            folded[parameter], parameter.grad = folded[parameter].plus(Fingerprint.of(parameter.grad)), None
+
+        hooks = [
+            p.register_post_accumulate_grad_hook(fold)
+            for name, p in parameters.items()
+            if p.requires_grad and name in route.unshared
+        ]
         try:
             for parameter in gradients:
                 parameter.grad = None
@@ -138,10 +146,10 @@ def _run(
                     mail[target][chunk] = packet
             with state.view(chunks[-1]):
                 for path in route.glue_writes:
-                    outcome.results[f"`{tensor_name(path)}`"] = _fingerprint(find_tensor(state.modules, path))
+                    outcome.results[f"`{tensor_name(path)}`"] = Fingerprint.of(find_tensor(state.modules, path))
                 for (name, key), value in state.changed_attributes().items():
-                    outcome.results[f"`{tensor_name((name, key))}`"] = _fingerprint(value)
-            outcome.results["what it logs"] = _fingerprint(list(rehearsal.notes.values()))
+                    outcome.results[f"`{tensor_name((name, key))}`"] = Fingerprint.of(value)
+            outcome.results["what it logs"] = Fingerprint.of(list(rehearsal.notes.values()))
             for chunk in reversed(chunks) if torch.is_grad_enabled() and forwards == 1 else ():
                 for target, packet in enumerate(worker.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
                     mail[target][chunk] = packet
@@ -149,8 +157,10 @@ def _run(
             # In the order of the backward, so that the first to differ is the nearest to the cause.
             for name, parameter in reversed(parameters.items()):
                 gradient = exact.gradients.get(name) if exact else parameter.grad
-                outcome.gradients[f"the gradient of `{name}`"] = _fingerprint(gradient)
+                outcome.gradients[f"the gradient of `{name}`"] = folded[parameter].plus(Fingerprint.of(gradient))
         finally:
+            for hook in hooks:
+                hook.remove()
             state.undo()
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
@@ -165,7 +175,7 @@ class _Observed:
         self._work, self._outcome = work, outcome
 
     def finish(self, index: int, output: Any) -> Start | None:
-        self._outcome.results["its output"] = _fingerprint(output)
+        self._outcome.results["its output"] = Fingerprint.of(output)
         start = self._work.finish(index, output)
         return start and Start(start.loss, lambda loss: loss.backward())
 
@@ -191,7 +201,8 @@ class _Rehearsal(Chunks):
 
     @contextlib.contextmanager
     def _around(self, chunk: int, current: Pass | None) -> Iterator[None]:
-        if current is None:  # some operators take another path when they are watched, so watch both runs
+        # Some operators take another path when they are watched, so watch the uncut run and recomputations too.
+        if current is None or current_backward() >= 0:
             with OpWatcher(lambda op, inputs, args, kwargs: op(*args, **kwargs)):
                 yield
             return
@@ -235,32 +246,19 @@ class _Rehearsal(Chunks):
                 )
 
 
-def _fingerprint(node: Any) -> Fingerprint:
-    square = product = 0.0
-    for tensor in reachable_tensors(node):
-        if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
-            continue
-        flat = tensor.detach().to_dense().flatten()
-        flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
-        flat = flat.double().nan_to_num(0.0, 0.0, 0.0)
-        square += flat.dot(flat).item()
-        product += flat.dot(torch.arange(len(flat), device=flat.device, dtype=flat.dtype).cos_()).item()
-    return math.sqrt(square), product
-
-
 def _first_difference(expected: _Outcome, actual: _Outcome, rounding: float) -> str | None:
     # Only the order of some sums differs between the runs.
     tolerance = min(0.05, max(1e-6, 2000 * rounding)) if rounding else 0.0
 
     def differing(want: dict[str, Fingerprint], got: dict[str, Fingerprint], noise: float = 0.0) -> str | None:
-        for name, (norm, product) in want.items():
-            other_norm, other_product = got.get(name, (0.0, 0.0))
-            if max(abs(norm - other_norm), abs(product - other_product)) > tolerance * (norm + noise):
-                return f"{name} (norm {other_norm:.6g} against {norm:.6g})"
+        for name, wanted in want.items():
+            found = got.get(name, Fingerprint())
+            if wanted.distance(found) > tolerance * (wanted.norm + noise):
+                return f"{name} (norm {found.norm:.6g} against {wanted.norm:.6g})"
         return None
 
     # A gradient that should cancel to zero is all rounding, so it is judged against the others.
-    noise = 0.01 * max((norm for norm, _ in expected.gradients.values()), default=0.0)
+    noise = 0.01 * max((gradient.norm for gradient in expected.gradients.values()), default=0.0)
     if result := differing(expected.results, actual.results):
         return differing(expected.layers, actual.layers) or result
     return differing(expected.gradients, actual.gradients, noise)

@@ -102,6 +102,7 @@ class ModuleState:
                 self._data[path] = tensor, tensor.data
         self._views: dict[int, _View] = {}
         local = [find_tensor(self.modules, path) for path in outline.layer_writes]
+        self._layer_writes = [tensor for tensor in local if tensor is not None]
         # A guard notices a write only when it has happened.
         local += [t for guard in self.guards.values() for t in guard.tensors() if t.numel() <= _LARGEST_BACKUP]
         self._backups = [(t, t.data.clone()) for t in local if t is not None and not isinstance(t, Absent)]
@@ -135,6 +136,27 @@ class ModuleState:
                     view.contents[path] = cells.patched(self._cells[path][1], removed, kept)
                 elif carried(path[:2]):
                     view.contents[path] = content
+
+    def moment(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """In a view: a way to see the module as it is now once more, and to change it with no lasting effect."""
+        contents = self._changes()
+        copies = [(t, t.data.clone()) for t in (*(tensor for tensor, _ in self._data.values()), *self._layer_writes)]
+
+        @contextlib.contextmanager
+        def revisited() -> Iterator[None]:
+            now, data = self._changes(), [(tensor, tensor.data) for tensor, _ in copies]
+            self._replace(contents, [(tensor, copy.clone()) for tensor, copy in copies])
+            try:
+                yield
+            finally:
+                self._replace(now, data)
+
+        return revisited
+
+    def _replace(self, contents: dict[Path, Any], data: list[tuple[Tensor, Tensor]]) -> None:
+        self._show(_View({path: self._cells[path][1] for path in self._changes()} | contents))
+        for tensor, values in data:
+            tensor.data = values
 
     def changed_attributes(self) -> dict[Attribute, Any]:
         """The attributes that the current view has changed, with their values."""

@@ -105,12 +105,20 @@ class Surveyor:
             glue_writes=old.glue_writes | findings.glue_writes,
             layer_writes=(old.layer_writes | findings.layer_writes) - old.glue_writes - findings.glue_writes,
             exact=self._request.exact,
+            unshared=frozenset(findings.unshared),
+            recomputed=frozenset(
+                c for c, s in enumerate(segments) if self._request.recomputes(s) and torch.is_grad_enabled()
+            ),
         )
         chunks, split = _chunks_of(findings.calls, route, old), plan.schedule in SPLIT
         route = dataclasses.replace(
             route,
             not_before=_meeting_places(dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers),
-            costs=findings.profile.costs([bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))], split),
+            costs=findings.profile.costs(
+                [bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))],
+                split,
+                [chunk in route.recomputed for chunk in range(len(segments))],
+            ),
             # With `exact`, a gradient is added up in autograd's own order.
             defers=split
             and route.is_cut

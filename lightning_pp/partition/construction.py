@@ -1,0 +1,220 @@
+"""Build a model that does not fit in memory, with the very weights that it would have had.
+
+The user's code runs as it is. Each large tensor's operators are written down as its *recipe*, with the state of the
+random generator, and its memory is given up. Parameters that end up without memory become dormant ghosts.
+"""
+
+import contextlib
+import gc
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp import torch_private
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition import paging
+from lightning_pp.partition.ghosts import Absent, Unchanged, is_from_a_file, put_to_sleep, source_of, wake
+from lightning_pp.partition.trees import tensors_in
+from lightning_pp.torch_private import storage_of, tree_map_only, written_arguments
+
+_INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights")
+_numbers = itertools.count()
+
+
+class _View:
+    """A tensor in a recipe: a place in the memory that a step makes."""
+
+    def __init__(self, memory: int, tensor: Tensor) -> None:
+        self.memory, self._dtype = memory, tensor.dtype
+        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def of(self, memories: dict[int, torch.UntypedStorage]) -> Tensor:
+        return torch.empty(0, dtype=self._dtype, device="cpu").set_(memories[self.memory], *self._geometry)
+
+
+class _Step(NamedTuple):
+    op: Any
+    arguments: Any
+    random_state: Tensor | None
+
+
+@dataclass
+class _Recipe:
+    memory: int  # the number of the step that made it
+    steps: dict[int, _Step]
+
+    def __call__(self) -> Tensor:
+        """The bytes."""
+        memories: dict[int, torch.UntypedStorage] = {}
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for number, (op, arguments, random_state) in sorted(self.steps.items()):
+                args, kwargs = tree_map_only(
+                    (_View, Unchanged), lambda a: a.of(memories) if isinstance(a, _View) else a(), arguments
+                )
+                if random_state is not None:
+                    torch.set_rng_state(random_state)
+                memories[number] = op(*args, **kwargs).untyped_storage()
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(memories[self.memory])
+
+
+class _Recorder(paging.Pager):
+    def put_parameters_to_sleep(self) -> None:
+        # Nothing tells us of a Parameter's birth: a copied module registers none.
+        for parameter in [item for item in gc.get_objects() if type(item) is nn.Parameter]:
+            if self.is_out(parameter) and torch_private.is_sole_user_of_storage(parameter):
+                recipe = self._recipe_of(parameter)
+                assert recipe is not None
+                put_to_sleep(parameter, _Remade(recipe, _View(recipe.memory, parameter)), parameter.device)
+        self.keep_all()
+
+    def _recipe_of(self, tensor: Tensor) -> _Recipe | None:
+        page = self._pages.get(storage_of(tensor))
+        return page.load if page else None  # type: ignore[return-value]
+
+    def _run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+        if getattr(op, "is_view", False):
+            return op(*args, **kwargs)
+        written = tensors_in(written_arguments(op, args, kwargs), [])
+        recipes = {id(tensor): self._recipe_of(tensor) for tensor in inputs}
+        # A large input is kept in place of the result only if it is the result, as when weights are read from a file.
+        copied = args[1:2] if op is torch.ops.aten.copy_.default and is_from_a_file(args[1]) else ()
+        given = [t for t in inputs if not recipes[id(t)] and not any(t is source for source in copied)]
+        if not (
+            all(map(_is_plain, inputs))
+            and all(tensor.nbytes < paging.SMALLEST for tensor in given)
+            and len(written) <= 1
+            and all(recipes[id(tensor)] for tensor in written)
+        ):
+            return super()._run(op, inputs, args, kwargs)
+
+        def describe(tensor: Tensor) -> _View | Unchanged:
+            recipe = recipes[id(tensor)]
+            if recipe:
+                return _View(recipe.memory, tensor)
+            return Unchanged(tensor.clone() if tensor.nbytes < paging.SMALLEST else tensor)
+
+        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        random_state = (kwargs.get("generator") or torch.default_generator).get_state() if is_random else None
+        step = _Step(
+            op,
+            tree_map_only(Tensor, describe, (args, {k: None if k == "generator" else v for k, v in kwargs.items()})),
+            random_state,
+        )
+        before = [tensor.untyped_storage().nbytes() for tensor in written]
+        result = super()._run(op, inputs, args, kwargs)
+        if not (isinstance(result, Tensor) and _is_plain(result)):
+            return result
+        storage, number = result.untyped_storage(), next(_numbers)
+        is_new = storage_of(result) not in map(storage_of, inputs)
+        changed = recipes[id(written[0])] if written and before == [storage.nbytes()] else None
+        if (changed and storage_of(result) == storage_of(written[0])) or (
+            is_new and not written and storage.nbytes() >= paging.SMALLEST and storage.resizable()
+        ):
+            steps = {n: earlier for recipe in recipes.values() if recipe for n, earlier in recipe.steps.items()}
+            self.add(result, _Recipe(changed.memory if changed else number, steps | {number: step}), has_values=True)
+        return result
+
+
+@dataclass
+class _Remade:
+    recipe: _Recipe
+    view: _View
+
+    def __call__(self) -> Tensor:
+        return self.view.of({self.recipe.memory: self.recipe().untyped_storage()})
+
+
+@dataclass
+class _Void:
+    """The source of a tensor that came from the meta device, and that nothing has given values."""
+
+    complaint: str
+
+    def __call__(self) -> NoReturn:
+        raise PipelineError(self.complaint)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not (
+        tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    )
+    return dense and tensor.device.type == "cpu" and type(tensor) in (Tensor, nn.Parameter)
+
+
+@contextlib.contextmanager
+def sparing_memory() -> Iterator[None]:
+    """Around the construction of a model, on the host."""
+    recorder = _Recorder()
+    try:
+        with recorder.active():
+            yield
+    finally:
+        recorder.put_parameters_to_sleep()
+
+
+def leave_meta_device(root: nn.Module) -> None:
+    """Give the tensors on the meta device the values that their modules' own initialisers make, by the seed."""
+    named = {**dict(root.named_parameters()), **dict(root.named_buffers())}
+    empty = {name: tensor for name, tensor in named.items() if tensor.is_meta}
+    if not empty:
+        return
+    meta = set(map(id, empty.values()))
+    modules = [m for m in _children_first(root) if any(id(t) in meta for t in (*m.parameters(), *m.buffers()))]
+    # An initialiser sets all that its module has, also what has values already.
+    others = [(t, t.data) for t in named.values() if id(t) not in meta and not isinstance(t, Absent)]
+    with torch.random.fork_rng(devices=[]), sparing_memory(), torch.no_grad():
+        torch.default_generator.manual_seed(torch.initial_seed())
+        for tensor, data in others:
+            tensor.data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
+        for tensor in empty.values():
+            torch_private.replace_data(
+                tensor, torch.full(tensor.shape, _marker(tensor), dtype=tensor.dtype, device="cpu")
+            )
+        try:
+            for module in modules:
+                if initialiser := next((getattr(module, n) for n in _INITIALISERS if hasattr(module, n)), None):
+                    initialiser()
+        finally:
+            for tensor, data in others:
+                tensor.data = data
+        now = {
+            **dict(root.named_parameters(remove_duplicate=False)),
+            **dict(root.named_buffers(remove_duplicate=False)),
+        }
+        holes = {name for name in empty if _has_marker(now[name])}
+    for name in holes:
+        path = name.rpartition(".")[0]
+        complaint = (
+            f"`{name}` is on the meta device, and {type(root.get_submodule(path)).__name__} does not initialise it. "
+            "Give that module a `reset_parameters` method that does, or build the model in `configure_model`."
+        )
+        put_to_sleep(now[name], _Void(complaint), torch.device("cpu"))
+
+
+def require_values(root: nn.Module) -> None:
+    """A checkpoint may have supplied what no initialiser did. Buffers are small, and every rank has them."""
+    for tensor in (*root.parameters(), *root.buffers()):
+        if (source := source_of(tensor)) and (isinstance(source, _Void) or not isinstance(tensor, nn.Parameter)):
+            wake(tensor)
+
+
+def _children_first(root: nn.Module) -> list[nn.Module]:
+    return list(dict.fromkeys([*(m for child in root.children() for m in _children_first(child)), root]))
+
+
+def _marker(tensor: Tensor) -> float:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.nan
+    return 0 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max - 1
+
+
+def _has_marker(tensor: Tensor) -> bool:
+    if tensor.dtype is torch.bool:  # it has no value to spare
+        return not torch_private.version_of(tensor)
+    return bool(
+        (tensor.isnan() if tensor.is_floating_point() or tensor.is_complex() else tensor == _marker(tensor)).any()
+    )
