@@ -1,7 +1,9 @@
 """Which rank is which stage of which replica, and the process groups between them."""
 
+import atexit
 import contextlib
 import pickle
+import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -19,6 +21,13 @@ Error = TypeVar("Error", bound=BaseException)
 _groups: dict[tuple[Any, ...], Any] = {}
 _LENGTH = np.dtype(np.int64).itemsize
 _NEVER_SENT = 2**20  # a gloo tag
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """gloo's threads need the GIL to free a finished collective's tensors, and abort the process if Python has gone."""
+    if _groups:
+        time.sleep(0.1)
 
 
 def count_replicas(world_size: int, stages: int) -> int:
