@@ -212,11 +212,11 @@ COLLECTIVES = "all_reduce", "all_gather", "all_gather_object", "broadcast", "bro
 
 @contextlib.contextmanager
 def noting_collectives(events):
-    """Each still takes place. The sums of gradients are those that do not block."""
+    """Each still takes place. The sums of gradients are those of vectors that do not block."""
 
     def noting(name, real):
         def call(*args, **kwargs):
-            events.append("sum" if kwargs.get("async_op") else name)
+            events.append("sum" if kwargs.get("async_op") and args[0].ndim else name)
             return real(*args, **kwargs)
 
         return call
@@ -252,7 +252,7 @@ class Tied(Stack):
 def test_replicas_and_tied_weights_are_summed_once_a_window(layout):
     flags = {"accumulate_grad_batches": 3, "callbacks": [marks := Marks()]}
     with noting_collectives(marks.events):
-        layout.fit(Tied, labelled(7 * layout.replicas), flags=flags)
+        layout.fit(Tied, labelled(7 * layout.replicas), flags=flags, schedule="1f1b")
     buckets = (layout.replicas > 1) + (layout.stages > 1)
     assert [events.count("sum") for events in marks.batches] == [0, 0, buckets, 0, 0, buckets, buckets]
 
