@@ -19,6 +19,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-examples
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
+	$(BIN)/python benchmarks/simulation.py $(ARGS)
+	$(BIN)/python benchmarks/bitwise.py $(ARGS)
+	$(BIN)/python benchmarks/batch_norm.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
