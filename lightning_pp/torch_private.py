@@ -11,12 +11,14 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._dynamo import eval_frame
 from torch._functorch import apis
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_map_only"]
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
 
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
@@ -30,6 +32,8 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
 NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
 CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy
+READ_NUMBER = torch.ops.aten._local_scalar_dense.default
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 _NODES: Any = torch._C._functions
 ACCUMULATION, TRANSPOSITION, CAST = _NODES.AccumulateGrad, _NODES.TBackward0, _NODES.ToCopyBackward0
 PRODUCTS = {

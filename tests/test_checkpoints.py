@@ -65,6 +65,7 @@ def assert_alike(got, want):
 @pytest.mark.parametrize(("stages", "optimizer"), [(2, "Adam"), (4, "Adam"), (2, "Adagrad")])
 def test_a_checkpoint_is_the_one_that_ddp_writes(stages, optimizer):
     ours = checkpoints(stages, optimizer)
+    assert [checkpoint.pop("lightning_pp")["version"] for checkpoint in ours] == [1, 1]
     assert_alike(ours, checkpoints(1, optimizer, strategy="ddp"))
     for weights in (checkpoint["state_dict"] for checkpoint in ours):
         assert weights["blocks.3.0.weight"].data_ptr() == weights["blocks.0.0.weight"].data_ptr()

@@ -31,8 +31,8 @@ class Work:
 def plan_of(module, batch, stages=2, **options):
     layers, streams = find_layers(module, ()), Streams(CPU)
     with streams.preserved():
-        findings = probe(Work(module, batch), Interceptor(module), streams, layers, ())
-    return Planner(Row(layers, (), findings), Request(stages, **options), CPU).plan(module)
+        findings = probe(Work(module, batch), Interceptor(module), streams, layers, (), Request(stages))
+    return Planner(Row(layers, (), findings), Request(stages, **options)).plan(module)
 
 
 def stages_of(plan):

@@ -237,7 +237,7 @@ def test_the_power_of_two_follows_the_weights_up_but_not_down(layout):
 def test_a_resumed_run_has_the_same_power_of_two(layout):
     path, seeds = layout.folder / "saved.ckpt", []
     layout.fit(Seeds([]), weighing(1000, 1000)).trainer.save_checkpoint(path)
-    assert torch.load(path, weights_only=True)["lightning_pp"] == {"version": 1, "weight_unit": 1024}
+    assert torch.load(path, weights_only=True)["lightning_pp"]["weight_unit"] == 1024
     run = layout.fit(Seeds(seeds), weighing(2, 2), flags={"max_epochs": 2}, resume=path)
     if run.trainer.global_rank < layout.replicas:
         assert set(seeds) == {2 / 1024}
@@ -267,26 +267,11 @@ def test_a_float16_run_that_resumes_with_a_short_batch_keeps_its_power_of_two(la
 
 
 @on_ranks((2, 1))
-def test_the_checkpoint_has_our_entry_for_a_loss_weight_and_not_for_a_plain_run(layout):
-    def weighs_late(module, x):
-        return token_mean(module, x) if x.sum() else None
-
-    path = layout.folder / "saved.ckpt"
-    for step, batch, expected in ((None, SAMPLES, False), (weighs_late, padded(0, 8), True)):
-        trainer = layout.fit(Toy(step), [batch]).trainer
-        trainer.save_checkpoint(path)
-        found = "lightning_pp" in torch.load(path, weights_only=True)
-        trainer.strategy.barrier()
-        assert found is expected
-
-
-@on_ranks((2, 1))
 def test_a_checkpoint_of_a_newer_format_is_refused(layout):
-    class Newer(Toy):
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["lightning_pp"] = {"version": 2}
-
-    layout.fit(Newer()).trainer.save_checkpoint(path := layout.folder / "saved.ckpt")
+    trainer, path = layout.fit(Toy()).trainer, layout.folder / "saved.ckpt"
+    trainer.save_checkpoint(path)
+    if trainer.is_global_zero:
+        torch.save({**torch.load(path), "lightning_pp": {"version": 2}}, path)
     with pytest.raises(PipelineError, match=r"format 2.*Upgrade"):
         layout.fit(Toy(), flags={"max_epochs": 2}, resume=path)
 

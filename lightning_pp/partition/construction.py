@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
-from lightning_pp.partition.ghosts import Absent, Unchanged, is_from_a_file, put_to_sleep, source_of, wake
+from lightning_pp.partition.ghosts import Absent, Unchanged, is_from_a_file, put_to_sleep, source_of
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.torch_private import storage_of, tree_map_only, written_arguments
 
@@ -75,7 +75,7 @@ class _Recorder(paging.Pager):
         page = self._pages.get(storage_of(tensor))
         return page.load if page else None  # type: ignore[return-value]
 
-    def _run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+    def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
         if getattr(op, "is_view", False):
             return op(*args, **kwargs)
         written = tensors_in(written_arguments(op, args, kwargs), [])
@@ -89,7 +89,7 @@ class _Recorder(paging.Pager):
             and len(written) <= 1
             and all(recipes[id(tensor)] for tensor in written)
         ):
-            return super()._run(op, inputs, args, kwargs)
+            return super().run(op, inputs, args, kwargs)
 
         def describe(tensor: Tensor) -> _View | Unchanged:
             recipe = recipes[id(tensor)]
@@ -105,7 +105,7 @@ class _Recorder(paging.Pager):
             random_state,
         )
         before = [tensor.untyped_storage().nbytes() for tensor in written]
-        result = super()._run(op, inputs, args, kwargs)
+        result = super().run(op, inputs, args, kwargs)
         if not (isinstance(result, Tensor) and _is_plain(result)):
             return result
         storage, number = result.untyped_storage(), next(_numbers)
@@ -195,11 +195,19 @@ def leave_meta_device(root: nn.Module) -> None:
         put_to_sleep(now[name], _Void(complaint), torch.device("cpu"))
 
 
-def require_values(root: nn.Module) -> None:
-    """A checkpoint may have supplied what no initialiser did. Buffers are small, and every rank has them."""
-    for tensor in (*root.parameters(), *root.buffers()):
-        if (source := source_of(tensor)) and (isinstance(source, _Void) or not isinstance(tensor, nn.Parameter)):
-            wake(tensor)
+def may_sleep_on(tensor: Tensor, check: bool) -> bool:
+    """Buffers and small parameters are on every rank. With `check`, raise if nothing has given the tensor values."""
+    if check and isinstance(source := source_of(tensor), _Void):
+        source()
+    return isinstance(tensor, nn.Parameter) and tensor.nbytes >= paging.SMALLEST
+
+
+def forget_ghosts(root: nn.Module) -> None:
+    """Before a checkpoint is loaded into a model that was left spread out."""
+    for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+        if isinstance(tensor, Absent) and not source_of(tensor):
+            complaint = f"The model was left spread out, and the checkpoint lacks `{name}`. Load a whole checkpoint."
+            put_to_sleep(tensor, _Void(complaint), torch.device("cpu"), name)
 
 
 def _children_first(root: nn.Module) -> list[nn.Module]:

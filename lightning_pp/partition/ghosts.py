@@ -143,22 +143,29 @@ class Ghost(Absent, Tensor):  # type: ignore[misc]
 
 def vacate(tensor: Tensor, name: str, device: torch.device) -> None:
     """Turn a parameter or buffer into a ghost. It stays the same object, so modules and optimizers keep it."""
-    if not isinstance(tensor, Absent):
-        # Compiled extensions go round __torch_function__. They must not find zeros.
-        filler = torch.nan if tensor.is_floating_point() else -1
-        tensor.grad = None
-        tensor.data = torch.tensor(filler, device=device).to(tensor.dtype).expand(tensor.shape)
-        tensor.__class__ = _ghost_class(type(tensor))
-        tensor.origin = name  # type: ignore[attr-defined]
+    if isinstance(tensor, Absent):
+        if not source_of(tensor) and tensor.device == device:
+            return
+        _revive(tensor)
+    # Compiled extensions go round __torch_function__. They must not find zeros.
+    filler = torch.nan if tensor.is_floating_point() else -1
+    tensor.grad = None
+    tensor.data = torch.tensor(filler, device=device).to(tensor.dtype).expand(tensor.shape)
+    tensor.__class__ = _ghost_class(type(tensor))
+    tensor.origin = name  # type: ignore[attr-defined]
 
 
 def fill(tensor: Tensor, data: Tensor) -> None:
     """Give a parameter or buffer its values, whether or not it was a ghost."""
     if isinstance(tensor, Absent):
-        del tensor.origin
-        vars(tensor).pop("source", None)
-        tensor.__class__ = type(tensor).__bases__[1]
+        _revive(tensor)
     tensor.data = data
+
+
+def _revive(ghost: Any) -> None:
+    del ghost.origin
+    vars(ghost).pop("source", None)
+    ghost.__class__ = type(ghost).__bases__[1]
 
 
 def put_to_sleep(tensor: Tensor, source: Source, device: torch.device, name: str = "a weight") -> None:

@@ -75,9 +75,9 @@ class Pager(TorchDispatchMode):
         inputs = tensors_in((args, kwargs), [])
         with no_overrides():
             self._bring(list(map(storage_of, inputs)))
-            return self._run(op, inputs, args, kwargs)
+            return self.run(op, inputs, args, kwargs)
 
-    def _run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+    def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
         for tensor in tensors_in(written_arguments(op, args, kwargs), []):
             self._forget(storage_of(tensor))
         return op(*args, **kwargs)

@@ -1,5 +1,6 @@
 """What the survey decides, as plain data that every rank gets a copy of."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -23,7 +24,13 @@ class Request:
     schedule: str = "auto"
     memory_limit: int | None = None  # bytes
     micro_batches: int = 8
+    accelerator: str = "cpu"
+    device_memory: float = math.inf
     recompute: bool | tuple[int, ...] = False  # all segments, or these
+
+    @property
+    def memory(self) -> float:
+        return self.memory_limit or self.device_memory
 
     def recomputes(self, segment: int) -> bool:
         chosen = self.recompute if isinstance(self.recompute, bool) else segment in self.recompute
@@ -36,7 +43,9 @@ class Forecast(NamedTuple):
     time: float
     busy: tuple[float, ...]  # for each stage
     memory: tuple[float, ...]  # bytes
+    sent: tuple[float, ...]  # bytes, for a micro-batch
     alone: float  # the time of one process
+    micro_batches: int
 
     @property
     def idle_share(self) -> float:

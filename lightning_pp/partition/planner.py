@@ -1,13 +1,11 @@
 """Choose the schedule, the number of chunks and the cuts together, by simulating candidates."""
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 
 from lightning_pp.errors import PipelineError
@@ -46,9 +44,9 @@ class _Candidate:
 
 
 class Planner:
-    def __init__(self, row: Row, request: Request, device: torch.device) -> None:
+    def __init__(self, row: Row, request: Request) -> None:
         self._row, self._request, self._profile = row, request, row.profile
-        self._limit = request.memory_limit or _memory_of(device)
+        self._limit = request.memory
 
     def plan(self, root: nn.Module) -> Plan:
         request, row = self._request, self._row
@@ -154,8 +152,12 @@ class Planner:
         np.maximum.at(passing, homes[segments], profile.activations_of(first_calls) * recomputed)
         memory = profile.resting_bytes(held, trained) + (activations + passing) * profile.has_backward
         busy += profile.update_time(trained)
+        crossing = profile.crossing(first_calls)[1:] * (np.diff(placement) != 0)
+        sent = np.bincount(placement, np.append(crossing, 0) + np.append(0, crossing), stages)
         alone = count * row.times.sum() + profile.update_time(trained.sum())
-        forecast = Forecast(float(time), tuple(busy.tolist()), tuple(memory.tolist()), float(alone))
+        forecast = Forecast(
+            float(time), tuple(busy.tolist()), tuple(memory.tolist()), tuple(sent.tolist()), float(alone), count
+        )
         score = time * (1 + _UNEVENNESS * (held.max() + 1) / (held.mean() + 1))
         excess = float(np.maximum(memory - self._limit, 0).sum())
         return _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
@@ -177,9 +179,3 @@ def _moves(cuts: int) -> Iterator[np.ndarray]:
         for first in range(cuts - length + 1):
             for direction in (1, -1):
                 yield direction * ((np.arange(cuts) >= first) & (np.arange(cuts) < first + length))
-
-
-def _memory_of(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else np.inf

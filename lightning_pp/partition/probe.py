@@ -20,6 +20,7 @@ from lightning_pp.partition.guards import inner_hooks
 from lightning_pp.partition.intercept import Call, Handler, Interceptor
 from lightning_pp.partition.layers import holds_compiled, lineage
 from lightning_pp.partition.pickling import UNPICKLABLE
+from lightning_pp.partition.plan import Request
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.state import Attribute, ModuleState, Outline, tensor_name
 from lightning_pp.partition.streams import Streams, host_state
@@ -62,7 +63,7 @@ def probe(
     streams: Streams,
     layers: Mapping[str, nn.Module],
     opened: Collection[str],
-    exact: bool = False,
+    request: Request,
 ) -> Findings:
     """The module is left as it was found."""
     with interceptor.installed(layers):
@@ -70,7 +71,7 @@ def probe(
         data = fresh_copy(work.data(0))
         streams.seed(work.seed(0))
         with state.view(0):
-            watcher = _Probe(state, layers, opened, streams.device, exact)
+            watcher = _Probe(state, layers, opened, request)
             try:
                 with watcher.watching(), interceptor.handled_by(watcher, []):
                     output = work.step(data)
@@ -94,8 +95,7 @@ class _Probe(Handler):
         state: ModuleState,
         layers: Mapping[str, nn.Module],
         opened: Collection[str],
-        device: torch.device,
-        exact: bool,
+        request: Request,
     ) -> None:
         self._findings = Findings()
         self._state, self._layers, self._opened = state, layers, opened
@@ -107,8 +107,8 @@ class _Probe(Handler):
         self._users: dict[int, set[str | None]] = {storage: set() for storage in self._storages.values()}
         self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
         self._backups: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by storage, for all that was written to
-        self._meter = Meter(MACHINES[device.type], {self._storages[path] for path in self._parameters})
-        self._defers = not exact
+        self._meter = Meter(MACHINES[request.accelerator], {self._storages[path] for path in self._parameters})
+        self._defers = not request.exact
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

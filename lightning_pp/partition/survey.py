@@ -39,10 +39,7 @@ class Surveyor:
         self._root = interceptor.root
 
     def cut(self, plan: Plan | None, route: Route | None, most_visits: int = _MOST_VISITS) -> tuple[Plan, Route]:
-        opened = set(route.opened if route else plan.opened if plan else ())
-        if plan is None:
-            targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
-            opened = self._openable(parent for target in targets for parent in list(lineage(target))[1:])
+        opened = set(route.opened if route else plan.opened if plan else self._around_cuts())
         # A layer may leak in a way that the probe cannot see. With every op on the tape, none can.
         everything = self._openable(dict(self._root.named_modules()))
         errors = []
@@ -55,6 +52,11 @@ class Surveyor:
                 except CutError as error:
                     errors.append(error)
         raise errors[0]
+
+    def sketch(self) -> Plan:
+        """The plan alone. It is not rehearsed, so the weights need no values."""
+        with self._streams.preserved(), torch.compiler.set_stance("force_eager"):
+            return self._explore(None, self._around_cuts(), _MOST_VISITS)[0]
 
     def repair(self, plan: Plan, route: Route) -> tuple[Plan, Route]:
         """After a micro-batch has left the route. If it keeps to it in a survey, trade speed for generality."""
@@ -69,29 +71,38 @@ class Surveyor:
     def whole(self) -> Route:
         """The route of a step that the last stage runs alone."""
         with self._streams.preserved(), torch.compiler.set_stance("force_eager"):
-            findings = probe(self._work, self._interceptor, self._streams, {}, ())
+            findings = probe(self._work, self._interceptor, self._streams, {}, (), self._request)
         watched, written = frozenset(findings.watched), frozenset(findings.glue_writes)
         return Route((0,), (self._request.stages - 1,), watched=watched, glue_writes=written)
+
+    def _around_cuts(self) -> set[str]:
+        targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
+        return self._openable(parent for target in targets for parent in list(lineage(target))[1:])
 
     def _openable(self, paths: Iterable[str]) -> set[str]:
         modules = dict(self._root.named_modules())
         return {path for path in paths if path and not any(is_sealed(modules[p]) for p in lineage(path))}
 
-    def _attempt(self, plan: Plan | None, old: Route | None, opened: set[str], most_visits: int) -> tuple[Plan, Route]:
+    def _explore(self, plan: Plan | None, opened: set[str], most_visits: int) -> tuple[Plan, set[str], Findings]:
+        """Probe until no more layers need opening."""
         while True:
             layers = find_layers(self._root, opened)
-            findings = probe(self._work, self._interceptor, self._streams, layers, opened, self._request.exact)
+            findings = probe(self._work, self._interceptor, self._streams, layers, opened, self._request)
             if plan is not None:
                 self._visits(plan, findings, most_visits)
             more = self._openable(findings.leaks) - opened
             if not more and plan is None:
                 row = Row(layers, opened, findings)
                 if not (more := row.to_open(self._request)):
-                    plan = Planner(row, self._request, self._streams.device).plan(self._root)
+                    plan = Planner(row, self._request).plan(self._root)
             if not more:
-                break
+                assert plan is not None
+                return plan, opened, findings
             opened = opened | more
-        assert plan is not None
+
+    def _attempt(self, plan: Plan | None, old: Route | None, opened: set[str], most_visits: int) -> tuple[Plan, Route]:
+        plan, opened, findings = self._explore(plan, opened, most_visits)
+        layers = find_layers(self._root, opened)
         segments = self._visits(plan, findings, most_visits)
         old = old or Route(segments, ())
         segments = _merge(old.segments, segments)

@@ -60,6 +60,7 @@ def _averaging_by_stage(callback: Any, trainer: Trainer, pipeline: Pipeline) -> 
     models = dict.fromkeys([trainer.lightning_module, average, holder])
 
     def on_own_part(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        pipeline.lender.return_all()
         walks = [(model, name, getattr(model, name)) for model in models for name in ("parameters", "buffers")]
         with shadowed([(model, name, functools.partial(_present, walk)) for model, name, walk in walks]):
             hook(*args, **kwargs)

@@ -1,60 +1,80 @@
-"""Checkpoints are DDP's: one file, with the whole model under its own names."""
+"""What a run puts into a checkpoint, and takes from one. It is DDP's checkpoint, with one entry of ours."""
 
 import contextlib
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.plugins import CheckpointIO
+from torch.optim import Optimizer
 
-from lightning_pp.errors import PipelineError
-from lightning_pp.plugin import private
+from lightning_pp.plugin import formats, storage, transfer
+from lightning_pp.plugin.steps import Steps
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 
-KEY, VERSION = "lightning_pp", 1
+
+class Checkpoints:
+    """Every method is collective over the world."""
+
+    def __init__(self, pipeline: Pipeline, steps: Steps, window: Window, sharded: bool) -> None:
+        self._pipeline, self._steps, self._window, self._sharded = pipeline, steps, window, sharded
+        self._ranks = pipeline.ranks
+        self._waiting: Sequence[Mapping[str, Any]] = ()  # optimizer states on rank 0, until there is a plan
+
+    def showing_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Around `state_dict`."""
+        return contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._pipeline)
+
+    def optimizer_state(self, own: dict[str, Any], number: int) -> dict[str, Any]:
+        self._ranks.settle()
+        if self._waiting:
+            return {**own, "state": storage.awake(dict(self._waiting[number]["state"]))}
+        return own if self._sharded or self._ranks.replica else self._pipeline.weights.merge_optimizer_state(own)
+
+    def save(self, io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any, alone: bool) -> None:
+        """`alone` says that the run broke off with the model whole, and that no other rank can be counted on."""
+        ranks, entry = self._ranks, dict[str, Any](version=formats.VERSION)
+        if not alone:
+            ranks.settle()
+        if "optimizer_states" in checkpoint:
+            states = [formats.random_state()] if alone else ranks.gather(formats.random_state())[: ranks.replicas]
+            entry.update(seed=self._steps.seed, random_states=states, weight_unit=self._window.unit)
+        if self._sharded and not alone:
+            transfer.write_folder(io, {**checkpoint, formats.KEY: entry}, path, ranks)
+        elif ranks.rank == 0:
+            ours = {formats.KEY: entry} if "optimizer_states" in checkpoint else {}
+            transfer.write_file(io, {**checkpoint, **ours}, path, storage_options)
+
+    def resume(self, checkpoint: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> None:
+        ranks, weights, saved = self._ranks, self._pipeline.weights, checkpoint["optimizer_states"]
+        if entry := checkpoint.get(formats.KEY):
+            self._steps.seed, self._window.unit = entry["seed"], entry["weight_unit"]
+            for state in entry["random_states"][ranks.replica :][:1]:
+                formats.restore_random_state(state)
+        for optimizer, own in zip(optimizers, saved, strict=False):
+            optimizer.load_state_dict({**own, "state": {}})
+
+        def hand_out() -> None:
+            self._waiting = ()
+            transfer.hand_out_state(saved, optimizers, self._pipeline)
+
+        if weights.is_large and weights.plan is None:
+            self._waiting, weights.after_planning = saved, hand_out
+        else:
+            hand_out()
 
 
 @contextlib.contextmanager
 def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
     """Other stages' weights arrive in host memory, and a `state_dict` taken meanwhile keeps them."""
-    weights = pipeline.weights
-    weights.give_back()
+    ranks, lender = pipeline.ranks, pipeline.lender
+    ranks.settle()
+    lender.return_all()
     try:
-        if pipeline.ranks.replica == 0:
-            weights.lend([pipeline.ranks.last_stage], on_host=True)
+        if ranks.rank == 0:
+            lender.borrow_all(on_host=True)
+        if not pipeline.weights.is_whole:
+            ranks.serve_wants()
         yield
     finally:
-        weights.give_back()
-
-
-def write(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
-    """Lightning moves its file in from the temporary folder. Across file systems that is a copy, and can break off."""
-    if type(io) is not TorchCheckpointIO or not private.is_local_path(path) or "://" in str(path):
-        io.save_checkpoint(checkpoint, path, storage_options=storage_options)
-        return
-    path = os.path.expanduser(path)
-    partial = os.path.join(os.path.dirname(path), f".{os.getpid()}.partial")
-    try:
-        io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
-
-
-def with_window(checkpoint: dict[str, Any], window: Window) -> dict[str, Any]:
-    if not (window.unit_is_saved and "optimizer_states" in checkpoint):
-        return checkpoint
-    return {**checkpoint, KEY: {"version": VERSION, "weight_unit": window.unit}}
-
-
-def restore_window(checkpoint: Mapping[str, Any], window: Window) -> None:
-    if KEY not in checkpoint:
-        return
-    if checkpoint[KEY]["version"] > VERSION:
-        raise PipelineError(
-            f"This checkpoint has format {checkpoint[KEY]['version']}, and this release of lightning-pp reads up to "
-            f"{VERSION}. Upgrade lightning-pp."
-        )
-    window.calibrate(checkpoint[KEY]["weight_unit"], saved=True)
+        lender.return_all()

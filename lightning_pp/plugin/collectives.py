@@ -59,6 +59,8 @@ class Collectives:
         return gradients[self._ranks.replica]
 
     def _meet(self) -> None:
+        if not self._ranks.in_batch:
+            self._ranks.settle()
         if self._ranks.in_batch and not self._ranks.meet():
             raise AbandonedError(
                 f"{call_site()} gathers or reduces over the replicas, but one of them did not make that call. Every "

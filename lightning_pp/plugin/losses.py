@@ -20,7 +20,6 @@ class Score(NamedTuple):
     weight: float
     losses: dict[str, Any]  # detached tensors until the batch ends, then floats
     trained: Any = None  # the loss that was trained on
-    stated: bool = False  # whether the weight is a `loss_weight`, and not a count of samples
 
 
 def is_loss(value: Any) -> bool:

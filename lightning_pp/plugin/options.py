@@ -10,22 +10,41 @@ from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.microbatches import SplitBatch, Splitter
 from lightning_pp.partition.plan import Request
+from lightning_pp.plugin import spelling
+from lightning_pp.schedule.generators import GENERATORS
 
 
 @dataclass(frozen=True)
 class Options:
-    stages: int | None
-    micro_batches: int | None
-    micro_batch_size: int | None
-    schedule: str
-    chunks: int | None
-    cuts: Sequence[str] | None
-    split_batch: SplitBatch | None
-    log_micro_batch_losses: bool
-    delay_loss_scaling: bool
-    bitwise: bool
-    digest: str | None
-    memory_limit: int | None
+    stages: int | None = None
+    micro_batches: int | None = None
+    micro_batch_size: int | None = None
+    schedule: str = "auto"
+    chunks: int | None = None
+    cuts: Sequence[str] | None = None
+    split_batch: SplitBatch | None = None
+    log_micro_batch_losses: bool = False
+    delay_loss_scaling: bool = True
+    bitwise: bool = False
+    digest: str | None = None
+    recompute: bool | Sequence[int] = False
+    memory_limit: int | None = None
+    state_dict_type: str = "full"
+    reassemble: bool = True
+    timeline: bool = False
+
+    @staticmethod
+    def as_typed(**given: Any) -> "Options":
+        """Names and sizes are taken as people spell them."""
+        choices: dict[str, list[Any]] = {
+            "schedule": ["auto", *GENERATORS],
+            "digest": [None, "losses", "all"],
+            "state_dict_type": ["full", "sharded"],
+        }
+        given.update({name: spelling.one_of(name, given[name], choices[name]) for name in choices if name in given})
+        if given.get("memory_limit") is not None:
+            given["memory_limit"] = spelling.as_bytes("memory_limit", given["memory_limit"])
+        return Options(**given)
 
     def __post_init__(self) -> None:
         for name in ("stages", "micro_batches", "micro_batch_size", "chunks"):
@@ -34,9 +53,14 @@ class Options:
                 raise ValueError(f"`{name}` must be a whole number of 1 or more, or None, not {value!r}.")
         if self.micro_batches is not None and self.micro_batch_size is not None:
             raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
-        for name in ("log_micro_batch_losses", "delay_loss_scaling", "bitwise"):
+        for name in ("log_micro_batch_losses", "delay_loss_scaling", "bitwise", "reassemble", "timeline"):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
+        chosen = self.recompute
+        if not isinstance(chosen, bool) and not (
+            isinstance(chosen, (list, tuple)) and all(type(c) is int and c >= 0 for c in chosen)
+        ):
+            raise ValueError(f"`recompute` must be True, False or a list of chunks, such as [0, 1], not {chosen!r}.")
         if self.schedule == "1f1b" and self.chunks not in (None, 1):
             raise ValueError(f"'1f1b' has one chunk on a stage. For `chunks={self.chunks}` use 'interleaved'.")
         if self.cuts is not None and (isinstance(self.cuts, str) or not all(isinstance(c, str) for c in self.cuts)):
@@ -69,10 +93,17 @@ class Options:
             )
         return replace(self, micro_batches=None, micro_batch_size=size)
 
-    def request(self, stages: int) -> Request:
-        cuts = None if self.cuts is None else tuple(self.cuts)
+    def request(self, stages: int, accelerator: str, device_memory: float = math.inf) -> Request:
         return Request(
-            stages, 1 if self.schedule == "1f1b" else self.chunks, cuts, self.bitwise, self.schedule, self.memory_limit
+            stages,
+            chunks=1 if self.schedule == "1f1b" else self.chunks,
+            cuts=None if self.cuts is None else tuple(self.cuts),
+            exact=self.bitwise,
+            schedule=self.schedule,
+            memory_limit=self.memory_limit,
+            accelerator=accelerator,
+            device_memory=device_memory,
+            recompute=self.recompute if isinstance(self.recompute, bool) else tuple(self.recompute),
         )
 
     def splitter(self, stages: int) -> Splitter:

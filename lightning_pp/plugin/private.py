@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -98,6 +99,23 @@ def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[],
         changes.append((trainer._accelerator_connector, "use_distributed_sampler", False))
     with shadowed(changes):
         yield
+
+
+def hooks_wrapped(trainer: Trainer, around: Callable[[str, Callable[[], Any]], Any]) -> AbstractContextManager[None]:
+    """`around(name, call)` makes the calls of all callbacks' hooks of that name, or of the module's."""
+
+    def wrapped(stock: Callable[..., Any], asking: Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        hook = functools.partial(stock, asking, name, *args, **kwargs)
+        return around(name, hook) if asking is trainer else hook()
+
+    names = ("_call_callback_hooks", "_call_lightning_module_hook")
+    return shadowed([(call, name, functools.partial(wrapped, getattr(call, name))) for name in names])
+
+
+def resuming_from(trainer: Trainer, choose: Callable[[Any], Any]) -> tuple[Any, str, Any]:
+    connector = trainer._checkpoint_connector
+    stock = connector.resume_start
+    return connector, "resume_start", lambda path=None, **kwargs: stock(choose(path), **kwargs)
 
 
 def loop_wrapped(trainer: Trainer, around: Callable[[Callable[[], Any]], Any]) -> tuple[Any, str, Any]:

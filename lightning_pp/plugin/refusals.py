@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.ghosts import Absent
+from lightning_pp.partition.ghosts import Absent, source_of
 from lightning_pp.plugin import old_package, private
 
 
@@ -29,7 +29,7 @@ def check_callbacks(trainer: Trainer, module: LightningModule) -> None:
             _refuse("StochasticWeightAveraging with batch norm", "Use `WeightAveraging`, which averages buffers too.")
 
 
-def check_module(trainer: Trainer, module: LightningModule) -> None:
+def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool) -> None:
     fitting = trainer.state.fn is TrainerFn.FITTING
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         _refuse(f"the {trainer.strategy.root_device.type} accelerator", "Use `accelerator='cpu'` or 'cuda'.")
@@ -41,14 +41,13 @@ def check_module(trainer: Trainer, module: LightningModule) -> None:
     if private.is_compiled_whole(module):
         _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if isinstance(tensor, Absent):
+        if isinstance(tensor, Absent) and not source_of(tensor) and not is_taken_over:
             _refuse(
-                f"`{name}`, which a failed run left on another rank", "Build the module anew, or load a checkpoint."
+                f"`{name}`, which an earlier run left on another rank",
+                "Use that run's Trainer, build the module anew, or pass a `ckpt_path`.",
             )
         if nn.parameter.is_lazy(tensor):
             _refuse(f"the lazy parameter `{name}`", "Call the module once before you give it to the Trainer.")
-        if tensor.is_meta:
-            _refuse(f"`{name}` on the meta device", "Build the module on the CPU.")
 
 
 def check_optimizers(optimizers: list[Optimizer]) -> None:

@@ -23,6 +23,7 @@ from lightning_pp.plugin.predictions import Prediction, PredictionSplitter, Unjo
 from lightning_pp.plugin.reporting import BatchLosses
 from lightning_pp.plugin.signals import Signals
 from lightning_pp.plugin.tasks import Evaluation, Training
+from lightning_pp.plugin.timeline import Timeline
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.task import Outcome
@@ -37,13 +38,14 @@ class Steps:
         self._signals = signals
         self._trainer, self._pipeline, self._options, self._window = trainer, pipeline, options, window
         self._ranks, self._module = pipeline.ranks, trainer.lightning_module
-        self._seed = self._ranks.broadcast(torch.initial_seed(), 0)
+        self.seed: int = self._ranks.broadcast(torch.initial_seed(), 0)
         self._splitters: dict[str, Splitter] = defaultdict(lambda: options.splitter(self._ranks.stages))
         self._prediction_splitters: dict[str, PredictionSplitter] = defaultdict(
             lambda: PredictionSplitter(options.splitter(self._ranks.stages), options.split_batch)
         )
         self._recorder = Recorder(pipeline.interceptor, self._ranks.device)
         self._step_values = StepValues(pipeline.interceptor.metrics.values())
+        self._timeline = Timeline(trainer, pipeline) if options.timeline else None
         self._buffers_differ = self._warned_of_batch_norm = False
 
     def train(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> dict[str, Any] | None:
@@ -51,7 +53,7 @@ class Steps:
 
         def seed(index: int) -> int:
             in_window = (window.own_micro_batches + index) * ranks.replicas + ranks.replica
-            return derive_seed(self._seed, trainer.global_step, in_window)
+            return derive_seed(self.seed, trainer.global_step, in_window)
 
         step = self._step("training_step", rest, trainer.precision_plugin.train_step_context)
         task = Training(
@@ -61,7 +63,8 @@ class Steps:
             factors=factors,
             delayed=options.delay_loss_scaling,
         )
-        outcome = self._run(task, batch)
+        with self._timeline.measuring() if self._timeline else contextlib.nullcontext():
+            outcome = self._run(task, batch)
         window.add([summary.scores for summary in outcome.summaries], ranks.replica)
         if task.closes_window:
             divisor = window.close()
@@ -75,7 +78,7 @@ class Steps:
     def evaluate(self, hook: str, batch: Any, rest: tuple[Any, ...]) -> Any:
         trainer, ranks, plugin = self._trainer, self._ranks, self._trainer.precision_plugin
         batch_index, loader = private.evaluation_position(trainer)
-        # Until training has made the plan, the model is whole, and the sanity check is no basis for cutting it.
+        # Until training has made the plan, the sanity check runs whole: it is no basis for cutting the model.
         pipelined = trainer.state.fn is not TrainerFn.FITTING or self._pipeline.weights.plan is not None
         name = hook + (f" on loader {loader}" if loader else "")
         seed = self._evaluation_seed(name, batch_index)
@@ -110,7 +113,7 @@ class Steps:
 
     def _evaluation_seed(self, name: str, batch_index: int) -> Callable[[int], int]:
         ranks, step = self._ranks, self._trainer.global_step
-        return lambda index: derive_seed(self._seed, name, step, batch_index, index * ranks.replicas + ranks.replica)
+        return lambda index: derive_seed(self.seed, name, step, batch_index, index * ranks.replicas + ranks.replica)
 
     def _step(
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -20,12 +21,16 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition import construction
 from lightning_pp.partition.intercept import shadowed
-from lightning_pp.plugin import checkpoints, private, refusals, spelling
+from lightning_pp.partition.plan import Plan
+from lightning_pp.plugin import private, readiness, refusals, spelling, storage, transfer
 from lightning_pp.plugin.callbacks import callbacks_adapted
+from lightning_pp.plugin.checkpoints import Checkpoints
 from lightning_pp.plugin.collectives import Collectives
 from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.fetching import AgreeingFetcher
+from lightning_pp.plugin.hooks import weights_lent_to_hooks
 from lightning_pp.plugin.logs import MERGED
 from lightning_pp.plugin.loop import pipeline_loop
 from lightning_pp.plugin.metrics import synced_over_replicas
@@ -38,7 +43,6 @@ from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.ranks import Ranks, count_replicas
 from lightning_pp.runtime.whereabouts import waits_for
-from lightning_pp.schedule.generators import GENERATORS
 
 
 @dataclass
@@ -48,6 +52,7 @@ class _Run:
     pipeline: Pipeline
     steps: Steps
     collectives: Collectives
+    checkpoints: Checkpoints
 
 
 class PPAlignStrategy(DDPStrategy):
@@ -66,8 +71,12 @@ class PPAlignStrategy(DDPStrategy):
         delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, and not each loss.
         bitwise: Whether losses and weights are to have the same bits in every layout, given the same micro-batches.
         digest: ``"losses"`` to log a hash of each step's losses, ``"all"`` for its gradients and weights too.
+        recompute: Whether chunks keep only their inputs, and run again for the backward; or a list of those that do.
         memory_limit: What the plan may use on a stage, in bytes or as in ``"20GB"``. By default the device's memory.
         split_batch: A function from ``(batch, count)`` to micro-batches, for batches that cannot be split unaided.
+        state_dict_type: ``"full"`` for one file in DDP's format, ``"sharded"`` for a folder that all stages write to.
+        reassemble: Whether every rank gets the whole model when the Trainer returns.
+        timeline: Whether to measure the logged steps, and show when each stage worked on what.
         timeout: How long a rank waits for another: seconds, a timedelta, or as in ``"10min"``.
         process_group_backend: By default ``"nccl"`` on GPUs and ``"gloo"`` on CPUs.
         start_method: How the ranks are started, as in ``DDPStrategy``.
@@ -91,8 +100,12 @@ class PPAlignStrategy(DDPStrategy):
         delay_loss_scaling: bool = True,
         bitwise: bool = False,
         digest: str | None = None,
+        recompute: bool | list[int] = False,
         memory_limit: int | float | str | None = None,
         split_batch: Callable[[Any, int], Any] | None = None,
+        state_dict_type: str = "full",
+        reassemble: bool = True,
+        timeline: bool = False,
         timeout: int | float | str | timedelta | None = 1800,
         process_group_backend: str | None = None,
         start_method: str = "popen",
@@ -114,26 +127,37 @@ class PPAlignStrategy(DDPStrategy):
             timeout=self._patience,
             start_method=self._launch,  # type: ignore[arg-type]
         )
-        self._options = Options(
+        self._options = Options.as_typed(
             stages=stages,
             micro_batches=micro_batches,
             micro_batch_size=micro_batch_size,
-            schedule=spelling.one_of("schedule", schedule, ["auto", *GENERATORS]),
+            schedule=schedule,
             chunks=chunks,
             cuts=cuts,
             split_batch=split_batch,
             log_micro_batch_losses=log_micro_batch_losses,
             delay_loss_scaling=delay_loss_scaling,
             bitwise=bitwise,
-            digest=spelling.one_of("digest", digest, [None, "losses", "all"]),
-            memory_limit=None if memory_limit is None else spelling.as_bytes("memory_limit", memory_limit),
+            digest=digest,
+            memory_limit=memory_limit,
+            recompute=recompute,
+            state_dict_type=state_dict_type,
+            reassemble=reassemble,
+            timeline=timeline,
         )
+        if not reassemble and self._launch != "popen":
+            raise ValueError(
+                f"With `start_method={start_method!r}` the whole model goes back to the parent process. Leave "
+                "`reassemble` on."
+            )
         self.backward_loss = backward_loss
         self._window = Window()
         self._ranks: Ranks | None = None
         self._run: _Run | None = None  # outlives the run, for checkpoints that are saved after it
         self._adjustments = contextlib.ExitStack()  # to the Trainer and the module, until teardown
         self._supervisor: Supervisor | None = None
+        self._memory = math.inf  # of a device
+        self._left_spread: tuple[Any, Plan] | None = None  # a module, and the plan by which the last run left it
 
     @property
     def backward_loss(self) -> str | dict[str, float]:
@@ -148,6 +172,7 @@ class PPAlignStrategy(DDPStrategy):
     def gradient_norm(self) -> Tensor:
         """The 2-norm of the whole model's gradient. Call it on every rank, as from ``on_before_optimizer_step``."""
         assert self.lightning_module is not None
+        self._settle()
         return self._current.pipeline.gradients.norm(self.lightning_module.parameters())
 
     @property
@@ -163,7 +188,7 @@ class PPAlignStrategy(DDPStrategy):
     @property
     def _is_torn(self) -> bool:
         """Whether parts of the model are out of reach."""
-        return self._out_of_step and self._run is not None and self._run.pipeline.weights.is_spread
+        return self._out_of_step and self._run is not None and not self._run.pipeline.weights.is_whole
 
     @property
     def _stages(self) -> int:
@@ -196,6 +221,10 @@ class PPAlignStrategy(DDPStrategy):
         trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
         self._window, self._run, self._supervisor = Window(), None, Supervisor(trainer, ranks)
         enter(self._supervisor.watching())
+        self._memory = readiness.device_memory(ranks, self.num_processes)
+        enter(
+            shadowed([private.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))])
+        )  # others may not see it
         enter(shadowed([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
 
         def make_fetcher(obey_signals: Callable[[], None] = self._supervisor.signals.obey) -> AgreeingFetcher:
@@ -218,20 +247,35 @@ class PPAlignStrategy(DDPStrategy):
         assert module is not None
         assert ranks is not None
         assert self._supervisor is not None
-        refusals.check_module(trainer, module)
+        left, self._left_spread = self._left_spread, None
+        plan = left[1] if left and left[0] is module else None
+        refusals.check_module(trainer, module, is_taken_over=plan is not None)
         refusals.check_callbacks(trainer, module)
         enter = self._adjustments.enter_context
         fitting = trainer.state.fn is TrainerFn.FITTING
         enter(batch_norm_converted(module, private.layer_sync_of(self) if fitting else None))
         self.accelerator.setup(trainer)
+        is_large = self._prepare(module, ranks)
+        readiness.give_values(module, ranks, is_large)
         self.precision_plugin.convert_module(module)
-        self.model_to_device()
         options = self._options.agreeing_with(trainer.datamodule, ranks.replicas)  # type: ignore[attr-defined]
-        pipeline = Pipeline(module, ranks, options.request(ranks.stages), lambda: self.optimizers)
+        request = options.request(ranks.stages, self.root_device.type, self._memory)
+        pipeline = Pipeline(module, ranks, request, lambda: self.optimizers)
         enter(callbacks_adapted(trainer, pipeline))
+        if plan is not None:
+            pipeline.weights.take_over(plan)
+        elif is_large:
+            pipeline.weights.centralise()
+        self.model_to_device()
         pipeline.weights.start_alike()
         steps = Steps(trainer, pipeline, options, self._window, self._supervisor.signals)
-        run = self._run = _Run(pipeline, steps, Collectives(ranks, pipeline))
+        run = self._run = _Run(
+            pipeline,
+            steps,
+            Collectives(ranks, pipeline),
+            Checkpoints(pipeline, steps, self._window, options.state_dict_type == "sharded"),
+        )
+        enter(weights_lent_to_hooks(trainer, pipeline))
         enter(synced_over_replicas(trainer, run.collectives.gather_metric_state))
         if fitting:
             digests = Digests(trainer, pipeline, options.digest == "all") if options.digest else None
@@ -241,6 +285,16 @@ class PPAlignStrategy(DDPStrategy):
             refusals.check_optimizers(self.optimizers)
             private.optimizers_to_device(self.optimizers, self.root_device)
         self.setup_precision_plugin()
+
+    def _prepare(self, module: Any, ranks: Ranks) -> bool:
+        return readiness.prepare(module, self.precision_plugin, ranks, self._options.memory_limit or self._memory)
+
+    @override
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Weights take no memory until they are needed, so there is no reason to leave any of them empty."""
+        with self.precision_plugin.tensor_init_context(), construction.sparing_memory():
+            yield
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
@@ -263,13 +317,20 @@ class PPAlignStrategy(DDPStrategy):
     def predict_step(self, batch: Any, *rest: Any) -> Any:
         return self._current.steps.predict(batch, rest)
 
+    def _settle(self) -> None:
+        """A rank that waits for weights cannot come to a collective."""
+        if self._ranks is not None and not self._out_of_step and not self._ranks.in_batch:
+            self._ranks.settle()
+
     @override
-    def on_validation_end(self) -> None:
-        self._current.pipeline.weights.give_back()
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._settle()
+        return super().broadcast(obj, src)
 
     @override
     @waits_for("every rank to come to the barrier {name!r}")
     def barrier(self, name: str | None = None) -> None:
+        self._settle()
         if not self._out_of_step:
             super().barrier(name)
 
@@ -294,6 +355,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        self._settle()
         votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
         return bool(votes == self.world_size) if all else bool(votes)
 
@@ -303,27 +365,36 @@ class PPAlignStrategy(DDPStrategy):
             raise PipelineError("No checkpoint can be saved: the run broke off, and the other stages hold part of it.")
         if self._run is None:
             return super().lightning_module_state_dict()
-        with checkpoints.whole_on_rank_zero(self._run.pipeline):
+        with self._run.checkpoints.showing_weights():
             return super().lightning_module_state_dict()
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = super().optimizer_state(optimizer)
-        if self._run is None or self._run.pipeline.ranks.replica:
+        if self._run is None or self._out_of_step:
             return saved
-        return self._run.pipeline.weights.merge_optimizer_state(saved)
+        return self._run.checkpoints.optimizer_state(saved, self.optimizers.index(optimizer))
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self.is_global_zero:
-            checkpoints.write(
-                self.checkpoint_io, checkpoints.with_window(checkpoint, self._window), filepath, storage_options
-            )
+        if self._run is not None:
+            self._run.checkpoints.save(self.checkpoint_io, checkpoint, filepath, storage_options, self._out_of_step)
+        elif self.is_global_zero:
+            transfer.write_file(self.checkpoint_io, checkpoint, filepath, storage_options)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        module, ranks = self.lightning_module, self._ranks
+        if ranks is None or self._run is not None:  # not at the start of a run, but as the Tuner does it
+            return storage.awake(transfer.read_file(self.checkpoint_io, checkpoint_path, weights_only))
+        assert module is not None
+        self._left_spread = None
+        construction.forget_ghosts(module)
+        return transfer.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, self._prepare(module, ranks))
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        checkpoints.restore_window(checkpoint, self._window)
-        super().load_optimizer_state_dict(checkpoint)
+        self._current.checkpoints.resume(checkpoint, self.optimizers)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -334,5 +405,9 @@ class PPAlignStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._adjustments.close()
         if self._run is not None and not self._is_torn:
-            self._run.pipeline.weights.reassemble()
+            weights = self._run.pipeline.weights
+            if self._options.reassemble or not weights.is_spread:
+                weights.reassemble()
+            elif weights.plan is not None:
+                self._left_spread = self.lightning_module, weights.plan
         super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm

@@ -92,7 +92,7 @@ class Evaluation:
             self._step_values.count_pass()
         stated = losses.stated_weight(output)
         weight = float(self._samples[index]) if stated is None else stated
-        score = None if named is None else Score(weight, detached(named), detached(trained), stated is not None)
+        score = None if named is None else Score(weight, detached(named), detached(trained))
         self._scores[index] = score
         self._outputs[index] = detached(output)
         return weight
@@ -107,7 +107,7 @@ class Training(Evaluation):
         super().__init__(*args)
         self.closes_window = closes_window
         self._window, self._factors, self._delayed = window, factors, delayed
-        self._calibration: tuple[float, bool] | None = None
+        self._calibration: float | None = None
 
     def finish(self, index: int, output: Any) -> Start | None:
         if output is None:
@@ -135,9 +135,7 @@ class Training(Evaluation):
 
     def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         stated = losses.stated_weight(output)
-        # A resumed run may begin with a short batch, and so find another unit. Only float16's range would notice.
-        narrow = self._trainer.precision in ("16-true", "16-mixed")
-        self._calibration = stated or micro_batch.samples, stated is not None or narrow
+        self._calibration = stated or micro_batch.samples
         if output is None or stated == 0:
             return None
         loss = losses.trained_loss(output, self._factors)
@@ -147,4 +145,4 @@ class Training(Evaluation):
         return self._calibration
 
     def calibrate(self, calibration: Any) -> None:
-        self._window.calibrate(*calibration)
+        self._window.calibrate(calibration)

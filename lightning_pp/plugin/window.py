@@ -12,14 +12,13 @@ class Window:
     # Backward runs on the loss times its weight over this unit. It is a power of two, so it costs no precision, and it
     # is near a micro-batch's weight, so that gradients have the size that they would have without micro-batches.
     unit: float | None = None
-    unit_is_saved: bool = False  # whether checkpoints hold it; without it they are exactly DDP's
     is_open: bool = False
     scores: list[Score | None] = field(default_factory=list)  # of all replicas, by index in the window
     own_micro_batches: int = 0
 
-    def calibrate(self, weight: float, saved: bool) -> None:
+    def calibrate(self, weight: float) -> None:
         if self.unit is None:
-            self.unit, self.unit_is_saved = _power_of_two(weight), saved
+            self.unit = _power_of_two(weight)
 
     def open(self) -> None:
         self.is_open, self.scores, self.own_micro_batches = True, [], 0
@@ -39,7 +38,6 @@ class Window:
         divisor, self.is_open = self.weight / self.unit, False
         weighty = [score for score in self.scores if score and score.weight]
         typical = _power_of_two(self.weight / len(weighty)) if weighty else 0.0
-        self.unit_is_saved |= typical > self.unit or any(score.stated for score in weighty)
         self.unit = max(self.unit, typical)
         return divisor
 

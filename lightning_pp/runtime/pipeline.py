@@ -1,7 +1,7 @@
 """Take a batch through the pipeline: share it, run the schedule, and agree on what came of it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,11 +23,13 @@ from lightning_pp.runtime.actor import Actor
 from lightning_pp.runtime.executor import FAILED, execute
 from lightning_pp.runtime.failures import AbandonedError, Failure
 from lightning_pp.runtime.gradients import Gradients, Tally
+from lightning_pp.runtime.lending import Lender
 from lightning_pp.runtime.norms import Norms
 from lightning_pp.runtime.ordered_sums import OrderedSums
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.router import Course, Router
 from lightning_pp.runtime.task import Outcome, Task
+from lightning_pp.runtime.timeline import Stopwatch, TimedActor
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.whereabouts import waits_for
@@ -86,11 +88,21 @@ class Pipeline:
         self._transport = Transport(ranks)
         self._transport.connect((ranks.last_stage, stage) for stage in range(ranks.stages))
         self.weights = Weights(root, ranks, self._transport)
+        self.lender = Lender(self.weights, ranks, self._transport, request.memory)
+        self.stopwatch: Stopwatch | None = None
         self.gradients = Gradients(root, ranks, self.weights)
         self._ordered = OrderedSums(root, ranks, self.weights) if request.exact else None
         self._norms = Norms(root, ranks)
         self.router = Router(
-            request, self.interceptor, self._streams, ranks, self._transport, self.weights, self._norms, optimizers
+            request,
+            self.interceptor,
+            self._streams,
+            ranks,
+            self._transport,
+            self.weights,
+            self.lender,
+            self._norms,
+            optimizers,
         )
         self._modules = dict(root.named_modules())
         self._module_names = {id(module): name for name, module in self._modules.items()}
@@ -150,16 +162,16 @@ class Pipeline:
         ranks, task = self.ranks, work.task
         course = self.router.courses[task.name]
         route = course.route
-        if route.is_cut or task.training:
-            self.weights.give_back()
-        else:
-            self.weights.lend([ranks.last_stage])
         ordered = self._ordered if task.training else None
         sums = ordered or (self.gradients if task.closes_window else None)
         # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
         restore = self.gradients.remembered() if task.training and self._norms.are_synced and not ordered else None
         own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
-        with self.interceptor.installed(course.layers), self._streams.preserved():
+        with (
+            self._lent_if(not route.is_cut and not self.weights.is_whole),
+            self.interceptor.installed(course.layers),
+            self._streams.preserved(),
+        ):
             state = ModuleState(course.outline, route.glue_writes)
             chunks = Chunks(route, work, self.interceptor, state, self._streams)
             repairable = self._execute(work, course, chunks, ordered)
@@ -206,11 +218,23 @@ class Pipeline:
         ]
         return Outcome(output, [status.summary for status in statuses[: ranks.replicas]], reports)
 
+    @contextlib.contextmanager
+    def _lent_if(self, needed: bool) -> Iterator[None]:
+        """For a step that the last stage runs alone."""
+        with contextlib.ExitStack() as stack:
+            if needed:
+                stack.enter_context(self.ranks.open_to_wants())
+                stack.enter_context(self.lender.lending(in_step=True))
+            yield
+
     def _execute(self, work: _Batch, course: Course, chunks: Chunks, ordered: OrderedSums | None) -> bool:
         """Run this stage's program. Return whether a survey might repair its failure."""
         ranks, task, route, failure = self.ranks, work.task, course.route, None
         worker = ExactChunks(chunks, route.homes, self.interceptor.root) if route.exact else chunks
-        actor = Actor(worker, len(work.pieces), ranks, ordered or self.gradients, self._norms)
+        parts = worker, len(work.pieces), ranks, ordered or self.gradients, self._norms
+        actor = Actor(*parts) if self.stopwatch is None else TimedActor(self.stopwatch, *parts)
+        if self.stopwatch is not None:
+            self.stopwatch.samples = sum(piece.samples for piece in work.pieces)
         if ordered:
             ordered.begin(route)
         summing = self.gradients.summing() if task.closes_window and not ordered else contextlib.nullcontext()

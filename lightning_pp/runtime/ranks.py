@@ -4,15 +4,16 @@ import atexit
 import contextlib
 import pickle
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.whereabouts import waits_for
 
 Error = TypeVar("Error", bound=BaseException)
@@ -28,6 +29,12 @@ def _let_gloo_finish() -> None:
     """gloo's threads need the GIL to free a finished collective's tensors, and abort the process if Python has gone."""
     if _groups:
         time.sleep(0.1)
+
+
+class Want(NamedTuple):
+    """In an exchange: the weights that a rank wishes to borrow. With none, it only waits until no rank wants any."""
+
+    indices: tuple[int, ...] = ()
 
 
 def count_replicas(world_size: int, stages: int) -> int:
@@ -56,6 +63,8 @@ class Ranks:
         self.timeout = timeout
         self.in_batch = False
         self.agreed: BaseException | None = None  # the exception that every rank has raised
+        self.serve: Callable[[dict[int, Want]], None] | None = None  # hands over what the ranks want
+        self._is_open_to_wants = self._may_be_wanted = False
         self._capacity = 2048
         self._met_for_the_last_time = False
         self.host = self.group(range(self.size), "host", "gloo")
@@ -105,7 +114,63 @@ class Ranks:
         return _groups.get(key)
 
     def exchange(self, item: Any) -> list[Any]:
-        """Every rank's small object. It takes one collective, unless an object is larger than all before it."""
+        """Every rank's small object. Ranks that come with a Want are served, and then awaited again."""
+        while True:
+            everyone = self._all_gather(item)
+            wants = {rank: other for rank, other in enumerate(everyone) if type(other) is Want}
+            is_busy = any(want.indices for want in wants.values())
+            if is_busy:
+                assert self.serve is not None
+                self.serve(wants)
+            else:
+                self._may_be_wanted = self._is_open_to_wants
+            if (item.indices or not is_busy) if type(item) is Want else not wants:
+                return everyone
+
+    @contextlib.contextmanager
+    def open_to_wants(self) -> Iterator[None]:
+        """Around code in which a rank may borrow. Until the next exchange after it, collectives `settle` first."""
+        self._is_open_to_wants = self._may_be_wanted = True
+        try:
+            yield
+        finally:
+            self._is_open_to_wants = False
+
+    def settle(self) -> None:
+        if self._may_be_wanted:
+            self.serve_wants()
+
+    @waits_for("every rank to be done with the model's weights")
+    def serve_wants(self) -> list[Any]:
+        return self.exchange(Want())
+
+    @contextlib.contextmanager
+    def all_or_none(self, place: str) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all."""
+        error = None
+        try:
+            yield
+        except Exception as caught:
+            error = caught
+        failures = self._compare(None if error is None else Failure.of(error, place, self.rank), place)
+        if first := failures[self.rank] or next(filter(None, failures), None):
+            raise self.agree_on(first.as_error(error))
+
+    @waits_for("the other ranks, {place}")
+    def _compare(self, failure: Failure | None, place: str) -> list[Failure | None]:
+        return self.exchange(failure)
+
+    @waits_for("a message from every rank")
+    def gather(self, item: Any) -> list[Any]:
+        """On rank 0 every rank's object, and elsewhere nothing."""
+        if self.host is None:
+            return [item]
+        everyone = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(item, everyone or None, 0, group=self.host)
+        return everyone
+
+    def _all_gather(self, item: Any) -> list[Any]:
+        """It takes one collective, unless an object is larger than all before it."""
         if self.host is None:
             return [item]
         content = np.frombuffer(pickle.dumps(item), np.uint8)
@@ -140,6 +205,9 @@ class Ranks:
     @waits_for("the other replicas to come to a collective of the step")
     def meet(self) -> bool:
         """Whether every peer has come to join a collective of the user's step."""
+        if self._is_open_to_wants:  # a peer may be waiting for weights, which only an exchange can bring
+            everyone = self.serve_wants()
+            return all(type(everyone[rank]) is Want for rank in self.holding([self.stage]))
         if self._meeting is not None and not self._met_for_the_last_time:
             staying = torch.tensor(1)
             dist.all_reduce(staying, dist.ReduceOp.MIN, group=self._meeting)
@@ -148,6 +216,6 @@ class Ranks:
 
     def leave(self) -> None:
         """Having failed or finished, answer the peers' next meeting, so that none waits for us in a collective."""
-        if self._meeting is not None and not self._met_for_the_last_time:
+        if self._meeting is not None and not self._met_for_the_last_time and not self._is_open_to_wants:
             self._farewell = dist.all_reduce(torch.tensor(0), dist.ReduceOp.MIN, self._meeting, async_op=True)
             self._met_for_the_last_time = True

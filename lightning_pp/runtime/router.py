@@ -18,7 +18,9 @@ from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.state import Outline
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
+from lightning_pp.partition.table import summarise
 from lightning_pp.runtime.failures import Failure
+from lightning_pp.runtime.lending import Lender
 from lightning_pp.runtime.norms import Norms
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.task import Task
@@ -28,7 +30,7 @@ from lightning_pp.schedule.generators import GENERATORS, Generator, forward_only
 from lightning_pp.schedule.programs import Program, write_programs
 from lightning_pp.schedule.proof import prove_deadlock_free
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("lightning.pytorch.lightning_pp")  # so that it is shown, and silenced, with Lightning's
 
 # An evaluation step that comes back to a segment more often is generating, which a pipeline only slows down.
 _MOST_EVALUATION_VISITS = 4
@@ -64,12 +66,13 @@ class Router:
         ranks: Ranks,
         transport: Transport,
         weights: Weights,
+        lender: Lender,
         norms: Norms,
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self.courses: dict[str, Course] = {}
         self.surveying = False
-        self._norms = norms
+        self._lender, self._norms = lender, norms
         self._request, self._interceptor, self._streams = request, interceptor, streams
         self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
 
@@ -83,30 +86,28 @@ class Router:
         ranks, weights = self._ranks, self._weights
         index = cause.micro_batch if cause else 0
         before = weights.plan, self.courses[task.name].route if task.name in self.courses else None
-        if ranks.replica == replica:
-            weights.lend([ranks.last_stage])
         surveyor, own = ranks.rank_of(ranks.last_stage, replica), None
         answer: Any = None
         if ranks.rank == surveyor:
             self.surveying = True
             try:
-                with self._norms.alone() as norms_called:
+                with self._lender.for_survey(), self._norms.alone() as norms_called:
                     decision = self._decide(task, _Trial(task, pieces, index), *before, cause)
                 answer = *decision, task.calibration(), norms_called
             except Exception as error:
                 answer, own = Failure.of(error, f"in the trial run of `{task.name}`", ranks.rank), error
             finally:
                 self.surveying = False
+        ranks.serve_wants()
         answer = ranks.broadcast(answer, surveyor)
-        weights.give_back()
         if isinstance(answer, Failure):
             return answer, own
         plan, route, calibration, norms_called = answer
         self._norms.expect(norms_called)
         task.calibrate(calibration)
         if plan is not None:
-            if weights.plan is None and ranks.rank == 0:
-                log.info("Chunks begin at %s, on stages %s.", plan.cuts, route.placement)
+            if weights.plan is None and ranks.rank == 0 and ranks.stages > 1:
+                log.info("%s", summarise(plan, self._interceptor.root))
             weights.spread(plan, self._optimizers())
         edges = {*route.shortcuts, *((chunk, chunk + 1) for chunk in range(len(route.placement) - 1))}
         pairs = {(route.placement[first], route.placement[second]) for first, second in edges}

@@ -1,6 +1,11 @@
-"""Keep each parameter on the stages that hold it, and move it when another needs it."""
+"""Keep each parameter on the stages that hold it, and move it when another needs it.
 
-from collections.abc import Collection, Iterator, Sequence
+Until the first plan, every rank has the whole of a model that fits. A large model is *central* until then: rank 0 has
+a source for each big parameter, such as a recipe, a file or host memory, and the other ranks have ghosts.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pp.partition.ghosts import Absent, fill, vacate
+from lightning_pp.partition import paging
+from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate
 from lightning_pp.partition.plan import Plan
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
@@ -16,24 +22,54 @@ from lightning_pp.torch_private import broadcast_coalesced
 
 
 class Weights:
-    """Every method is collective over a replica, unless it says otherwise."""
+    """Every method that moves something is collective over the world."""
 
     def __init__(self, root: nn.Module, ranks: Ranks, transport: Transport) -> None:
         self.plan: Plan | None = None
         self.is_spread = False
+        self.is_large = False  # if so, no rank is ever given all of it to train with
         self.copies: list[nn.Module] = []  # of the model, such as a running average. Their tensors go where its own do.
+        self.after_planning: Callable[[], None] | None = None
         self._root, self._ranks, self._transport = root, ranks, transport
-        self._whole = set(range(ranks.stages))  # the stages that have the whole model at present
+        self._central: set[str] = set()
+
+    @property
+    def is_central(self) -> bool:
+        return bool(self._central)
+
+    @property
+    def is_whole(self) -> bool:
+        """On every rank."""
+        return not (self.is_spread or self._central)
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        return [entry for m in (self._root, *self.copies) for entry in (*m.named_parameters(), *m.named_buffers())]
+
+    def centralise(self) -> None:
+        """Before the module moves to the device, so that the big parameters stay behind."""
+        self.is_large = True
+        for name, tensor in self.tensors():
+            source = source_of(tensor)
+            if isinstance(tensor, nn.Parameter) and tensor.nbytes >= paging.SMALLEST:
+                self._central.add(name)
+                if self._ranks.rank:
+                    vacate(tensor, name, self._ranks.device)
+                elif source or tensor.device != self._ranks.device:
+                    put_to_sleep(tensor, source or tensor.data.detach, self._ranks.device, name)
+
+    def take_over(self, plan: Plan) -> None:
+        """From a run that left the model spread out."""
+        self.plan, self.is_spread, self.is_large = plan, True, True
 
     def start_alike(self) -> None:
-        """Give every rank the weights of rank 0, as DDP does. Collective over the world."""
-        if self._ranks.size > 1:
-            tensors = [tensor.detach() for _, tensor in self._tensors()]
+        """Give every rank the weights of rank 0, as DDP does."""
+        if self._ranks.size > 1 and not self.is_spread:
+            tensors = [tensor.detach() for name, tensor in self.tensors() if name not in self._central]
             broadcast_coalesced(dist.group.WORLD, [tensor for tensor in tensors if not tensor.is_cpu])
             broadcast_coalesced(self._ranks.host, [tensor for tensor in tensors if tensor.is_cpu])
 
     def follow_first_replica(self) -> None:
-        """DDP's rule for buffers. Collective over the ranks that hold this stage."""
+        """DDP's rule for buffers."""
         if self._ranks.replicas > 1:
             broadcast_coalesced(self._ranks.peers, [b for b in self._root.buffers() if not isinstance(b, Absent)])
 
@@ -41,10 +77,18 @@ class Weights:
         everyone = tuple(range(self._ranks.stages))
         return self.plan.holders.get(name, everyone) if self.plan else everyone
 
+    def owner_of(self, name: str, replica: int) -> int:
+        """The rank to ask for it."""
+        return 0 if name in self._central else self._ranks.rank_of(self.holders_of(name)[0], replica)
+
+    def values_of(self, tensor: Tensor) -> Tensor:
+        source = source_of(tensor)
+        return source().to(tensor.dtype) if source else tensor.detach()
+
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
         ranks = self._ranks
-        for name, tensor in (entry for entry in self._tensors() if entry[0] in plan.holders):
+        for name, tensor in (entry for entry in self.tensors() if entry[0] in plan.holders):
             holders, before = plan.holders[name], self.holders_of(name)
             for stage in (stage for stage in holders if stage not in before):
                 self._copy(tensor, before[0], stage)
@@ -56,33 +100,36 @@ class Weights:
                 for optimizer in optimizers:
                     optimizer.state.pop(tensor, None)
         self.plan, self.is_spread = plan, ranks.stages > 1
-        self._whole = set(range(ranks.stages))
-        self.give_back()
-
-    def lend(self, stages: Collection[int], on_host: bool = False) -> None:
-        """Give these stages the whole model, one tensor at a time, until `give_back`."""
-        wanting = sorted(set(stages) - self._whole)
-        for name, tensor in self._tensors() if wanting else ():
-            holders = self.holders_of(name)
-            for stage in (stage for stage in wanting if stage not in holders):
-                self._copy(tensor, holders[0], stage, on_host and isinstance(tensor, Absent))
-        self._whole.update(stages)
-
-    def give_back(self) -> None:
-        """Drop what this stage does not hold. It involves no other rank, but all must do it."""
-        if self.plan is not None and self.is_spread and self._whole:
-            for name, tensor in self._tensors():
-                if name in self.plan.ghosted and self._ranks.stage not in self.holders_of(name):
-                    vacate(tensor, name, self._ranks.device)
-            self._whole = set()
+        self._decentralise(ranks.device)
+        for name, tensor in self.tensors() if self.is_spread else ():
+            if name in plan.ghosted and ranks.stage not in self.holders_of(name):
+                vacate(tensor, name, ranks.device)
+        then, self.after_planning = self.after_planning, None
+        if then is not None:
+            then()
 
     def reassemble(self) -> None:
-        """Give every stage the whole model for good. Optimizer state and gradients stay where they are."""
-        self.lend(range(self._ranks.stages))
+        """Give every rank the whole model for good, on the host. Optimizer state and gradients stay where they are."""
+        self._decentralise(torch.device("cpu"))
+        for name, tensor in self.tensors() if self.is_spread else ():
+            holders = self.holders_of(name)
+            for stage in (stage for stage in range(self._ranks.stages) if stage not in holders):
+                self._copy(tensor, holders[0], stage, on_host=isinstance(tensor, Absent))
         self.is_spread = False
 
+    def hand_out(self, name: str, make: Callable[[], Any]) -> Any:
+        """What `make` gives on rank 0, on each rank that holds this parameter, and None elsewhere."""
+        ranks = self._ranks
+        targets = ranks.holding(self.holders_of(name))
+        if ranks.rank != 0:
+            return self._transport.receive_object(0, on_host=True) if ranks.rank in targets else None
+        item = make()
+        for target in sorted(set(targets) - {0}):
+            self._transport.send_object(item, target)
+        return item if 0 in targets else None
+
     def merge_optimizer_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """On the last stage, the whole model's `state_dict` from each stage's. They index parameters alike."""
+        """On the last stage, the whole model's `state_dict` from each stage's. Collective over a replica."""
         ranks = self._ranks
         if not ranks.is_last:
             for entry in (*saved["state"].items(), None):
@@ -95,16 +142,20 @@ class Weights:
         return {**saved, "state": dict(sorted(merged.items(), key=lambda item: (isinstance(item[0], str), item[0])))}
 
     def pass_on(self, item: Any, source: int, target: int, on_host: bool = False) -> Any:
-        """The source's item on the target, and None elsewhere."""
+        """The source stage's item on the target stage, and None elsewhere."""
         ranks = self._ranks
         if ranks.stage == source:
             self._transport.send_object(item, ranks.rank_of(target))
         return self._transport.receive_object(ranks.rank_of(source), on_host) if ranks.stage == target else None
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for model in (self._root, *self.copies):
-            yield from model.named_parameters()
-            yield from model.named_buffers()
+    def _decentralise(self, device: torch.device) -> None:
+        for name, tensor in (entry for entry in self.tensors() if entry[0] in self._central):
+            values = self.hand_out(name, functools.partial(self.values_of, tensor))
+            if values is None:
+                vacate(tensor, name, self._ranks.device)
+            else:
+                fill(tensor, values.to(device))
+        self._central = set()
 
     def _copy(self, tensor: Tensor, source: int, target: int, on_host: bool = False) -> None:
         data = self.pass_on(tensor.detach() if self._ranks.stage == source else None, source, target, on_host)

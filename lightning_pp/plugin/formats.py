@@ -1,0 +1,34 @@
+"""What the strategy adds to Lightning's checkpoint: one entry of plain values, with a version."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_pp.errors import PipelineError
+
+KEY, VERSION = "lightning_pp", 1
+
+
+def check_version(checkpoint: Mapping[str, Any]) -> None:
+    if KEY in checkpoint and checkpoint[KEY]["version"] > VERSION:
+        raise PipelineError(
+            f"This checkpoint has format {checkpoint[KEY]['version']}, and this release of lightning-pp reads up to "
+            f"{VERSION}. Upgrade lightning-pp."
+        )
+
+
+def random_state() -> dict[str, Any]:
+    """Of the generators that loaders and hooks draw from. The steps have streams of their own."""
+    numpy: Any = np.random.get_state(legacy=False)
+    numpy["state"] = {key: np.asarray(value).tolist() for key, value in numpy["state"].items()}
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+
+
+def restore_random_state(state: Mapping[str, Any]) -> None:
+    random.setstate(state["python"])
+    torch.set_rng_state(state["torch"].clone())
+    if state["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
+        np.random.set_state(state["numpy"])

@@ -1,0 +1,138 @@
+"""A checkpoint as a folder, to which each stage writes its own tensors.
+
+As with Lightning's FSDP strategy, `torch.distributed.checkpoint` holds "model" and "optimizer_0", and `meta.pt` the
+rest. Here `meta.pt` also has the sharded entries, with None for each tensor, and the places where the tensors belong.
+"""
+
+import copy
+import functools
+import operator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.ghosts import Absent, put_to_sleep, source_of
+from lightning_pp.partition.trees import reachable_tensors
+from lightning_pp.plugin.formats import KEY, check_version
+from lightning_pp.runtime.ranks import Ranks
+
+META = "meta.pt"
+_Place = tuple[Any, ...]  # keys, from the checkpoint down
+
+
+def is_sharded(path: Path) -> bool:
+    return (path / META).is_file()
+
+
+def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, Any]:
+    """Collective over the world. Return what rank 0 must save as META."""
+    # Weight averaging keeps a second set of weights.
+    sharded = {
+        key: checkpoint[key] for key in ("state_dict", "current_model_state", "optimizer_states") if key in checkpoint
+    }
+    own: dict[str, Any] = {}
+    places = []
+    for place, tensor in _tensors(sharded, ()):
+        weight = getattr(tensor, "alias_of", tensor)
+        if not isinstance(tensor, Absent) or (weight is not None and source_of(weight)):
+            *parents, last = _path_in_shards(place)
+            node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), parents, own)
+            node[last] = source_of(weight)() if isinstance(tensor, Absent) else tensor  # type: ignore[misc]
+            places.append(place)
+    planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # which is replica 0, whose buffers count
+    try:
+        dcp.save(own, checkpoint_id=folder, planner=planner, process_group=ranks.host, no_dist=ranks.host is None)
+    except dcp.CheckpointException as error:
+        causes = "; ".join(f"rank {rank}: {cause}" for rank, (cause, _) in error.failures.items())
+        raise ranks.agree_on(
+            PipelineError(f"The checkpoint was not saved, and any earlier one is whole. {causes}")
+        ) from None
+    everyone = ranks.gather((_hollow(sharded), places))
+    if not everyone:
+        return {}
+    outline = everyone[0][0]
+    for number, optimizer in enumerate(outline.get("optimizer_states", ())):
+        states = [hollow["optimizer_states"][number]["state"] for hollow, _ in everyone]
+        optimizer["state"] = {key: value for state in reversed(states) for key, value in state.items() if value}
+    rest = {key: value for key, value in checkpoint.items() if key not in sharded}
+    for key, value in rest.items():
+        if any(isinstance(tensor, Absent) for tensor in reachable_tensors(value)):
+            raise PipelineError(
+                f"The checkpoint's entry {key!r} holds weights of other stages. Make them part of the "
+                "module's `state_dict`, or set `state_dict_type='full'`."
+            )
+    places = list(dict.fromkeys(place for _, own_places in everyone for place in own_places))
+    return {**rest, KEY: {**rest[KEY], "outline": outline, "places": places}}
+
+
+def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
+    """The whole checkpoint, with dormant tensors that are read when they are used."""
+    checkpoint = torch.load(folder / META, map_location="cpu", weights_only=weights_only)
+    if "outline" not in checkpoint.get(KEY, ()):
+        raise PipelineError(
+            f"{folder} was not written by this strategy. Merge it with "
+            "`python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+        )
+    check_version(checkpoint)
+    checkpoint.update(checkpoint[KEY].pop("outline"))
+    reader = _Reader(folder)
+    for place in checkpoint[KEY].pop("places"):
+        name = ".".join(_path_in_shards(place))
+        entry: Any = reader.read_metadata().state_dict_metadata[name]
+        tensor = torch.empty((), dtype=entry.properties.dtype).expand(entry.size)
+        put_to_sleep(tensor, functools.partial(reader.tensor, name), tensor.device, name)
+        functools.reduce(operator.getitem, place[:-1], checkpoint)[place[-1]] = tensor
+    return checkpoint
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._index = super().read_metadata()
+        for part in self._index.storage_data.values():
+            if (folder / part.relative_path).stat().st_size < part.offset + part.length:
+                raise EOFError(f"{part.relative_path} is too short")
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._index
+
+    def tensor(self, name: str) -> Tensor:
+        entry: Any = self._index.state_dict_metadata[name]
+        target = {name: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")}
+        planner = DefaultLoadPlanner(flatten_state_dict=False)
+        planner.set_up_planner(target, self._index)
+        self.set_up_storage_reader(self._index, is_coordinator=False)
+        self.read_data(planner.create_local_plan(), planner).wait()
+        return target[name]
+
+
+def _path_in_shards(place: _Place) -> list[str]:
+    if place[0] == "optimizer_states":
+        return [f"optimizer_{place[1]}", *map(str, place[2:])]
+    return ["model" if place[0] == "state_dict" else place[0], *map(str, place[1:])]
+
+
+def _is_shard(node: Any) -> bool:
+    return isinstance(node, Tensor) and node.layout is torch.strided
+
+
+def _tensors(node: Any, place: _Place) -> Iterator[tuple[_Place, Tensor]]:
+    if _is_shard(node):
+        yield place, node
+    elif isinstance(node, (dict, list)):
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _tensors(child, (*place, key))
+
+
+def _hollow(node: Any) -> Any:
+    if isinstance(node, dict):
+        hollow = copy.copy(node)  # a state_dict has attributes too
+        hollow.update({key: _hollow(child) for key, child in node.items()})
+        return hollow
+    return list(map(_hollow, node)) if isinstance(node, list) else None if _is_shard(node) else node

@@ -1,0 +1,73 @@
+"""Checkpoints on a local disk, of either kind: replace them atomically, and read them without filling memory."""
+
+import contextlib
+import pickle
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.ghosts import wake
+from lightning_pp.partition.trees import reachable_tensors
+from lightning_pp.plugin import shards
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name[:200]}.partial")
+
+
+def _previous_of(path: Path) -> Path:
+    return path.with_name(f".{path.name[:200]}.previous")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields the place to write to. Until that has succeeded, what was at `path` stays whole."""
+    if path.is_dir() and not shards.is_sharded(path) and any(path.iterdir()):
+        raise IsADirectoryError(f"{path} is a folder, and no checkpoint. Choose another path.")
+    partial, previous = partial_of(path), _previous_of(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(partial)
+    try:
+        yield partial
+        # Only a file can replace a file in one step. `read` finds a checkpoint that was set aside.
+        if path.exists() and (path.is_dir() or partial.is_dir()):
+            _remove(previous)
+            path.rename(previous)
+        partial.replace(path)
+        _remove(previous)
+    finally:
+        _remove(partial)
+
+
+def read(path: Path, weights_only: bool | None) -> dict[str, Any]:
+    if not path.exists() and _previous_of(path).exists():
+        path = _previous_of(path)
+    if not path.exists():
+        raise FileNotFoundError(f"Checkpoint file not found: {path}")
+    try:
+        if path.is_dir():
+            return shards.read(path, weights_only)
+        return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(path))
+    except PipelineError:
+        raise
+    except (OSError, EOFError, RuntimeError, KeyError, pickle.UnpicklingError) as error:
+        if "weights_only" in str(error) and "GLOBAL" in str(error):
+            raise
+        raise PipelineError(
+            f"The checkpoint {path} is cut short or damaged, so resume from an earlier one: {error}"
+        ) from error
+
+
+def awake(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    for tensor in reachable_tensors(checkpoint):
+        wake(tensor)
+    return checkpoint
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

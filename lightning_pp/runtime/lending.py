@@ -1,0 +1,131 @@
+"""Bring other ranks' weights to code that runs the whole model: a survey, a hook, or a step that cannot be cut.
+
+The borrower asks in an `exchange`, and the owners answer when they come to their next one. So no thread is needed, and
+a weight is never sent while it is being updated.
+"""
+
+import contextlib
+import functools
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp.partition import paging
+from lightning_pp.partition.construction import may_sleep_on
+from lightning_pp.partition.ghosts import Absent, Source, fill, put_to_sleep, source_of, vacate
+from lightning_pp.runtime.ranks import Ranks, Want
+from lightning_pp.runtime.transport import Transport
+from lightning_pp.runtime.weights import Weights
+from lightning_pp.runtime.whereabouts import waits_for
+from lightning_pp.torch_private import no_overrides, unobserved
+
+
+class Lender:
+    def __init__(self, weights: Weights, ranks: Ranks, transport: Transport, memory: float) -> None:
+        """`memory` is what a stage may use, in bytes."""
+        self._weights, self._ranks, self._transport, self._memory = weights, ranks, transport, memory
+        self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, the oldest first
+        self._arrivals: dict[int, Tensor] = {}
+        ranks.serve = self._serve
+
+    @property
+    def has_room_for_all(self) -> bool:
+        """On the last stage. Every rank comes to the same answer."""
+        plan, total = self._weights.plan, sum(tensor.nbytes for _, tensor in self._weights.tensors())
+        return 2 * total + (max(plan.forecast.memory) if plan else 0) <= self._memory
+
+    @contextlib.contextmanager
+    def lending(self, in_step: bool) -> Iterator[None]:
+        """Ghost weights get their values when they are read. Other ranks must be on their way to an `exchange`."""
+        before, Absent.lender = Absent.lender, functools.partial(self._bring, in_step)
+        try:
+            yield
+        finally:
+            Absent.lender = before
+            self.return_all()
+
+    @contextlib.contextmanager
+    def for_survey(self) -> Iterator[None]:
+        """Every weight looks real, to autograd too. Of a large model, few have memory at a time."""
+        pager, tensors = paging.Pager(), self._weights.tensors()
+        absent = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Absent)}
+        paged = {i for i, (_, t) in absent.items() if self._weights.is_large and may_sleep_on(t, check=False)}
+        try:
+            self._borrow(sorted(absent.keys() - paged))
+            for index in paged:
+                name, tensor = absent[index]
+                load = source_of(tensor) or functools.partial(self._fetch_one, index)
+                self._borrowed[id(tensor)] = tensor, name, source_of(tensor)
+                fill(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device))
+                pager.add(tensor, lambda load=load, dtype=tensor.dtype: load().to(dtype), has_values=False)  # type: ignore[misc]
+            with pager.active() if paged else contextlib.nullcontext():
+                yield
+        finally:
+            self.return_all()
+
+    def borrow_all(self, on_host: bool) -> None:
+        self._borrow([i for i, (_, t) in enumerate(self._weights.tensors()) if isinstance(t, Absent)], on_host)
+
+    def return_all(self) -> None:
+        while self._borrowed:
+            self._return_oldest()
+
+    def _return_oldest(self) -> None:
+        tensor, name, source = self._borrowed.popitem(last=False)[1]
+        if source:
+            put_to_sleep(tensor, source, self._ranks.device, name)
+        else:
+            vacate(tensor, name, self._ranks.device)
+
+    def _bring(self, in_step: bool, needed: list[Tensor]) -> bool:
+        indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.tensors())}
+        absent = [tensor for tensor in needed if isinstance(tensor, Absent)]
+        # A hook may go on to change a dormant weight, so there it wakes for good.
+        if not all(id(tensor) in indices and (in_step or not source_of(tensor)) for tensor in absent):
+            return False
+        if self.has_room_for_all and (in_step or not self._weights.is_central):
+            self.borrow_all(on_host=False)
+            return True
+        for key in (id(tensor) for tensor in needed if id(tensor) in self._borrowed):
+            self._borrowed.move_to_end(key)
+        while (
+            len(self._borrowed) > len(needed) and sum(t.nbytes for t, _, _ in self._borrowed.values()) > paging.WINDOW
+        ):
+            self._return_oldest()
+        self._borrow(sorted({indices[id(tensor)] for tensor in absent}))
+        return True
+
+    def _borrow(self, indices: list[int], on_host: bool = False) -> None:
+        tensors = self._weights.tensors()
+        with torch.inference_mode(False), torch.no_grad(), unobserved(), no_overrides():
+            arrivals = self._fetch([index for index in indices if not source_of(tensors[index][1])])
+            for index in indices:
+                name, tensor = tensors[index]
+                self._borrowed[id(tensor)] = tensor, name, (source := source_of(tensor))
+                values = source() if source else arrivals.pop(index)
+                fill(tensor, values.to("cpu" if on_host else self._ranks.device, tensor.dtype))
+
+    def _fetch_one(self, index: int) -> Tensor:
+        return self._fetch([index])[index]
+
+    @waits_for("the other ranks to end their hooks or call the strategy, so that they can lend it their weights")
+    def _fetch(self, indices: list[int]) -> dict[int, Tensor]:
+        if indices:
+            self._ranks.exchange(Want(tuple(indices)))
+        arrivals, self._arrivals = self._arrivals, {}
+        return arrivals
+
+    def _serve(self, wants: Mapping[int, Any]) -> None:
+        """All ranks go through the wants in one order, so each blocking send meets its receive."""
+        ranks, tensors = self._ranks, self._weights.tensors()
+        for borrower, want in wants.items():
+            for index in want.indices:
+                name, tensor = tensors[index]
+                owner = self._weights.owner_of(name, borrower % ranks.replicas)
+                if ranks.rank == owner:
+                    self._transport.send_object(self._weights.values_of(tensor), borrower)
+                elif ranks.rank == borrower:
+                    self._arrivals[index] = self._transport.receive_object(owner, on_host=True)

@@ -1,0 +1,67 @@
+"""Measure when a stage works on what."""
+
+import resource
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_pp.partition.chunks import Packet
+from lightning_pp.runtime.actor import Actor
+from lightning_pp.schedule.actions import Action
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float  # seconds, up to the moment at which all ranks had ended the batch
+    end: float
+
+
+class Measurement(NamedTuple):
+    spans: list[Span]
+    peak_memory: int  # bytes
+    samples: int
+
+
+class Stopwatch:
+    """For one batch. On a GPU it marks the stream, and waits for the device only when it is read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.marks: list[tuple[Action, Any, Any]] = []
+        self.samples = 0
+        self._device = device
+
+    def now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def read(self) -> Measurement:
+        """Call it straight after a collective, which stands in for a clock that the machines share."""
+        end = self.now()
+        if self._device.type == "cuda":
+            end.synchronize()
+            spans = [
+                Span(a, -start.elapsed_time(end) / 1000, -stop.elapsed_time(end) / 1000)
+                for a, start, stop in self.marks
+            ]
+            return Measurement(spans, torch.cuda.max_memory_allocated(self._device), self.samples)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Measurement([Span(a, start - end, stop - end) for a, start, stop in self.marks], peak, self.samples)
+
+
+class TimedActor(Actor):
+    def __init__(self, stopwatch: Stopwatch, *args: Any) -> None:
+        super().__init__(*args)
+        self._stopwatch = stopwatch
+        stopwatch.marks.clear()  # of an attempt that failed
+
+    def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
+        start = self._stopwatch.now()
+        packets = super().perform(action, inbox, targets)
+        self._stopwatch.marks.append((action, start, self._stopwatch.now()))
+        return packets
