@@ -1,0 +1,66 @@
+"""What the user has asked to have verified, checked before any process is started."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from lightning_pp.batchnorm import OrderedSyncBatchNorm
+from lightning_pp.plugin.strategy import PPAlignStrategy
+
+_OUR_FLAGS = ("strategy", "devices", "num_nodes", "max_epochs", "max_steps", "limit_train_batches", "fast_dev_run")
+
+
+@dataclass(frozen=True)
+class Layout:
+    given: dict[str, Any]
+    stages: int
+    replicas: int
+    options: dict[str, Any]  # of the strategy
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], shared: Mapping[str, Any]) -> "Layout":
+        if not isinstance(given, Mapping):
+            raise TypeError(f"A layout must be a dict, such as {{'stages': 2, 'replicas': 2}}, not {given!r}.")
+        options = {"stages": 1, **shared, **given, "start_method": "fork", "reassemble": True}
+        replicas = options.pop("replicas", 1)
+        _check_count("stages", options["stages"])
+        _check_count("replicas", replicas)
+        PPAlignStrategy(**options)  # it refuses what it does not know
+        return cls(dict(given), options["stages"], replicas, options)
+
+
+@dataclass(frozen=True)
+class Job:
+    module: LightningModule
+    data: Any
+    steps: int
+    flags: dict[str, Any]  # of the Trainer
+    folder: Path
+
+    @property
+    def batches(self) -> int:
+        return self.steps * self.flags.get("accumulate_grad_batches", 1)
+
+    def check(self, layouts: Sequence[Layout]) -> None:
+        if not isinstance(self.module, LightningModule):
+            raise TypeError(f"`module` must be a `lightning.pytorch.LightningModule`, not {type(self.module)}.")
+        if not self.module.automatic_optimization:
+            raise ValueError("`PPAlignStrategy` does not support manual optimization, so there is nothing to verify.")
+        _check_count("steps", self.steps)
+        for name in (name for name in _OUR_FLAGS if name in self.flags):
+            raise ValueError(f"Leave `{name}` out of `trainer`: `verify` sets it from `layouts` and `steps`.")
+        synced = any(isinstance(layer, (nn.SyncBatchNorm, OrderedSyncBatchNorm)) for layer in self.module.modules())
+        if (synced or self.flags.get("sync_batchnorm")) and any(layout.replicas > 1 for layout in layouts):
+            raise ValueError(
+                "One process cannot repeat batch norm that is synchronised over replicas. Verify layouts with one "
+                "replica, or with plain batch norm."
+            )
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"`{name}` must be a whole number of 1 or more, not {value!r}.")

@@ -1,0 +1,165 @@
+"""The four runs for a layout. Each has a process to itself, so it may change the module and the data as it likes."""
+
+import functools
+import shutil
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from typing_extensions import override
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.microbatches import MicroBatch, Splitter
+from lightning_pp.partition.trees import fresh_copy
+from lightning_pp.plugin import private
+from lightning_pp.plugin.options import Options, loss_factors
+from lightning_pp.plugin.strategy import PPAlignStrategy
+from lightning_pp.tools.verification import causes
+from lightning_pp.tools.verification.accumulation import Accumulation, Split
+from lightning_pp.tools.verification.dropout import without_dropout
+from lightning_pp.tools.verification.fitting import accelerator_of, fit
+from lightning_pp.tools.verification.job import Job, Layout
+from lightning_pp.tools.verification.traces import Findings, Follower, Leader, Losses
+
+# The tolerances, as powers of the number format's precision. A whole batch runs through other kernels than its
+# micro-batches, and a rounding that tips one ReLU over moves a gradient by far more than itself.
+_SAME_KERNELS, _OTHER_KERNELS = 1 / 2, 1 / 3
+
+
+def on_whole_batches(job: Job, layout: Layout) -> None:
+    """This run reads the user's data, and keeps the batches for the others."""
+    batches: list[Any] = []
+    whole = Splitter(1)
+
+    def keep(batch: Any) -> list[list[MicroBatch]]:
+        batches.append(fresh_copy(batch))
+        return [whole.split(batch)]
+
+    strategy = _accumulation(job, layout, keep)
+    with without_dropout(job.module):
+        fit(job, strategy, [Leader(_new_trace(job), strategy.take_losses)])
+    if len(batches) < job.batches:
+        raise PipelineError(f"{job.steps} steps need {job.batches} batches, and the data has {len(batches)}.")
+    torch.save(batches, job.folder / "batches")
+
+
+def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Findings, causes.Clues]:
+    strategy = _accumulation(job, layout, _split(job, layout))
+    trace = job.folder / "trace"
+    # Only the window's mean loss has a counterpart in a whole batch.
+    follower = Follower(trace, lambda: {(None, "loss"): strategy.take_losses()[None, "loss"]}, _OTHER_KERNELS, False)
+    repeater = _Repeater(strategy, job.batches - 1)
+    with without_dropout(job.module):
+        fit(job, strategy, [follower, repeater], _batches(job))
+    wholes = [torch.load(trace / f"{step}-loss")[None, "loss"] for step in range(job.steps)]
+    pairs = list(zip(strategy.windows, wholes, strict=True))
+    return follower.findings, causes.Clues(
+        has_batch_norm=private.has_batch_norm_in_training(job.module),
+        carries_state=repeater.differs,
+        draws_random_numbers=strategy.draws_random_numbers,
+        summed=[causes.is_summed(window, whole, job.batches // job.steps) for window, whole in pairs],
+        token_mean=[causes.is_token_mean(window, whole) for window, whole in pairs],
+    )
+
+
+def accumulating(job: Job, layout: Layout) -> None:
+    strategy = _accumulation(job, layout, _split(job, layout))
+    fit(job, strategy, [Leader(_new_trace(job), strategy.take_losses)], _batches(job))
+
+
+def pipelined(job: Job, layout: Layout) -> list[Findings]:
+    strategy = PPAlignStrategy(**layout.options)
+    ranks, losses = layout.stages * layout.replicas, _ReplicaLosses(layout.replicas)
+    # Each replica has buffers of its own, which one process has no counterpart for.
+    follower = Follower(job.folder / "trace", losses.take, _SAME_KERNELS, buffers=layout.replicas == 1)
+    hand_in = LambdaCallback(
+        teardown=lambda trainer, *_, **__: torch.save(follower.findings, job.folder / f"rank-{trainer.global_rank}")
+    )
+
+    def own_shares() -> list[Any]:
+        replica = strategy.distributed_sampler_kwargs["rank"]
+        return [_shares(batch, layout)[replica] for batch in _batches(job)()]
+
+    fit(job, strategy, [losses, follower, hand_in], own_shares, ranks)
+    return [torch.load(job.folder / f"rank-{rank}", weights_only=False) for rank in range(ranks)]
+
+
+class _ReplicaLosses(Callback):
+    def __init__(self, replicas: int) -> None:
+        self._replicas, self._seen = replicas, 0
+        self._losses: Losses = {}
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *args: Any) -> None:  # type: ignore[override]
+        count = 0
+        for name, values in (outputs or {}).get("micro_batch_losses", {}).items():
+            count = len(values)
+            for index, value in enumerate(values.tolist(), self._seen):
+                self._losses[index * self._replicas + trainer.global_rank % self._replicas, name] = value
+        self._seen += count
+
+    def take(self) -> Losses:
+        losses, self._losses, self._seen = self._losses, {}, 0
+        return losses
+
+
+class _Repeater(Callback):
+    """When all else is done, runs one micro-batch twice. Only a step with a memory gives two losses."""
+
+    def __init__(self, strategy: Accumulation, last_batch: int) -> None:
+        self.differs = False
+        self._strategy, self._last_batch = strategy, last_batch
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        strategy = self._strategy
+        if batch_idx == self._last_batch and strategy.windows[-1]:
+            vars(module).update(log=_ignore, log_dict=_ignore)  # Lightning allows them only in the real step
+            first, second = (strategy.run_again(strategy.windows[-1][0].data) for _ in range(2))
+            self.differs = first is not None and second is not None and not first.allclose(second, equal_nan=True)
+
+
+def _accumulation(job: Job, layout: Layout, split: Split) -> Accumulation:
+    device = "cpu" if accelerator_of(job) == "cpu" else "cuda:0"
+    factors = loss_factors(layout.options.get("backward_loss", "loss"))
+    return Accumulation(device, split, factors, layout.options.get("delay_loss_scaling", True))
+
+
+def _shares(batch: Any, layout: Layout) -> list[Any]:
+    if layout.replicas == 1:
+        return [batch]
+    shares = Splitter(layout.replicas, None, layout.options.get("split_batch")).split(batch)
+    if len(shares) != layout.replicas:
+        raise PipelineError(f"A batch falls into {len(shares)} parts, which is not one for each of the replicas.")
+    return [share.data for share in shares]
+
+
+def _split(job: Job, layout: Layout) -> Split:
+    given = {field.name: layout.options[field.name] for field in fields(Options) if field.name in layout.options}
+    options = Options.as_typed(**given).agreeing_with(job.data, layout.replicas)
+    splitter = options.splitter(layout.stages)
+
+    def split(batch: Any) -> list[list[MicroBatch]]:
+        smallest = 2 if private.has_batch_norm_in_training(job.module) and options.micro_batches is None else 1
+        return [splitter.split(share, smallest) for share in _shares(batch, layout)]
+
+    return split
+
+
+def _batches(job: Job) -> Callable[[], list[Any]]:
+    return functools.partial(torch.load, job.folder / "batches", map_location="cpu", weights_only=False)
+
+
+def _new_trace(job: Job) -> Path:
+    folder = job.folder / "trace"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    return folder
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
