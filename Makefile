@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench wheel-check
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python examples/byte_gpt.py $(ARGS)
@@ -22,6 +22,10 @@ bench: $(VENV)/.installed-examples
 	$(BIN)/python benchmarks/simulation.py $(ARGS)
 	$(BIN)/python benchmarks/bitwise.py $(ARGS)
 	$(BIN)/python benchmarks/batch_norm.py $(ARGS)
+
+# `make wheel-check ARGS=git` installs from the checkout's git URL in place of a wheel.
+wheel-check: $(VENV)/.installed-torch
+	bash .ci/install-check $(BIN)/python $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
