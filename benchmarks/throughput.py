@@ -22,13 +22,13 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch.utils.data import DataLoader
 
-from lightning_pp import PPAlignStrategy
+from lightning_pp import PPAlignStrategy, plan
 from peers import DataParallel, OneProcess, Split, TorchPipeline, splits
 from rounds import OURS, WARM_UP_ROUNDS, Clock, Rounds, check_gradients
 from works import STAGES, make_works
 
 BUSY, ALONE, DDP = "one process on each core", "one process", "DDP"
-AUDITION_SECONDS, FINALISTS = 1.5, 2
+AUDITION_SECONDS, FINALISTS = 1.0, 2
 INTERLEAVED = Split("Interleaved1F1B", (2, 2, 2, 2))
 
 
@@ -69,16 +69,17 @@ class Contest:
             enable_progress_bar=False,
         )
         trainer.fit(self.work.make_model(), DataLoader(self.batches, batch_size=None))
-        return Results(rounds.rounds), trainer.strategy._current.pipeline.weights.plan
+        return Results(rounds.rounds)
 
     def with_defaults(self):
         equal, by_hand = self.audition(by_hand=False), self.audition(by_hand=True)
         others = {BUSY: self.one.step, DDP: self.checked(DDP, DataParallel(self.work, self.group))}
-        results, plan = self.race(equal | by_hand | others)
+        results = self.race(equal | by_hand | others)
+        chosen = plan(self.work.make_model(), self.batches[0], stages=STAGES, micro_batches=self.work.micro_batches)
         # The simulator counts operations. One process's time tells how fast this machine does them.
-        predicted = plan.forecast.time * results.median(BUSY) / plan.forecast.alone
+        predicted = results.median(BUSY) / chosen.speed_up
         return [
-            f"{self.work.name}: {len(results.rounds)} rounds; we chose {plan.schedule}, cut at {', '.join(plan.cuts)}",
+            f"{self.work.name}: {len(results.rounds)} rounds; {chosen.schedule}, cut at {', '.join(chosen.cuts)}",
             results.line("ours", OURS),
             *(results.line(f"torch's best: {s}", s) for s in [min(equal, key=results.median)]),
             *(results.line(f"cut by hand: {s}", s) for s in sorted(by_hand, key=results.median)[:1]),
@@ -93,7 +94,7 @@ class Contest:
                 self.one.step(*batch)
 
         theirs = self.checked(INTERLEAVED, TorchPipeline(self.work, INTERLEAVED, self.group))
-        results, _ = self.race({INTERLEAVED: theirs, ALONE: alone}, schedule="interleaved", chunks=2)
+        results = self.race({INTERLEAVED: theirs, ALONE: alone}, schedule="interleaved", chunks=2)
         return [
             f"{self.work.name}, both interleaved: {len(results.rounds)} rounds",
             results.line("ours", OURS),

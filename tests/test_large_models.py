@@ -87,7 +87,7 @@ def test_a_module_that_cannot_be_initialised_is_named_on_every_rank(layout):
 @on_ranks((2, 1), (2, 2))
 def test_a_model_that_is_left_spread_out_goes_on_with_its_trainer_and_no_other(layout):
     batches = labelled(2 * layout.replicas)
-    run = layout.fit(Deep, batches, reassemble=False)
+    run = layout.fit(Deep, batches, batches, reassemble=False)
     reference = Deep()
     reference.load_state_dict(one_process(Deep, batches, replicas=layout.replicas).weights)
     (result,) = run.trainer.validate(run.module, loader(batches[:1] * layout.replicas), verbose=False)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
 from launching import DEADLINE
 
@@ -52,6 +54,8 @@ def test_the_parent_gets_the_trained_weights_back(start_method, tmp_path):
 import sys
 sys.path.insert(0, {str(ROOT / "tests")!r})
 import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 from torch.utils.data import DataLoader
 from training import Stack, labelled, make_trainer, one_process, seeded
 
@@ -71,3 +75,18 @@ def test_the_resnet_reads_most_held_out_digits(tmp_path):
 
 def test_the_batch_norm_benchmark_runs_and_agrees_with_one_process(tmp_path):
     assert run(ROOT / "benchmarks" / "batch_norm.py", "--quick", folder=tmp_path).count("ours ÷ BatchNorm2d") == 2
+
+
+def test_fine_tuning_gives_the_losses_of_one_process(tmp_path):
+    """On a tiny GPT-2 with a tokenizer of single bytes, so that nothing is downloaded."""
+    vocabulary = {symbol: index for index, symbol in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
+    GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path)
+    GPT2LMHeadModel(GPT2Config(vocab_size=257, n_embd=16, n_layer=4, n_head=2, eos_token_id=256)).save_pretrained(
+        tmp_path
+    )
+    program = ROOT / "examples" / "finetune_gpt2.py", "--model", tmp_path, "--steps", "4"
+    outputs = [run(*program, *flags, folder=tmp_path) for flags in ((), ("--devices", "1", "--strategy", "auto"))]
+    ours, alone = ([float(loss) for loss in re.findall(r"loss (\d\.\d+)", output)] for output in outputs)
+    assert len(ours) == 5
+    assert ours == pytest.approx(alone, abs=3e-5)
+    assert len({re.search("sample: .*", output)[0] for output in outputs}) == 1

@@ -112,7 +112,7 @@ def test_a_running_average_is_saved_in_shards_and_resumed(layout):
 def test_a_model_that_was_left_spread_out_takes_a_checkpoints_weights(layout, kind):
     first = layout.fit(Deep, labelled(1), state_dict_type=kind)
     first.trainer.save_checkpoint(path := layout.folder / "first.ckpt")
-    second = layout.fit(Deep, labelled(3), reassemble=False)
+    second = layout.fit(Deep, labelled(3), labelled(1), reassemble=False)
     (result,) = second.trainer.validate(second.module, loader(labelled(1)), ckpt_path=path, verbose=False)
     assert result["loss"] == pytest.approx(first.module.training_step(labelled(1)[0], 0).item(), rel=1e-5)
 
@@ -140,14 +140,16 @@ def test_a_save_that_breaks_off_leaves_the_previous_checkpoint_whole(kind, fault
         layout = Layout(2, 1, folder)
         layout.fit(WithAdam, labelled(1), state_dict_type=kind).trainer.save_checkpoint(path)
         trainer = layout.fit(WithAdam, labelled(2), state_dict_type=kind).trainer
+        (tmp_path / "about to save").touch()
         # The kernel refuses the write that passes this size, and kills the process unless it ignores the signal.
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL if fault == "kill" else signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
         trainer.save_checkpoint(path)
 
-    with pytest.raises(AssertionError, match=r"File too large|unexpected pos|-25|Connection"):
+    with pytest.raises(AssertionError, match=None if fault == "kill" else r"File too large|unexpected pos"):
         launch(2, work)
+    assert (tmp_path / "about to save").exists()
     checkpoint = storage.awake(storage.read(path, weights_only=True))
     assert checkpoint["global_step"] == 1
     assert all(state["step"] == 1 for state in checkpoint["optimizer_states"][0]["state"].values())

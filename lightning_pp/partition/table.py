@@ -28,6 +28,7 @@ class Summary:
     cuts: tuple[str, ...]
     micro_batches: int
     idle_share: float
+    speed_up: float  # over one device
     stages: tuple[Stage, ...]
     _spans: tuple[str, ...]
 
@@ -48,7 +49,7 @@ class Summary:
         ]
         title = (
             f"Schedule {self.schedule}, {len(self.cuts) + 1} chunks, {self.micro_batches} micro-batches; "
-            f"predicted idle time {self.idle_share:.1%}"
+            f"predicted idle time {self.idle_share:.1%}, speed-up {self.speed_up:.2f}"
         )
         return "\n".join([title, *lines])
 
@@ -71,7 +72,15 @@ def summarise(plan: Plan, root: nn.Module) -> Summary:
             )
         )
         spans.append(", ".join(_span(layers) for layers in own if layers))
-    return Summary(plan.schedule, plan.cuts, forecast.micro_batches, forecast.idle_share, tuple(stages), tuple(spans))
+    return Summary(
+        plan.schedule,
+        plan.cuts,
+        forecast.micro_batches,
+        forecast.idle_share,
+        forecast.alone / forecast.time,
+        tuple(stages),
+        tuple(spans),
+    )
 
 
 def _span(paths: list[str]) -> str:

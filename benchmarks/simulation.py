@@ -1,0 +1,119 @@
+"""What needs no second core: the time to plan, the cost of replay, and the simulator's view of many stages."""
+
+import argparse
+import statistics
+import time
+
+import lightning as L
+import torch
+from torch import nn
+
+import gpt
+from lightning_pp import plan
+from lightning_pp.partition.chunks import Chunks
+from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.plan import Request
+from lightning_pp.partition.state import ModuleState
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.survey import Surveyor
+from lightning_pp.schedule.actions import Cost
+from lightning_pp.schedule.generators import GENERATORS, place
+from lightning_pp.schedule.programs import write_programs
+from lightning_pp.schedule.proof import prove_deadlock_free
+
+SCHEDULES = ("1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "auto")
+
+
+class Chain(L.LightningModule):
+    def __init__(self, layers, width):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+
+    def training_step(self, batch, batch_idx=0):
+        return self.layers(batch).sum()
+
+
+class Work:
+    def __init__(self, module):
+        self.step, self.data = module.training_step, lambda index: torch.ones(1, 4)
+        self.seed, self.finish = lambda index: 0, lambda index, output: None
+
+
+def replay_cost(layers):
+    """A pass whose chunk is the last layer alone replays all the others."""
+    module, streams = Chain(layers, 4), Streams(torch.device("cpu"))
+    work, interceptor = Work(module), Interceptor(module)
+    request = Request(2, cuts=(f"layers.{layers - 1}",), schedule="1f1b")
+    _, route = Surveyor(work, interceptor, streams, request).cut(None, None)
+    ours, plain = [], []
+    for _ in range(30):
+        with interceptor.installed({path: module.get_submodule(path) for path in route.layers}):
+            chunks = Chunks(route, work, interceptor, ModuleState(route.outline(module), ()), streams)
+            (packet,) = chunks.forward(0, 0, {}, [1])
+            ours.append(seconds(chunks.forward, 1, 0, {0: packet}, []))
+        plain.append(seconds(work.step, work.data(0)))
+    ours, plain = statistics.median(ours), statistics.median(plain)
+    print(
+        f"  {layers:5} layers: {1000 * ours:6.2f} ms, {1e6 * ours / layers:.0f} µs a layer, "
+        f"{ours / plain:.1f} times a plain run of them"
+    )
+
+
+def planning_time(layers, stages, count):
+    with torch.device("meta"):
+        module = Chain(layers, 4096)
+    start = time.perf_counter()
+    found = plan(module, torch.ones(count, 1, 1).expand(count, 64, 4096), stages=stages, micro_batches=count)
+    planned = time.perf_counter()
+    placement = place(found.schedule, stages, (len(found.cuts) + 1) // stages)
+    schedule = GENERATORS[found.schedule](placement, count, [Cost()] * len(placement))
+    prove_deadlock_free(write_programs(schedule, placement))
+    print(
+        f"  {layers} layers, {stages} stages, {count} micro-batches: "
+        f"{planned - start:.1f} s to choose {found.schedule}, {time.perf_counter() - planned:.1f} s to write and prove it"
+    )
+
+
+def projection(size, stage_counts):
+    with torch.device("meta"):
+        module = gpt.GPT(size).bfloat16()
+    print(
+        f"  GPT of {sum(p.numel() for p in module.parameters()) / 1e9:.1f} billion parameters in bf16; "
+        f"4 micro-batches for each stage, of {size.tokens} tokens"
+    )
+    print("  stages" + "".join(f"{name:>22}" for name in SCHEDULES))
+    for stages in stage_counts:
+        tokens = torch.zeros(4 * stages, size.tokens, dtype=torch.long)
+        plans = [
+            plan(module, (tokens, tokens), stages=stages, micro_batch_size=1, schedule=name, accelerator="cuda")
+            for name in SCHEDULES
+        ]
+        cells = (
+            f"{found.speed_up:.1f}×, {found.idle_share:.0%}, {max(s.memory for s in found.stages) / 2**30:.0f} GiB"
+            for found in plans
+        )
+        print(f"  {stages:6}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
+
+
+def seconds(function, *args):
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="small sizes, to check that the benchmark runs")
+    quick = parser.parse_args().quick
+    torch.set_num_threads(1)
+    print("Replay, for one pass")
+    for layers in (10,) if quick else (10, 100, 1000):
+        replay_cost(layers)
+    print("Planning")
+    planning_time(*(20, 4, 8) if quick else (1000, 64, 512))
+    print("SIMULATED speed-up over one device, idle share, and memory of the fullest stage")
+    projection(gpt.Size(8 if quick else 128, 5120, 40, 2048, 32_000), (2,) if quick else (8, 16, 64))
+
+
+if __name__ == "__main__":
+    main()
