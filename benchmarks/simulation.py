@@ -70,7 +70,7 @@ def planning_time(layers, stages, count):
     prove_deadlock_free(write_programs(schedule, placement))
     print(
         f"  {layers} layers, {stages} stages, {count} micro-batches: "
-        f"{planned - start:.1f} s to choose {found.schedule}, {time.perf_counter() - planned:.1f} s to write and prove it"
+        f"{planned - start:.1f} s to choose {found.schedule}, {time.perf_counter() - planned:.1f} s to write and prove"
     )
 
 

@@ -7,8 +7,9 @@ from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.plugin import old_package as _old_package
 from lightning_pp.plugin.strategy import PPAlignStrategy
 from lightning_pp.tools.planning import plan
+from lightning_pp.tools.verify import verify
 
-__all__ = ["AlignedDataModule", "OrderedSyncBatchNorm", "PPAlignStrategy", "plan"]
+__all__ = ["AlignedDataModule", "OrderedSyncBatchNorm", "PPAlignStrategy", "plan", "verify"]
 
 PPAlignStrategy.register_strategies(_StrategyRegistry)
 _old_package.introduce(PPAlignStrategy)

@@ -35,7 +35,7 @@ MACHINES = {
     "cpu": Machine(
         1 / 80e9, 1 / 80e9, 1 / 12e9, 6e-6, 600e-6, 100e-6, 35e-6, 60e-6, 300e-6, 1 / 1.5e9
     ),  # a core, over gloo
-    # A data-centre GPU on a PCIe link, from data sheets. Its host works ahead of it, so Python counts for less.
+    # A data-centre GPU on a PCIe link, by rough guesses. Its host works ahead of it, so Python counts for less.
     "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 25e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
 }
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
@@ -163,7 +163,7 @@ class Profile:
             machine.message + crossing * machine.message_byte,
             activations * ~again + crossing + 1,
         )
-        return tuple(map(Cost._make, np.stack(columns, axis=1).tolist()))
+        return tuple(Cost(*row) for row in np.stack(columns, axis=1).tolist())
 
     def activations_of(self, first_calls: np.ndarray) -> np.ndarray:
         return np.diff(self._totals[np.append(first_calls, -1), 5])

@@ -165,8 +165,8 @@ class Planner:
     def _report_excess(self, best: _Candidate) -> None:
         message = (
             f"No plan fits in {self._limit / 2**20:,.1f} MiB a stage. The nearest needs about "
-            f"{max(best.forecast.memory) / 2**20:,.1f} MiB, counting an optimizer such as Adam. Use more stages or "
-            "smaller micro-batches, set `recompute=True`"
+            f"{max(best.forecast.memory) / 2**20:,.1f} MiB, counting an optimizer such as Adam. Use more stages, "
+            "smaller micro-batches or `recompute=True`"
         )
         if self._request.memory_limit:
             raise PipelineError(f"{message}, or raise `memory_limit`.")
