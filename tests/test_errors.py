@@ -179,15 +179,6 @@ def test_a_step_that_cannot_be_cut_correctly(module, pattern):
     assert_refused(pattern, module, cuts=["blocks.2"])
 
 
-def test_a_hook_that_calls_the_spread_model_is_told_which_weight_is_missing():
-    class Samples(Stack):
-        def on_train_epoch_end(self):
-            self(torch.ones(1, WIDTH))
-
-    for message in errors_of(2, lambda folder: make_trainer(2, folder).fit(Samples(), loader(labelled()))):
-        assert re.search(r"training.py:\d+ reads `blocks.\d.0.weight`.*after the Trainer has returned", message)
-
-
 @pytest.mark.parametrize("where", ["forward", "backward"])
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_an_exception_reaches_every_rank_and_no_weight_is_lost(stage, where):

@@ -54,6 +54,10 @@ def test_the_stage_of_a_large_head_gets_no_blocks(schedule):
     assert head not in blocks
 
 
+def test_a_model_whose_time_is_all_overhead_is_still_spread():
+    assert stages_of(plan_of(chain(*[2] * 12, 64, 64, 64), torch.ones(2, 2), schedule="1f1b"))[-2:] == [0, 1]
+
+
 def test_frozen_layers_count_for_less():
     model = chain(*[512] * 13)
     model[:6].requires_grad_(False)

@@ -22,6 +22,8 @@ _REFINED = 4  # candidates whose cuts are then moved one by one
 _BUDGET = 15_000  # simulated actions for each of them: a count, and not a time, so that every run makes one plan
 _EFFORT = 1_000  # and for each try of a zero-bubble schedule
 _UNEVENNESS = 0.02  # the share of time that it is worth to halve the weights of the fullest stage
+# Where overhead outweighs the work, one stage with nearly all of the model would be the fastest, and no pipeline.
+_STEEPNESS = 16
 _CLEARLY = 0.995  # a more intricate candidate must be this much faster
 
 
@@ -105,7 +107,7 @@ class Planner:
             return self._try(shape, level(costs, allowed, balance(costs, allowed, len(placement)), placement))
 
         by_time = by(row.times + self._profile.update_time(row.trained_bytes) / self._request.micro_batches)
-        if not by_time.excess:
+        if not by_time.excess and by_time.score < 1.1 * by_time.forecast.time:
             return by_time
         in_flight = min(self._request.stages, self._request.micro_batches)
         by_memory = by(self._profile.resting_bytes(row.bytes, row.trained_bytes) + in_flight * row.activations)
@@ -158,7 +160,9 @@ class Planner:
         forecast = Forecast(
             float(time), tuple(busy.tolist()), tuple(memory.tolist()), tuple(sent.tolist()), float(alone), count
         )
-        score = time * (1 + _UNEVENNESS * (held.max() + 1) / (held.mean() + 1))
+        resting = profile.resting_bytes(held, trained) + 1
+        fullest = float(resting.max() / resting.sum())
+        score = time * (1 + _UNEVENNESS * fullest * stages + fullest**_STEEPNESS)
         excess = float(np.maximum(memory - self._limit, 0).sum())
         return _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
 
