@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
 from torch import nn
 from torch.testing import assert_close
 
@@ -161,3 +162,14 @@ def test_what_no_initialiser_sets_is_an_error_that_names_it_unless_it_is_loaded(
     module.load_state_dict({"0.gate": torch.full((2,), 4.0)}, strict=False)
     require_values(module)
     assert module[0].gate.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("precision", [HalfPrecision("bf16-true"), DoublePrecision()], ids=["bf16", "64"])
+def test_a_weight_is_made_again_under_the_default_type_of_its_construction(precision):
+    def make():
+        with precision.tensor_init_context():
+            return nn.ParameterList([torch.randn(64, 64) * 0.02, torch.ones(64, 64), torch.rand(64, 64)])
+
+    module = built(make)
+    assert asleep(module) > 0.6
+    assert_close(values(module), values(built(make, torch.enable_grad)), rtol=0, atol=0)

@@ -40,6 +40,7 @@ class _Step(NamedTuple):
     op: Any
     arguments: Any
     random_state: Tensor | None
+    default_type: torch.dtype  # an operator's arguments leave it out
 
 
 @dataclass
@@ -51,13 +52,14 @@ class _Recipe:
         """The bytes."""
         memories: dict[int, torch.UntypedStorage] = {}
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for number, (op, arguments, random_state) in sorted(self.steps.items()):
+            for number, (op, arguments, random_state, default_type) in sorted(self.steps.items()):
                 args, kwargs = tree_map_only(
                     (_View, Unchanged), lambda a: a.of(memories) if isinstance(a, _View) else a(), arguments
                 )
                 if random_state is not None:
                     torch.set_rng_state(random_state)
-                memories[number] = op(*args, **kwargs).untyped_storage()
+                with _by_default(default_type):
+                    memories[number] = op(*args, **kwargs).untyped_storage()
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(memories[self.memory])
 
 
@@ -103,6 +105,7 @@ class _Recorder(paging.Pager):
             op,
             tree_map_only(Tensor, describe, (args, {k: None if k == "generator" else v for k, v in kwargs.items()})),
             random_state,
+            torch.get_default_dtype(),
         )
         before = [tensor.untyped_storage().nbytes() for tensor in written]
         result = super().run(op, inputs, args, kwargs)
@@ -136,6 +139,16 @@ class _Void:
 
     def __call__(self) -> NoReturn:
         raise PipelineError(self.complaint)
+
+
+@contextlib.contextmanager
+def _by_default(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _is_plain(tensor: Tensor) -> bool:
