@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -173,3 +174,15 @@ def test_a_weight_is_made_again_under_the_default_type_of_its_construction(preci
     module = built(make)
     assert asleep(module) > 0.6
     assert_close(values(module), values(built(make, torch.enable_grad)), rtol=0, atol=0)
+
+
+def test_weights_that_are_copied_from_one_numpy_buffer_keep_what_it_held_then():
+    def load(module):
+        buffer = np.empty((WIDTH, WIDTH), np.float32)
+        for number, layer in enumerate(module.layers):
+            buffer[:] = number
+            layer.weight.data.copy_(torch.from_numpy(buffer))
+        return module
+
+    for module in (load(built(Assorted)), built(lambda: load(Assorted()))):
+        assert [layer.weight.mean().item() for layer in module.layers] == list(range(8))

@@ -9,6 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -47,6 +48,7 @@ _BOOKKEEPING = (
 )
 _ALIASES, _COPIES = _getters("data") | _methods("detach"), _methods("clone")
 _LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")
+_MAPS = Path("/proc/self/maps")
 _AUGMENTED = re.compile("__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__")
 
 
@@ -183,9 +185,17 @@ def wake(tensor: Tensor) -> None:
 
 
 def is_from_a_file(tensor: Tensor) -> bool:
-    """Such memory is only lent to torch, which therefore cannot resize it."""
+    """Such memory is only lent to torch, which cannot resize it. So is NumPy's, but that may change unnoticed."""
     plain = not isinstance(tensor, Absent) and tensor.layout is torch.strided
-    return plain and tensor.is_cpu and not tensor.untyped_storage().resizable()
+    if not (plain and tensor.is_cpu and not tensor.untyped_storage().resizable() and _MAPS.exists()):
+        return False
+    address = tensor.untyped_storage().data_ptr()
+    with _MAPS.open() as mappings:
+        for span, permissions, _, _, inode, *_ in map(str.split, mappings):
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < end:
+                return inode != "0" and permissions.endswith("p")  # others may write to a shared mapping
+    return False
 
 
 class Unchanged:
