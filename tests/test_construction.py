@@ -186,3 +186,17 @@ def test_weights_that_are_copied_from_one_numpy_buffer_keep_what_it_held_then():
 
     for module in (load(built(Assorted)), built(lambda: load(Assorted()))):
         assert [layer.weight.mean().item() for layer in module.layers] == list(range(8))
+
+
+def test_a_dormant_model_can_be_printed_laid_out_anew_and_tried_before_it_trains():
+    def make():
+        module = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(5)))
+        assert "tensor(" in repr(module[0].weight)
+        assert "tensor(" in f"{module[1].weight}"
+        return module
+
+    assert built(make).to(memory_format=torch.channels_last)[2].weight.stride(1) == 1
+    module, image = built(make), torch.ones(1, 16, 2, 2)
+    with torch.inference_mode():
+        module(image)
+    module(image).sum().backward()

@@ -181,7 +181,8 @@ def source_of(tensor: Tensor) -> Source | None:
 
 def wake(tensor: Tensor) -> None:
     if source := source_of(tensor):
-        fill(tensor, source().to(tensor.device, tensor.dtype))
+        with torch.inference_mode(False):
+            fill(tensor, source().to(tensor.device, tensor.dtype))
 
 
 def is_from_a_file(tensor: Tensor) -> bool:
@@ -287,7 +288,7 @@ def _ghost_class(real: type) -> type:
 def _moves_nowhere(function: Any, args: Any, kwargs: Any) -> bool:
     if function is Tensor.cpu:
         return args[0].is_cpu
-    if function is not Tensor.to:
+    if function is not Tensor.to or kwargs.get("memory_format") not in (None, torch.preserve_format):
         return False
     stand_in = torch.empty((), dtype=args[0].dtype, device=args[0].device)
     return not tensors_in(args[1:], []) and stand_in.to(*args[1:], **kwargs) is stand_in

@@ -23,7 +23,7 @@ SMALLEST = 2**17  # bytes. Norm weights stay, since compiled extensions read the
 
 # These hand out the memory itself, with no operator to show when it is read or written.
 _RAW = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__, Tensor.__deepcopy__}
-_RAW |= {Tensor.__reduce_ex__, Tensor.share_memory_, Tensor.apply_}
+_RAW |= {Tensor.__reduce_ex__, Tensor.share_memory_, Tensor.apply_, Tensor.__repr__, Tensor.__format__}
 
 
 @dataclass
