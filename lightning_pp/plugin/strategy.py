@@ -390,7 +390,8 @@ class PPAlignStrategy(DDPStrategy):
         assert module is not None
         self._left_spread = None
         construction.forget_ghosts(module)
-        return transfer.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, self._prepare(module, ranks))
+        central = dict(module.named_parameters(remove_duplicate=False)) if self._prepare(module, ranks) else {}
+        return transfer.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, central)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,18 +69,22 @@ def read_file(io: CheckpointIO, path: Any, weights_only: bool | None) -> dict[st
     return checkpoint
 
 
-def read(io: CheckpointIO, path: Any, weights_only: bool | None, ranks: Ranks, is_large: bool) -> dict[str, Any]:
-    """Collective over the world. The optimizer's state stays on rank 0, and so do a large model's weights."""
+def read(
+    io: CheckpointIO, path: Any, weights_only: bool | None, ranks: Ranks, central: Collection[str]
+) -> dict[str, Any]:
+    """Collective over the world. The optimizer's state stays on rank 0, and so do the big weights in `central`."""
     checkpoint: dict[str, Any] = {}
     with ranks.all_or_none("while reading the checkpoint"):
         if ranks.rank == 0:
             checkpoint = read_file(io, path, weights_only)
-        for key in _WEIGHTS if not is_large else ():
-            storage.awake(checkpoint.get(key, {}))
+        entries = [entry for key in _WEIGHTS for entry in checkpoint.get(key, {}).items()]
+        for name, item in entries:
+            if name not in central:
+                storage.awake({name: item})
     shared = dict(checkpoint)
     if "optimizer_states" in shared:
         shared["optimizer_states"] = [{**saved, "state": {}} for saved in shared["optimizer_states"]]
-    withheld = {id(t) for key in _WEIGHTS if is_large for t in shared.get(key, {}).values() if _is_big(t)}
+    withheld = {id(item) for name, item in entries if name in central and _is_big(item)}
     skeleton, tensors = take_apart(
         shared, lambda part: _is_big(part) or (isinstance(part, Tensor) and bool(source_of(part)))
     )
