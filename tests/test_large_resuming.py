@@ -39,3 +39,19 @@ def test_every_rank_gets_state_that_is_no_parameter(kind):
         return module.queue + 0
 
     assert_close(launch(2, work), [torch.ones(WIDTH, WIDTH)] * 2)
+
+
+def test_a_folder_may_be_replaced_before_its_weights_have_been_read():
+    def work(folder):
+        again = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda t, _: t.save_checkpoint(folder / "last"))
+        with small_pages():
+            first = trainer(1, state_dict_type="sharded", reassemble=False)
+            first.fit(seeded(Deep), loader(labelled(1)))
+            first.save_checkpoint(folder / "last")
+            modules = [Deep(at_once=False), Deep(at_once=False)]
+            for module, callbacks in zip(modules, ([], [again]), strict=True):
+                resumed = trainer(2, callbacks, state_dict_type="sharded")
+                resumed.fit(module, loader(labelled(1)), ckpt_path=folder / "last")
+        assert_close(*(module.state_dict() for module in modules))
+
+    launch(2, work)

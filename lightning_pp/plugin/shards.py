@@ -4,10 +4,12 @@ As with Lightning's FSDP strategy, `torch.distributed.checkpoint` holds "model" 
 rest. Here `meta.pt` also has the sharded entries, with None for each tensor, and the places where the tensors belong.
 """
 
+import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.ghosts import Absent, put_to_sleep, source_of
@@ -91,10 +94,24 @@ def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
     return checkpoint
 
 
+class _OpenFiles(FileSystem):
+    """A save may replace or remove the folder before its last tensor has been read."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._files = {path.name: path.open("rb") for path in paths}
+        for file in self._files.values():
+            weakref.finalize(self, file.close)
+
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Generator[Any, None, None]:
+        yield self._files[Path(path).name]
+
+
 class _Reader(dcp.FileSystemReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._index = super().read_metadata()
+        self.fs = _OpenFiles({folder / part.relative_path for part in self._index.storage_data.values()})
         for part in self._index.storage_data.values():
             if (folder / part.relative_path).stat().st_size < part.offset + part.length:
                 raise EOFError(f"{part.relative_path} is too short")
