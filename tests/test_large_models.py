@@ -207,3 +207,36 @@ def test_recomputation_repeats_the_chosen_chunks_and_no_side_effect(layout):
 @on_ranks((2, 2))
 def test_synchronised_statistics_move_once_under_recomputation(layout):
     assert_as_reference(layout, Normed, labelled(6), recompute=True)
+
+
+def rescale(module):
+    size = module.blocks[14].weight.norm()
+    for parameter in module.parameters():
+        parameter.div_(size)
+
+
+def shift(module):
+    for first, second in zip(module.blocks[1:14], module.blocks[13:0:-1], strict=True):
+        first.weight.data.mul_(0.5).add_(second.weight.data, alpha=0.25)
+
+
+def replace(module):
+    module.blocks[1].weight.data = module.blocks[14].weight.data
+    module.blocks[14].weight.data = module.blocks[14].weight.data * 0.5
+
+
+@on_ranks(*LAYOUTS)
+@pytest.mark.parametrize("edit", [rescale, shift, replace])
+@pytest.mark.parametrize("options", [{}, NO_ROOM], ids=["room for all", "a layer at a time"])
+def test_a_hook_reads_other_stages_weights_as_they_are_at_that_line(layout, edit, options):
+    class Edited(Deep):
+        def on_train_batch_end(self, *_):
+            with torch.no_grad():
+                edit(self)
+
+    batches, expected = labelled(layout.replicas), Edited()
+    with small_pages():
+        run = layout.fit(Edited, batches, schedule="1f1b", **options)
+    expected.load_state_dict(one_process(Deep, batches, replicas=layout.replicas).weights)
+    expected.on_train_batch_end()
+    assert_close(run.module.state_dict(), expected.state_dict())

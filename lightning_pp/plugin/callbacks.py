@@ -62,7 +62,8 @@ def _averaging_by_stage(callback: Any, trainer: Trainer, pipeline: Pipeline) -> 
     def on_own_part(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         pipeline.lender.return_all()
         walks = [(model, name, getattr(model, name)) for model in models for name in ("parameters", "buffers")]
-        with shadowed([(model, name, functools.partial(_present, walk)) for model, name, walk in walks]):
+        present = [(model, name, functools.partial(_present, walk)) for model, name, walk in walks]
+        with shadowed(present), pipeline.lender.edits.by_stage():
             hook(*args, **kwargs)
 
     def on_the_whole(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

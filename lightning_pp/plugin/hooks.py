@@ -29,7 +29,7 @@ def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline) -> Iterator[None
         # No rank may run ahead into a hook that changes its weights, as averaging does around validation.
         if name in _SELDOM:
             ranks.settle()
-        with ranks.open_to_wants(), pipeline.lender.lending(in_step=False):
+        with ranks.open_to_wants(), pipeline.lender.lending(in_step=False), pipeline.lender.edits.in_order():
             result = hook()
         if name in _SELDOM:
             ranks.settle()

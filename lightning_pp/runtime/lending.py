@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_pp.partition import paging
 from lightning_pp.partition.construction import may_sleep_on
 from lightning_pp.partition.ghosts import Absent, Source, fill, put_to_sleep, source_of, vacate
+from lightning_pp.runtime.edits import Edits
 from lightning_pp.runtime.ranks import Ranks, Want
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
@@ -29,6 +30,7 @@ class Lender:
         self._weights, self._ranks, self._transport, self._memory = weights, ranks, transport, memory
         self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, the oldest first
         self._arrivals: dict[int, Tensor] = {}
+        self.edits = Edits(weights, ranks)
         ranks.serve = self._serve
 
     @property
@@ -81,6 +83,7 @@ class Lender:
             vacate(tensor, name, self._ranks.device)
 
     def _bring(self, in_step: bool, needed: list[Tensor]) -> bool:
+        self.edits.note_new_memory()
         indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.tensors())}
         absent = [tensor for tensor in needed if isinstance(tensor, Absent)]
         # A hook may go on to change a dormant weight, so there it wakes for good.
@@ -114,7 +117,7 @@ class Lender:
     @waits_for("the other ranks to end their hooks or call the strategy, so that they can lend it their weights")
     def _fetch(self, indices: list[int]) -> dict[int, Tensor]:
         if indices:
-            self._ranks.exchange(Want(tuple(indices)))
+            self._ranks.exchange(Want(tuple(indices), self.edits.progress))
         arrivals, self._arrivals = self._arrivals, {}
         return arrivals
 

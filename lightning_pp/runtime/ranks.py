@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -32,9 +33,13 @@ def _let_gloo_finish() -> None:
 
 
 class Want(NamedTuple):
-    """In an exchange: the weights that a rank wishes to borrow. With none, it only waits until no rank wants any."""
+    """In an exchange: the weights that a rank wishes to borrow. With none, it only waits until no rank wants any.
+
+    A rank in a hook says how far it has come. The hindmost go first, whether to borrow or, with no indices, to edit.
+    """
 
     indices: tuple[int, ...] = ()
+    progress: float = math.inf
 
 
 def count_replicas(world_size: int, stages: int) -> int:
@@ -64,6 +69,7 @@ class Ranks:
         self.in_batch = False
         self.agreed: BaseException | None = None  # the exception that every rank has raised
         self.serve: Callable[[dict[int, Want]], None] | None = None  # hands over what the ranks want
+        self.horizon: float = 0  # the progress that the other stages have made, and wait at until the next exchange
         self._is_open_to_wants = self._may_be_wanted = False
         self._capacity = 2048
         self._met_for_the_last_time = False
@@ -115,16 +121,19 @@ class Ranks:
 
     def exchange(self, item: Any) -> list[Any]:
         """Every rank's small object. Ranks that come with a Want are served, and then awaited again."""
+        self.horizon = 0
         while True:
             everyone = self._all_gather(item)
             wants = {rank: other for rank, other in enumerate(everyone) if type(other) is Want}
-            is_busy = any(want.indices for want in wants.values())
-            if is_busy:
+            busy = {rank: want for rank, want in wants.items() if want != Want()}
+            least = min((want.progress for want in busy.values()), default=0)
+            hindmost = {rank: want for rank, want in busy.items() if want.progress == least}
+            if borrowers := {rank: want for rank, want in hindmost.items() if want.indices}:
                 assert self.serve is not None
-                self.serve(wants)
-            else:
+                self.serve(borrowers)
+            elif not busy:
                 self._may_be_wanted = self._is_open_to_wants
-            if (item.indices or not is_busy) if type(item) is Want else not wants:
+            if (self.rank in (borrowers or hindmost) or not busy) if type(item) is Want else not wants:
                 return everyone
 
     @contextlib.contextmanager

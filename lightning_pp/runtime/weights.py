@@ -45,6 +45,11 @@ class Weights:
     def tensors(self) -> list[tuple[str, Tensor]]:
         return [entry for m in (self._root, *self.copies) for entry in (*m.named_parameters(), *m.named_buffers())]
 
+    def lendable(self) -> list[Tensor]:
+        """Those that may be ghosts on some rank."""
+        names = self._central or (self.plan.ghosted if self.plan else ())
+        return [tensor for name, tensor in self.tensors() if name in names]
+
     def centralise(self) -> None:
         """Before the module moves to the device, so that the big parameters stay behind."""
         self.is_large = True
