@@ -240,3 +240,16 @@ def test_a_hook_reads_other_stages_weights_as_they_are_at_that_line(layout, edit
     expected.load_state_dict(one_process(Deep, batches, replicas=layout.replicas).weights)
     expected.on_train_batch_end()
     assert_close(run.module.state_dict(), expected.state_dict())
+
+
+@on_ranks((2, 1), (4, 1))
+def test_a_hook_that_draws_new_weights_gives_those_of_one_process_to_every_tied_copy(layout):
+    class Reset(Deep):
+        def on_train_epoch_end(self):
+            torch.manual_seed(1)
+            for block in self.blocks:
+                block.weight.data.normal_()
+
+    run, expected = layout.fit(Reset, labelled(1), schedule="1f1b"), Reset()
+    expected.on_train_epoch_end()
+    assert_close(*([block.weight for block in module.blocks] for module in (run.module, expected)))

@@ -48,6 +48,7 @@ _BOOKKEEPING = (
 )
 _ALIASES, _COPIES = _getters("data") | _methods("detach"), _methods("clone")
 _LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")
+_DRAWS = _methods("normal_ uniform_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_")
 _MAPS = Path("/proc/self/maps")
 _AUGMENTED = re.compile("__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__")
 
@@ -270,6 +271,8 @@ def _without_values(function: Any, ghost: Any, args: Any, kwargs: Any) -> Tensor
     if weight is not None and not isinstance(weight, Absent):
         return None
     # A hook that copies or edits weights runs on every stage, and the holder's run is the one that counts.
+    if function in _DRAWS:  # the generator must move on as the holder's does, or tied copies would get unlike values
+        function(torch.empty(ghost.shape, dtype=ghost.dtype, device=ghost.device), *args[1:], **kwargs)
     if function in _COPIES:
         return Ghost(spec, ghost.origin)
     return ghost if writes_first_argument(function) or function is Tensor.cpu else None
