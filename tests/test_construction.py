@@ -200,3 +200,12 @@ def test_a_dormant_model_can_be_printed_laid_out_anew_and_tried_before_it_trains
     with torch.inference_mode():
         module(image)
     module(image).sum().backward()
+
+
+def test_dormant_weights_keep_their_values_beside_meta_ones():
+    module = built(llama)
+    module.lm_head = nn.Linear(WIDTH, 64, device="meta")
+    module.reset_parameters = lambda: [nn.init.zeros_(parameter) for parameter in module.parameters()]
+    leave_meta_device(module)
+    assert asleep(module.model) > 0.7
+    assert_close(values(module.model), values(built(llama, torch.enable_grad).model), rtol=0, atol=0)

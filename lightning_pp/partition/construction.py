@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
-from lightning_pp.partition.ghosts import Absent, Unchanged, is_from_a_file, put_to_sleep, source_of
+from lightning_pp.partition.ghosts import Absent, Unchanged, fill, is_from_a_file, put_to_sleep, source_of
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.torch_private import storage_of, tree_map_only, written_arguments
 
@@ -179,10 +179,13 @@ def leave_meta_device(root: nn.Module) -> None:
     modules = [m for m in _children_first(root) if any(id(t) in meta for t in (*m.parameters(), *m.buffers()))]
     # An initialiser sets all that its module has, also what has values already.
     others = [(t, t.data) for t in named.values() if id(t) not in meta and not isinstance(t, Absent)]
+    dormant = [(t, source, t.device) for t in named.values() if (source := source_of(t))]
     with torch.random.fork_rng(devices=[]), sparing_memory(), torch.no_grad():
         torch.default_generator.manual_seed(torch.initial_seed())
         for tensor, data in others:
             tensor.data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
+        for tensor, _, device in dormant:
+            fill(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device=device))
         for tensor in empty.values():
             torch_private.replace_data(
                 tensor, torch.full(tensor.shape, _marker(tensor), dtype=tensor.dtype, device="cpu")
@@ -194,6 +197,8 @@ def leave_meta_device(root: nn.Module) -> None:
         finally:
             for tensor, data in others:
                 tensor.data = data
+            for tensor, source, device in dormant:
+                put_to_sleep(tensor, source, device)
         now = {
             **dict(root.named_parameters(remove_duplicate=False)),
             **dict(root.named_buffers(remove_duplicate=False)),
