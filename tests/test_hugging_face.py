@@ -42,7 +42,7 @@ def text(step):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_as_in_one_process(name):
     def share_held(module):
-        return len(module.trainer.optimizers[0].state) / len(list(module.parameters()))
+        return sum(p.numel() for p in module.trainer.optimizers[0].state) / sum(p.numel() for p in module.parameters())
 
     make, batches = lambda: Wrapped(MODELS[name]()), [text(step) for step in range(3)]
     results = pipelined(make, batches, observe=share_held, micro_batches=2)

@@ -327,7 +327,7 @@ def test_padded_text_with_a_tied_head_is_clipped_as_one_batch_in_one_process(lay
 
     rows, watch = 8 // layout.replicas, Copies()
     batches = zip(tokens.view(-1, rows, 16), labels.view(-1, rows, 16), strict=True)
-    run = layout.fit(TiedText, batches, flags={"gradient_clip_val": 0.1, "callbacks": [watch]})
+    run = layout.fit(TiedText, batches, flags={"gradient_clip_val": 0.1, "callbacks": [watch]}, schedule="interleaved")
     assert min(norms) > 0.1
     assert run.norms == pytest.approx(norms)
     torch.testing.assert_close(run.module.state_dict(), expected.state_dict())

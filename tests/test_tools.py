@@ -14,7 +14,7 @@ from torch import nn
 from large import Deep
 from lightning_pp import plan
 from lightning_pp.errors import PipelineError
-from test_hugging_face import MODELS, Wrapped, text
+from test_hugging_face import Wrapped
 from toy import on_ranks
 from training import WIDTH, Stack, labelled
 
@@ -29,18 +29,13 @@ def test_the_table_counts_parameters_and_bytes():
 
 
 def test_a_model_without_weights_gets_the_plan_of_one_with_them_and_stays_as_it_was():
-    make, state = lambda: Wrapped(MODELS["tied, with a cache"]()), torch.get_rng_state()
+    make, state, batch = Deep, torch.get_rng_state(), labelled()[0]
     with torch.device("meta"):
         empty = make()
-    found = plan(empty, text(1), stages=2)
+    found = plan(empty, batch, stages=2)
     assert torch.equal(state, torch.get_rng_state())
     assert all(parameter.is_meta for parameter in empty.parameters())
-    real = plan(make(), text(1), stages=2)
-    assert (found.schedule, found.cuts, found.stages[0].parameters) == (
-        real.schedule,
-        real.cuts,
-        real.stages[0].parameters,
-    )
+    assert found == plan(make(), batch, stages=2)
 
 
 def test_seventy_billion_parameters_are_planned_in_one_process():

@@ -12,6 +12,7 @@ from transformers import BatchEncoding
 
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.schedule.actions import Kind, Message
+from lightning_pp.partition.ghosts import Absent
 from training import CLASSES, WIDTH, Module, Stack, assert_as_one_process, assert_same, labelled, one_process, pipelined
 
 
@@ -43,10 +44,7 @@ class Holdings(L.Callback):
 
     def on_train_batch_end(self, trainer, module, *_):
         def readable(parameter):
-            try:
-                return parameter.sum().isfinite().item()
-            except RuntimeError:
-                return False
+            return not isinstance(parameter, Absent)
 
         state = trainer.optimizers[0].state
         module.holdings = [

@@ -66,7 +66,9 @@ class Meter:
     _casts: set[int] = field(default_factory=set)  # autocast's copies of parameters
 
     def begin_call(self, arguments: Sequence[Tensor]) -> None:
-        dense = [tensor for tensor in arguments if tensor.layout is torch.strided and tensor.requires_grad]
+        dense = [tensor for tensor in arguments if tensor.layout is torch.strided]
+        # Without autograd there is no telling activations from what every stage computes for itself.
+        dense = [t for t in dense if (t.requires_grad if torch.is_grad_enabled() else t.is_floating_point())]
         self.efforts.append(Effort(taped=1, crossing=sum(tensor.nbytes for tensor in dense if not tensor.is_nested)))
 
     def save(self, tensor: Tensor) -> None:

@@ -225,7 +225,7 @@ def describe(origin: Any) -> str:
 def refuse(origin: Any) -> NoReturn:
     advice = (
         "Other stages' weights can be read in the steps, at the end of a batch, and in the hooks around an epoch or a "
-        "run. Move this code there. A copy that was taken of them is empty."
+        "run. A copy that a hook took of them has no values."
         if isinstance(origin, str)
         else "Choose `PPAlignStrategy(cuts=[...])` so that the two fall in one chunk. If the tensor shares memory with "
         "one that is changed in place, `.clone()` it first."

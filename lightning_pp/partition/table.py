@@ -51,6 +51,8 @@ class Summary:
             f"Schedule {self.schedule}, {len(self.cuts) + 1} chunks, {self.micro_batches} micro-batches; "
             f"predicted idle time {self.idle_share:.1%}, speed-up {self.speed_up:.2f}"
         )
+        if self.speed_up < 1:
+            lines.append("Each pass has so little work that one device would be faster. Try larger micro-batches.")
         return "\n".join([title, *lines])
 
 
