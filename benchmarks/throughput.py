@@ -85,7 +85,7 @@ class Contest:
             *(results.line(f"cut by hand: {s}", s) for s in sorted(by_hand, key=results.median)[:1]),
             results.line(DDP, DDP),
             results.line("limit (its share: last column)", BUSY, 1 / STAGES),
-            f"  {'simulated':48}{1000 * predicted:<26.1f}{predicted / results.median(OURS):.3f}",
+            f"  {'simulated':52}{1000 * predicted:<26.1f}{predicted / results.median(OURS):.3f}",
         ]
 
     def both_interleaved(self):
@@ -113,7 +113,7 @@ class Results:
     def line(self, label, name, factor=1):
         times = spread([1000 * factor * seconds[name] for seconds in self.rounds], 1)
         ratios = spread([factor * seconds[name] / seconds[OURS] for seconds in self.rounds], 3)
-        return f"  {label:48}{times:26}{ratios if name != OURS else ''}".rstrip()
+        return f"  {label:52}{times:26}{ratios if name != OURS else ''}".rstrip()
 
 
 def spread(values, digits):
@@ -153,7 +153,7 @@ def main():
         arguments.rounds = 2
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     print(f"{STAGES} stages on {os.cpu_count()} cores, torch {torch.__version__}. Medians, with quartiles.")
-    print(f"  {'':48}{'step, ms':26}its time ÷ ours", flush=True)
+    print(f"  {'':52}{'step, ms':26}its time ÷ ours", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(run_rank, (arguments, Path(folder, "rendezvous").as_uri()), STAGES)
 

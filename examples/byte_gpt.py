@@ -3,7 +3,7 @@
     python examples/byte_gpt.py                  # an interleaved pipeline of 2 stages
     python examples/byte_gpt.py --strategy ddp   # the same module, data-parallel
 
-Nothing here knows about pipelines but `import lightning_pp` and the strategy's name.
+Nothing here knows about pipelines but the Trainer's `strategy`.
 """
 
 import argparse
@@ -18,13 +18,13 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import lightning_pp  # noqa: F401  (registers "pp_align")
+from lightning_pp import PPAlignStrategy
 
 VOCABULARY = 256
 CONTEXT = 64
 BATCH_SIZE = 24
 # Training windows overlap, so the one epoch reads each byte CONTEXT / TRAINING_STRIDE times, at different positions.
-TRAINING_STRIDE = 11
+TRAINING_STRIDE = 15
 PROMPTS = ["The ", "If the ", "A class ", "When a function "]
 
 
@@ -157,7 +157,9 @@ def main():
     model = ByteGPT()
     checkpoint = ModelCheckpoint(monitor="val_loss")
     trainer = L.Trainer(
-        strategy=arguments.strategy,
+        strategy=PPAlignStrategy(schedule="interleaved", micro_batches=4)
+        if arguments.strategy == "pp_align"
+        else arguments.strategy,
         accelerator="cpu",
         devices=2,
         max_epochs=1,

@@ -14,8 +14,9 @@ from torch.testing import assert_close
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
-from lightning_pp.partition.construction import leave_meta_device, may_sleep_on, sparing_memory
+from lightning_pp.partition.construction import sparing_memory
 from lightning_pp.partition.ghosts import Absent
+from lightning_pp.partition.meta import leave_meta_device, require_values
 
 WIDTH = 32
 
@@ -55,11 +56,6 @@ def built(make, context=sparing_memory):
     torch.manual_seed(0)
     with context():
         return make()
-
-
-def require_values(module):
-    for tensor in (*module.parameters(), *module.buffers()):
-        may_sleep_on(tensor, check=True)
 
 
 def asleep(module):

@@ -53,9 +53,9 @@ def plain_pytorch(make_module, batches, precision):
 
 
 def assert_as_plain_pytorch(layout, make_module, precision):
-    run = layout.fit(
-        make_module, labelled(), flags=loss_scaled() if precision == "16-mixed" else {"precision": precision}
-    )
+    flags = loss_scaled() if precision == "16-mixed" else {"precision": precision}
+    # A split backward adds a product to the gradient in one kernel, which rounds once and not twice.
+    run = layout.fit(make_module, labelled(), flags=flags, schedule="interleaved")
     weights, losses = plain_pytorch(make_module, labelled(), precision)
     torch.testing.assert_close(run.module.state_dict(), weights, rtol=0, atol=0)
     assert torch.cat([output["micro_batch_losses"]["loss"] for output in run.training]).tolist() == losses

@@ -38,6 +38,7 @@ def test_private_names_stand_in_modules_of_their_own():
 
 def test_imports_point_one_way():
     allowed = {"schedule": [], "batchnorm": [], "partition": ["schedule", "batchnorm"]}
+    allowed["data"] = ["partition"]
     allowed["runtime"] = ["partition", *allowed["partition"]]
     for package, others in allowed.items():
         for path in (PACKAGE / package).glob("*.py"):
@@ -45,7 +46,9 @@ def test_imports_point_one_way():
             modules = [(getattr(node, "module", None) or node.names[0].name).split(".") for node in imports]
             ours = {parts[1] for parts in modules if parts[0] == "lightning_pp" and len(parts) > 2}
             assert ours <= {package, *others}, path
-            assert not {parts[0] for parts in modules} & {"lightning", *(["torch"] if package == "schedule" else [])}
+            assert not {parts[0] for parts in modules} & {"schedule": {"lightning", "torch"}, "data": set()}.get(
+                package, {"lightning"}
+            )
 
 
 def test_tensors_tell_their_version_base_and_storage():

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import BatchEncoding
 
+from lightning_pp.partition.ghosts import Absent
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.schedule.actions import Kind, Message
-from lightning_pp.partition.ghosts import Absent
 from training import CLASSES, WIDTH, Module, Stack, assert_as_one_process, assert_same, labelled, one_process, pipelined
 
 

@@ -180,10 +180,16 @@ def source_of(tensor: Tensor) -> Source | None:
     return vars(tensor).get("source") if isinstance(tensor, Absent) else None
 
 
+def values_of(tensor: Tensor) -> Tensor:
+    """Without waking it."""
+    source = source_of(tensor)
+    return source().to(tensor.dtype) if source else tensor.detach()
+
+
 def wake(tensor: Tensor) -> None:
-    if source := source_of(tensor):
+    if source_of(tensor):
         with torch.inference_mode(False):
-            fill(tensor, source().to(tensor.device, tensor.dtype))
+            fill(tensor, values_of(tensor).to(tensor.device))
 
 
 def is_from_a_file(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.partition.trees import tensors_in
@@ -24,6 +24,11 @@ SMALLEST = 2**17  # bytes. Norm weights stay, since compiled extensions read the
 # These hand out the memory itself, with no operator to show when it is read or written.
 _RAW = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__, Tensor.__deepcopy__}
 _RAW |= {Tensor.__reduce_ex__, Tensor.share_memory_, Tensor.apply_, Tensor.__repr__, Tensor.__format__}
+
+
+def is_big_parameter(tensor: Tensor) -> bool:
+    """Buffers and small parameters are never paged out, and are on every rank until there is a plan."""
+    return isinstance(tensor, nn.Parameter) and tensor.nbytes >= SMALLEST
 
 
 @dataclass

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.plugins import Precision
 from torch import nn
 
-from lightning_pp.partition import construction
+from lightning_pp.partition import meta, paging
 from lightning_pp.partition.ghosts import fill, source_of, wake
 from lightning_pp.runtime.ranks import Ranks
 
@@ -25,7 +25,7 @@ def prepare(module: nn.Module, precision: Precision, ranks: Ranks, memory: float
     """Return whether the model is to be treated as too large for one rank. Collective over the world."""
     with ranks.all_or_none("while initialising the model"):
         if any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
-            construction.leave_meta_device(precision.convert_module(module))
+            meta.leave_meta_device(precision.convert_module(module))
     parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     # A survey of a whole model needs it, its gradient and some room.
     is_large = any(map(source_of, parameters)) or 4 * sum(parameter.nbytes for parameter in parameters) > memory
@@ -35,6 +35,8 @@ def prepare(module: nn.Module, precision: Precision, ranks: Ranks, memory: float
 def give_values(module: nn.Module, ranks: Ranks, is_large: bool) -> None:
     """To all but a large model's big parameters. Rank 0's count. Collective over the world."""
     with ranks.all_or_none("while initialising the model"):
+        if ranks.rank == 0:
+            meta.require_values(module)
         for tensor in (*module.parameters(), *module.buffers()):
-            if source_of(tensor) and not (is_large and construction.may_sleep_on(tensor, check=ranks.rank == 0)):
+            if source_of(tensor) and not (is_large and paging.is_big_parameter(tensor)):
                 wake(tensor) if ranks.rank == 0 else fill(tensor, torch.zeros_like(tensor))

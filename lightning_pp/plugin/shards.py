@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.ghosts import Absent, put_to_sleep, source_of
+from lightning_pp.partition.ghosts import Absent, put_to_sleep, source_of, values_of
 from lightning_pp.partition.trees import reachable_tensors
 from lightning_pp.plugin.formats import KEY, check_version
 from lightning_pp.runtime.ranks import Ranks
@@ -46,7 +46,7 @@ def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, A
         if not isinstance(tensor, Absent) or (weight is not None and source_of(weight)):
             *parents, last = _path_in_shards(place)
             node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), parents, own)
-            node[last] = source_of(weight)() if isinstance(tensor, Absent) else tensor  # type: ignore[misc]
+            node[last] = values_of(weight)
             places.append(place)
     planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # which is replica 0, whose buffers count
     try:

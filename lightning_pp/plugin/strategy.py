@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition import construction
+from lightning_pp.partition import construction, meta
 from lightning_pp.partition.intercept import shadowed
 from lightning_pp.partition.plan import Plan
 from lightning_pp.plugin import private, readiness, refusals, spelling, storage, transfer
@@ -389,7 +389,7 @@ class PPAlignStrategy(DDPStrategy):
             return storage.awake(transfer.read_file(self.checkpoint_io, checkpoint_path, weights_only))
         assert module is not None
         self._left_spread = None
-        construction.forget_ghosts(module)
+        meta.forget_ghosts(module)
         central = dict(module.named_parameters(remove_duplicate=False)) if self._prepare(module, ranks) else {}
         return transfer.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, central)
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
-from lightning_pp.partition.ghosts import put_to_sleep, source_of
+from lightning_pp.partition.ghosts import put_to_sleep, source_of, values_of
 from lightning_pp.partition.pickling import put_together, take_apart
 from lightning_pp.plugin import formats, private, shards, storage
 from lightning_pp.runtime.pipeline import Pipeline
@@ -94,7 +94,7 @@ def read(
         if is_withheld:
             received.append(_stand_in(shape, dtype))
             continue
-        received.append(_values(tensors[index]).contiguous() if tensors else torch.empty(shape, dtype=dtype))
+        received.append(values_of(tensors[index]).contiguous() if tensors else torch.empty(shape, dtype=dtype))
         if ranks.host is not None and received[-1].numel():
             dist.broadcast(received[-1].view(-1).view(torch.uint8), 0, ranks.host)
     return checkpoint if ranks.rank == 0 else put_together(skeleton, received)
@@ -131,13 +131,8 @@ def _is_big(item: Any) -> bool:
     )
 
 
-def _values(tensor: Tensor) -> Tensor:
-    source = source_of(tensor)
-    return source() if source else tensor.detach().clone()
-
-
 def _copied(entry: Any) -> Any:
-    return tree_map_only(Tensor, _values, entry)
+    return tree_map_only(Tensor, lambda tensor: values_of(tensor).clone(), entry)
 
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:

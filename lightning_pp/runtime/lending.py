@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.partition import paging
-from lightning_pp.partition.construction import may_sleep_on
-from lightning_pp.partition.ghosts import Absent, Source, fill, put_to_sleep, source_of, vacate
+from lightning_pp.partition.ghosts import Absent, Source, fill, put_to_sleep, source_of, vacate, values_of
 from lightning_pp.runtime.edits import Edits
 from lightning_pp.runtime.ranks import Ranks, Want
 from lightning_pp.runtime.transport import Transport
@@ -54,7 +53,7 @@ class Lender:
         """Every weight looks real, to autograd too. Of a large model, few have memory at a time."""
         pager, tensors = paging.Pager(), self._weights.tensors()
         absent = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Absent)}
-        paged = {i for i, (_, t) in absent.items() if self._weights.is_large and may_sleep_on(t, check=False)}
+        paged = {i for i, (_, t) in absent.items() if self._weights.is_large and paging.is_big_parameter(t)}
         try:
             self._borrow(sorted(absent.keys() - paged))
             for index in paged:
@@ -129,6 +128,6 @@ class Lender:
                 name, tensor = tensors[index]
                 owner = self._weights.owner_of(name, borrower % ranks.replicas)
                 if ranks.rank == owner:
-                    self._transport.send_object(self._weights.values_of(tensor), borrower)
+                    self._transport.send_object(values_of(tensor), borrower)
                 elif ranks.rank == borrower:
                     self._arrivals[index] = self._transport.receive_object(owner, on_host=True)

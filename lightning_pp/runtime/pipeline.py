@@ -117,7 +117,7 @@ class Pipeline:
             work.slots = max(self.ranks.exchange(work.slots))
         if task.name not in self.router.courses:
             statuses = self._compare(_Status(work.failure, has_samples=bool(work.pieces)))
-            self._settle(work, statuses)
+            self._find_cause(work, statuses)
             replica = next((rank for rank, status in enumerate(statuses) if status.has_samples), None)
             if replica is None:
                 message = "The first batch has no samples to plan from. Drop empty batches in the loader."
@@ -205,7 +205,7 @@ class Pipeline:
             if ordered or restore:
                 work.finished.clear()
             self._norms.begin_batch()
-            cause = self._settle(work, statuses)
+            cause = self._find_cause(work, statuses)
             assert cause is not None
             self._survey(work, cause.rank % ranks.replicas, cause)
             return None
@@ -264,7 +264,7 @@ class Pipeline:
         has_news = sendable is not None or any(patch)
         return output, summary, wire.wrap((sendable, patch), self._module_names) if has_news else None
 
-    def _settle(self, work: _Batch, statuses: list[_Status]) -> Failure | None:
+    def _find_cause(self, work: _Batch, statuses: list[_Status]) -> Failure | None:
         """Raise the failure that explains the others, unless a survey might repair it: then return it."""
         failed = [status for status in statuses if status.failure]
         if not failed:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pp.partition import paging
-from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate
+from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate, values_of
 from lightning_pp.partition.plan import Plan
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
@@ -55,7 +55,7 @@ class Weights:
         self.is_large = True
         for name, tensor in self.tensors():
             source = source_of(tensor)
-            if isinstance(tensor, nn.Parameter) and tensor.nbytes >= paging.SMALLEST:
+            if paging.is_big_parameter(tensor):
                 self._central.add(name)
                 if self._ranks.rank:
                     vacate(tensor, name, self._ranks.device)
@@ -85,10 +85,6 @@ class Weights:
     def owner_of(self, name: str, replica: int) -> int:
         """The rank to ask for it."""
         return 0 if name in self._central else self._ranks.rank_of(self.holders_of(name)[0], replica)
-
-    def values_of(self, tensor: Tensor) -> Tensor:
-        source = source_of(tensor)
-        return source().to(tensor.dtype) if source else tensor.detach()
 
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
@@ -155,7 +151,7 @@ class Weights:
 
     def _decentralise(self, device: torch.device) -> None:
         for name, tensor in (entry for entry in self.tensors() if entry[0] in self._central):
-            values = self.hand_out(name, functools.partial(self.values_of, tensor))
+            values = self.hand_out(name, functools.partial(values_of, tensor))
             if values is None:
                 vacate(tensor, name, self._ranks.device)
             else:

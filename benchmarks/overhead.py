@@ -1,0 +1,94 @@
+"""Where a step's time goes on each stage, for the works of throughput.py, with the default schedule."""
+
+import argparse
+import functools
+import itertools
+import logging
+import os
+import tempfile
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.utils.data import DataLoader
+
+from lightning_pp import PPAlignStrategy
+from lightning_pp.partition.chunks import Chunks
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.transport import Transport
+from rounds import WARM_UP_ROUNDS
+from works import STAGES, make_works
+
+MODEL, BACKWARD = "the layers' forwards", "backwards"
+TIMED = {
+    "replay, tape and guards": [(Chunks, "forward")],
+    BACKWARD: [(Chunks, "backward"), (Chunks, "weights")],
+    "sending": [(Transport, "send")],
+    "receiving and waiting": [(Transport, "take"), (Transport, "release"), (Ranks, "exchange")],
+}
+spent = Counter()
+
+
+def timed(label, function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        start = time.perf_counter()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            spent[label] += time.perf_counter() - start
+
+    return wrapper
+
+
+class Watch(L.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == WARM_UP_ROUNDS:
+            spent.clear()
+            self.start = time.perf_counter()
+
+    def on_train_epoch_end(self, trainer, module):
+        self.parts = {label: spent[label] for label in (MODEL, *TIMED)}
+        self.parts["replay, tape and guards"] -= spent[MODEL]
+        self.parts["optimizer and Trainer"] = time.perf_counter() - self.start - sum(self.parts.values())
+
+
+def run_rank(rank, names, rendezvous):
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    os.environ["LOCAL_RANK"] = str(rank)
+    dist.init_process_group("gloo", rendezvous, world_size=STAGES, rank=rank)
+    for label, methods in TIMED.items():
+        for owner, name in methods:
+            setattr(owner, name, timed(label, getattr(owner, name)))
+    for name in names:
+        work, watch, steps = make_works(quick=False)[name], Watch(), 100 if name == "tiny" else 10
+        model = work.make_model()
+        for layer in itertools.chain(*work.parts(model)):
+            layer.forward = timed(MODEL, layer.forward)
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
+        strategy = PPAlignStrategy(micro_batches=work.micro_batches)
+        trainer = L.Trainer(
+            strategy=strategy, accelerator="cpu", devices=STAGES, max_epochs=1, callbacks=[watch], **quiet
+        )
+        trainer.fit(model, DataLoader(work.make_batches(WARM_UP_ROUNDS + steps), batch_size=None))
+        stages = [None] * STAGES
+        dist.all_gather_object(stages, watch.parts)
+        if rank == 0:
+            print(f"{work.name}: ms of a step, on the first and the last stage")
+            for label in watch.parts:
+                print(f"  {label:28}" + "".join(f"{1000 * parts[label] / steps:8.1f}" for parts in stages[::-1]))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--works", nargs="+", choices=list(make_works(quick=True)), default=["gpt-8", "gpt-2", "tiny"])
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(run_rank, (parser.parse_args().works, Path(folder, "rendezvous").as_uri()), STAGES)
