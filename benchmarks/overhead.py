@@ -24,10 +24,10 @@ from lightning_pp.runtime.transport import Transport
 from rounds import WARM_UP_ROUNDS
 from works import STAGES, make_works
 
-MODEL, BACKWARD = "the layers' forwards", "backwards"
+MODEL, REPLAY = "the layers' forwards", "replay, tape, guards, loss"
 TIMED = {
-    "replay, tape and guards": [(Chunks, "forward")],
-    BACKWARD: [(Chunks, "backward"), (Chunks, "weights")],
+    REPLAY: [(Chunks, "forward")],
+    "backwards": [(Chunks, "backward"), (Chunks, "weights")],
     "sending": [(Transport, "send")],
     "receiving and waiting": [(Transport, "take"), (Transport, "release"), (Ranks, "exchange")],
 }
@@ -54,7 +54,7 @@ class Watch(L.Callback):
 
     def on_train_epoch_end(self, trainer, module):
         self.parts = {label: spent[label] for label in (MODEL, *TIMED)}
-        self.parts["replay, tape and guards"] -= spent[MODEL]
+        self.parts[REPLAY] -= spent[MODEL]
         self.parts["optimizer and Trainer"] = time.perf_counter() - self.start - sum(self.parts.values())
 
 

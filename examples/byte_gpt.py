@@ -24,7 +24,7 @@ VOCABULARY = 256
 CONTEXT = 64
 BATCH_SIZE = 24
 # Training windows overlap, so the one epoch reads each byte CONTEXT / TRAINING_STRIDE times, at different positions.
-TRAINING_STRIDE = 15
+TRAINING_STRIDE = 19
 PROMPTS = ["The ", "If the ", "A class ", "When a function "]
 
 

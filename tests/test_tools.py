@@ -71,7 +71,7 @@ def test_shapes_that_depend_on_weights_need_weights():
 @on_ranks((2, 1))
 def test_a_run_shows_the_table_that_plan_gives(layout):
     records, handler, logger = [], logging.Handler(), logging.getLogger("lightning.pytorch")
-    handler.emit = lambda record: records.append(record.getMessage())
+    handler.emit = lambda record: records.append(record.getMessage().strip())
     logger.addHandler(handler)
     run = layout.fit(Stack, labelled(), schedule="auto")
     logger.removeHandler(handler)

@@ -107,7 +107,7 @@ class Router:
         task.calibrate(calibration)
         if plan is not None:
             if weights.plan is None and ranks.rank == 0 and ranks.stages > 1:
-                log.info("%s", summarise(plan, self._interceptor.root))
+                log.info("\n%s", summarise(plan, self._interceptor.root))
             weights.spread(plan, self._optimizers())
         edges = {*route.shortcuts, *((chunk, chunk + 1) for chunk in range(len(route.placement) - 1))}
         pairs = {(route.placement[first], route.placement[second]) for first, second in edges}
