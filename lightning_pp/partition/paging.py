@@ -5,6 +5,8 @@ back with it.
 """
 
 import contextlib
+import ctypes
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +28,12 @@ _RAW = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor._
 _RAW |= {Tensor.__reduce_ex__, Tensor.share_memory_, Tensor.apply_, Tensor.__repr__, Tensor.__format__}
 
 
+def trim_heap() -> None:
+    """glibc keeps what is freed. Small objects settle in those holes, so that the next large tensor needs a new one."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def is_big_parameter(tensor: Tensor) -> bool:
     """Buffers and small parameters are never paged out, and are on every rank until there is a plan."""
     return isinstance(tensor, nn.Parameter) and tensor.nbytes >= SMALLEST
@@ -45,6 +53,7 @@ class Pager(TorchDispatchMode):
         super().__init__()
         self._pages: dict[int, _Page] = {}  # by storage
         self._resident: OrderedDict[int, int] = OrderedDict()  # sizes, the longest unused first
+        self._freed = 0  # bytes, since the heap was trimmed
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -102,9 +111,12 @@ class Pager(TorchDispatchMode):
             and sum(self._resident.values()) > WINDOW
             and (key := next(iter(self._resident))) not in wanted
         ):
-            del self._resident[key]
+            self._freed += self._resident.pop(key)
             if (storage := self._pages[key].storage()) is not None:
                 storage.resize_(0)
+        if self._freed > 2**25:
+            self._freed = 0
+            trim_heap()
         for page in missing.values():
             with unobserved(), no_overrides(), torch.no_grad():
                 values, storage = page.load(), page.storage()

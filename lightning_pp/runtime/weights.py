@@ -108,6 +108,8 @@ class Weights:
         then, self.after_planning = self.after_planning, None
         if then is not None:
             then()
+        if self.is_large:
+            paging.trim_heap()
 
     def reassemble(self) -> None:
         """Give every rank the whole model for good, on the host. Optimizer state and gradients stay where they are."""
