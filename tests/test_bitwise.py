@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import hashlib
+import os
 
 import pytest
 import torch
@@ -11,13 +12,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from launching import launch
 from lightning_pp import PPAlignStrategy
 from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.streams import derive_seed
 from lightning_pp.schedule.generators import GENERATORS
 from toy import Toy, on_ranks
-from training import WIDTH, Module, Stack, labelled, plain_block, seeded
+from training import WIDTH, Module, Stack, labelled, loader, make_trainer, plain_block, seeded
 
 BATCH, MICRO_BATCH = 8, 2
 VOCABULARY, TOKENS = 19, 5
@@ -346,3 +348,16 @@ def test_bitwise_needs_stated_micro_batches(layout):
         layout.fit(Toy, bitwise=True, micro_batches=None)
     for options in ({"micro_batches": 4}, {"micro_batches": None, "micro_batch_size": 2}):
         assert layout.fit(Toy, bitwise=True, **options).seen == [51]
+
+
+def test_the_number_of_threads_does_not_depend_on_the_layout():
+    class Threads(Stack):
+        def on_train_end(self):
+            self.threads = torch.get_num_threads()
+
+    def work(folder):
+        os.environ.pop("OMP_NUM_THREADS", None)
+        make_trainer(1, folder, {"bitwise": True, "micro_batches": 2}).fit(module := Threads(), loader(labelled(1)))
+        return module.threads
+
+    assert launch(1, work) == [1]

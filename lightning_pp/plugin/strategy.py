@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -209,6 +210,10 @@ class PPAlignStrategy(DDPStrategy):
     @override
     def set_world_ranks(self) -> None:
         refusals.check_launch(self.accelerator, self._launch)  # the first hook that a new Trainer calls
+        if self._options.bitwise and "OMP_NUM_THREADS" not in os.environ:
+            # The launcher would divide the cores among the ranks, and kernels round differently for other counts.
+            os.environ["OMP_NUM_THREADS"] = "1"
+            torch.set_num_threads(1)
         super().set_world_ranks()
 
     @override
