@@ -17,6 +17,8 @@ from lightning_pp.schedule.actions import Placement
 
 _MOST_CROSSINGS = 16  # a cut that the step crosses more often lies inside a loop, such as an RNN's
 _TOLERATED_IMBALANCE = 1.25
+# In a longer pipeline, replaying the parts of opened layers costs more than a second chunk on each stage gains.
+_MOST_STAGES_TO_OPEN_FOR = 16
 
 
 class Row:
@@ -70,7 +72,8 @@ class Row:
         if len(allowed) + 1 < parts:
             return set(openable)
         if request.chunks is None and request.stages > 1 and self.weighty >= 2 * request.stages:
-            several = request.schedule in ("auto", "interleaved", "zero_bubble_v")
+            is_short = request.schedule == "auto" and request.stages <= _MOST_STAGES_TO_OPEN_FOR
+            several = is_short or request.schedule in ("interleaved", "zero_bubble_v")
             parts = request.stages * min(1 + several, self.most_chunks(request.stages))
         ideal = self.times.sum() / parts
         loads = np.add.reduceat(self.times, [0, *balance(self.times, self.allowed(parts), parts)])
