@@ -81,6 +81,8 @@ class Meter:
         self, op: Any, inputs: list[Tensor], outputs: list[Tensor], call: Any, in_glue: bool, defers: bool
     ) -> None:
         """`call` is the operator's arguments, keywords and result."""
+        if op.namespace == "prim":  # how a stand-in for a weight is asked for its device
+            return
         effort, machine = self.efforts[-1], self.machine
         effort.taped += in_glue
         trained = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
