@@ -6,15 +6,13 @@ and a round lasts until the slower replica ends it. The run fails if the result 
 
 import argparse
 import statistics
-import tempfile
 import time
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 
+from harness import on_ranks
 from lightning_pp import OrderedSyncBatchNorm
 
 REPLICAS = 2
@@ -71,23 +69,16 @@ def measure(name, shape, rounds):
         print(f"  {'ours ÷ BatchNorm2d':24}{wall:14.2f}{cpu:14.2f}{sizes[1] / sizes[0]:16.2f}", flush=True)
 
 
-def run(rank, folder, arguments):
-    torch.set_num_threads(1)
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=90), world_size=REPLICAS, rank=rank)
+def run_rank(arguments):
     for name in FORMATS:
         measure(name, QUICK_SHAPE if arguments.quick else SHAPE, 3 if arguments.quick else arguments.rounds)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--quick", action="store_true", help="a tiny input, to check that the benchmark runs")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(run, (folder, arguments), nprocs=REPLICAS)
+    on_ranks(REPLICAS, run_rank, parser.parse_args())
 
 
 if __name__ == "__main__":

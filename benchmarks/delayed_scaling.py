@@ -8,9 +8,7 @@ The model predicts the next byte of Python's documentation, at its initial weigh
 """
 
 import argparse
-import logging
 import statistics
-import warnings
 from fractions import Fraction
 from pydoc_data.topics import topics
 
@@ -22,7 +20,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_pp import PPAlignStrategy
+from harness import on_ranks, quiet_trainer
 
 VOCABULARY, WIDTH, CONTEXT, TOKENS = 256, 32, 4, 64  # TOKENS is the size of a micro-batch
 # A precision, and a factor on the loss. A small one stands for an auxiliary loss, or for a mean over more tokens.
@@ -79,29 +77,14 @@ def measure(windows, precision, factor, delayed):
     errors = Errors([exact_gradient(window, factor) for window in windows])
     # On a CPU the Trainer would replace "16-mixed" by bfloat16. The scale is below the default, so no step overflows.
     scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**12))
-    trainer = L.Trainer(
-        strategy=PPAlignStrategy(micro_batch_size=TOKENS, cuts=["blocks.1"], delay_loss_scaling=delayed),
-        accelerator="cpu",
-        devices=2,
-        max_epochs=1,
-        barebones=True,
-        callbacks=[errors],
-        **({"plugins": scaled} if precision == "16-mixed" else {"precision": precision}),
-    )
+    options = {"micro_batch_size": TOKENS, "cuts": ["blocks.1"], "delay_loss_scaling": delayed}
+    flags = {"plugins": scaled} if precision == "16-mixed" else {"precision": precision}
+    trainer = quiet_trainer(options, max_epochs=1, callbacks=[errors], **flags)
     trainer.fit(NextByte(factor), DataLoader(windows, batch_size=None))
-    return statistics.median(errors.values), trainer.is_global_zero
+    return statistics.median(errors.values)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 6, 64, 100, 512], help="in a window")
-    parser.add_argument("--windows", type=int, default=3, help="for each figure (default: %(default)s)")
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    for name in "lightning.pytorch", "lightning.fabric", "lightning_pp":
-        logging.getLogger(name).setLevel(logging.ERROR)
-
+def run_rank(arguments):
     lines = [
         "| precision | loss factor | micro-batches | delay on | delay off | off ÷ on |",
         "|---|--:|--:|--:|--:|--:|",
@@ -109,10 +92,17 @@ def main():
     for precision, factor in CASES:
         for count in arguments.micro_batches:
             windows = draw_windows(arguments.windows, count)
-            (on, prints), (off, _) = (measure(windows, precision, factor, delayed) for delayed in (True, False))
+            on, off = (measure(windows, precision, factor, delayed) for delayed in (True, False))
             lines.append(f"| {precision} | {Fraction(factor)} | {count} | {on:.1e} | {off:.1e} | {off / on:.2f} |")
-    if prints:
+    if dist.get_rank() == 0:
         print(*lines, sep="\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 6, 64, 100, 512], help="in a window")
+    parser.add_argument("--windows", type=int, default=3, help="for each figure (default: %(default)s)")
+    on_ranks(2, run_rank, parser.parse_args())
 
 
 if __name__ == "__main__":

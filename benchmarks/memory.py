@@ -6,24 +6,19 @@ with the same imports, so it covers every moment. Linux only. The full size need
 """
 
 import argparse
-import logging
-import os
 import re
 import tempfile
-import warnings
-from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import gpt
-from lightning_pp import PPAlignStrategy
+from harness import on_ranks, quiet_trainer
 
 RANKS = 4
 SIZES = {
@@ -53,16 +48,8 @@ class Lazy(L.LightningModule):
 
 def pipelined(size, folder, resume):
     module, path = Lazy(size), Path(folder, "checkpoint")
-    trainer = L.Trainer(
-        strategy=PPAlignStrategy(micro_batches=size.micro_batches, state_dict_type="sharded", reassemble=False),
-        accelerator="cpu",
-        devices=RANKS,
-        max_epochs=3 if resume else 2,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-    )
+    options = {"micro_batches": size.micro_batches, "state_dict_type": "sharded", "reassemble": False}
+    trainer = quiet_trainer(options, max_epochs=3 if resume else 2)
     trainer.fit(module, DataLoader(gpt.make_batches(size, 1), batch_size=None), ckpt_path=path if resume else None)
     if not resume:
         trainer.save_checkpoint(path)
@@ -92,14 +79,7 @@ def sharded(model):
     return model
 
 
-def run_rank(rank, job, ranks, size, folder):
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    os.environ["LOCAL_RANK"] = str(rank)
-    dist.init_process_group(
-        "gloo", Path(folder, re.sub(r"\W", "", job)).as_uri(), timedelta(minutes=10), world_size=ranks, rank=rank
-    )
+def run_rank(job, size, folder):
     losses = {
         "idle": lambda: [],
         "one process": lambda: plainly(size),
@@ -109,9 +89,7 @@ def run_rank(rank, job, ranks, size, folder):
         "resume, train": lambda: pipelined(size, folder, resume=True),
     }[job]()
     peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    torch.save((peak, losses), Path(folder, f"result-{rank}"))
-    dist.barrier()
-    dist.destroy_process_group()
+    torch.save((peak, losses), Path(folder, f"result-{dist.get_rank()}"))
 
 
 def measure(name):
@@ -121,7 +99,7 @@ def measure(name):
     with tempfile.TemporaryDirectory() as folder:
 
         def run(job, ranks=RANKS):
-            mp.start_processes(run_rank, (job, ranks, size, folder), ranks)
+            on_ranks(ranks, run_rank, job, size, folder, start_method="spawn")
             results = [torch.load(Path(folder, f"result-{rank}")) for rank in range(ranks)]
             return [peak for peak, _ in results], results[0][1]
 
@@ -140,7 +118,6 @@ def measure(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["tenth", "full"])
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     for name in parser.parse_args().sizes:
         measure(name)
 

@@ -3,21 +3,14 @@
 import argparse
 import functools
 import itertools
-import logging
-import os
-import tempfile
 import time
-import warnings
 from collections import Counter
-from pathlib import Path
 
 import lightning as L
-import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch.utils.data import DataLoader
 
-from lightning_pp import PPAlignStrategy
+from harness import on_ranks, quiet_trainer
 from lightning_pp.partition.chunks import Chunks
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
@@ -58,12 +51,7 @@ class Watch(L.Callback):
         self.parts["optimizer and Trainer"] = time.perf_counter() - self.start - sum(self.parts.values())
 
 
-def run_rank(rank, names, rendezvous):
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    os.environ["LOCAL_RANK"] = str(rank)
-    dist.init_process_group("gloo", rendezvous, world_size=STAGES, rank=rank)
+def run_rank(names):
     for label, methods in TIMED.items():
         for owner, name in methods:
             setattr(owner, name, timed(label, getattr(owner, name)))
@@ -72,23 +60,17 @@ def run_rank(rank, names, rendezvous):
         model = work.make_model()
         for layer in itertools.chain(*work.parts(model)):
             layer.forward = timed(MODEL, layer.forward)
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
-        strategy = PPAlignStrategy(micro_batches=work.micro_batches)
-        trainer = L.Trainer(
-            strategy=strategy, accelerator="cpu", devices=STAGES, max_epochs=1, callbacks=[watch], **quiet
-        )
+        trainer = quiet_trainer({"micro_batches": work.micro_batches}, max_epochs=1, callbacks=[watch])
         trainer.fit(model, DataLoader(work.make_batches(WARM_UP_ROUNDS + steps), batch_size=None))
         stages = [None] * STAGES
         dist.all_gather_object(stages, watch.parts)
-        if rank == 0:
+        if dist.get_rank() == 0:
             print(f"{work.name}: ms of a step, on the first and the last stage")
             for label in watch.parts:
                 print(f"  {label:28}" + "".join(f"{1000 * parts[label] / steps:8.1f}" for parts in stages[::-1]))
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=list(make_works(quick=True)), default=["gpt-8", "gpt-2", "tiny"])
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(run_rank, (parser.parse_args().works, Path(folder, "rendezvous").as_uri()), STAGES)
+    on_ranks(STAGES, run_rank, parser.parse_args().works)

@@ -10,12 +10,10 @@ tenth to the last, a rank's memory, objects or processor time for a step have gr
 import argparse
 import gc
 import itertools
-import logging
 import os
 import statistics
 import sys
 import time
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +24,7 @@ import torch.nn.functional as F
 import torchmetrics
 from torch import nn
 
-from lightning_pp import PPAlignStrategy
+from harness import on_ranks, quiet_trainer
 
 VOCABULARY, WIDTH, PARTS = 64, 32, 10
 MOST_MIB, MOST_OBJECTS, MOST_SLOWDOWN = 4, 2000, 1.2
@@ -96,33 +94,15 @@ def control():
     return time.thread_time() - start
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="200 steps in place of 5,000: too few for a verdict")
-    quick = parser.parse_args().quick
+def run_rank(quick):
     steps = 200 if quick else 5000
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     L.seed_everything(0, verbose=False)
     gauges = Gauges(steps // PARTS)
-    trainer = L.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy=PPAlignStrategy(micro_batches=2),
-        max_steps=steps,
-        val_check_interval=steps // PARTS,
-        gradient_clip_val=1.0,
-        callbacks=[gauges],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    flags = {"max_steps": steps, "val_check_interval": steps // PARTS, "gradient_clip_val": 1.0}
+    trainer = quiet_trainer({"micro_batches": 2}, callbacks=[gauges], **flags)
     trainer.fit(Model(), batches(), torch.utils.data.DataLoader(list(itertools.islice(batches(), 4)), batch_size=None))
     by_rank = [None, None]
     dist.all_gather_object(by_rank, gauges.rows)
-    dist.destroy_process_group()
     if not trainer.is_global_zero:
         return
     print("| Steps | Step, ms | Processor time, controls | Memory, MiB | Objects |\n|---|---|---|---|---|")
@@ -139,7 +119,15 @@ def main():
     )
     if not quick:
         print("Flat." if is_flat else "Not flat.")
-        sys.exit(not is_flat)
+        if not is_flat:
+            sys.exit(1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="200 steps in place of 5,000: too few for a verdict")
+    # Spawned, since a forked rank's memory would seem to grow as it copies what it has inherited.
+    on_ranks(2, run_rank, parser.parse_args().quick, start_method="spawn")
 
 
 if __name__ == "__main__":

@@ -7,22 +7,15 @@ differ from one process's.
 """
 
 import argparse
-import logging
 import os
 import statistics
-import sys
-import tempfile
-import warnings
-from datetime import timedelta
-from pathlib import Path
 
-import lightning as L
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch.utils.data import DataLoader
 
-from lightning_pp import PPAlignStrategy, plan
+from harness import on_ranks, parse_race, quiet_trainer, spread
+from lightning_pp import plan
 from peers import DataParallel, OneProcess, Split, TorchPipeline, splits
 from rounds import OURS, WARM_UP_ROUNDS, Clock, Rounds, check_gradients
 from works import STAGES, make_works
@@ -57,17 +50,8 @@ class Contest:
 
     def race(self, steps, **options):
         rounds = Rounds(steps, self.batches, self.arguments.seconds, self.clock, self.reference)
-        trainer = L.Trainer(
-            strategy=PPAlignStrategy(micro_batches=self.work.micro_batches, **options),
-            accelerator="cpu",
-            devices=STAGES,
-            max_epochs=1,
-            callbacks=[rounds],
-            logger=False,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
-        )
+        options = {"micro_batches": self.work.micro_batches, **options}
+        trainer = quiet_trainer(options, max_epochs=1, callbacks=[rounds])
         trainer.fit(self.work.make_model(), DataLoader(self.batches, batch_size=None))
         return Results(rounds.rounds)
 
@@ -116,46 +100,24 @@ class Results:
         return f"  {label:52}{times:26}{ratios if name != OURS else ''}".rstrip()
 
 
-def spread(values, digits):
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive") if len(values) > 1 else values * 3
-    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
-def run_rank(rank, arguments, rendezvous):
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    # With LOCAL_RANK set, the Trainer joins these processes and does not launch its own.
-    os.environ["LOCAL_RANK"] = str(rank)
-    dist.init_process_group("gloo", rendezvous, timedelta(seconds=90), world_size=STAGES, rank=rank)
+def run_rank(arguments):
     # A group of its own, so that torch's messages never meet a receive that our strategy posted ahead.
     group, works = dist.new_group(), make_works(arguments.quick)
     for name in arguments.works:
         contest = Contest(works[name], arguments, group)
         lines = contest.with_defaults() + (contest.both_interleaved() if name in ("gpt-8", "tiny") else [])
-        if rank == 0:
+        if dist.get_rank() == 0:
             print(*lines, sep="\n", flush=True)
-    dist.barrier(group)
-    dist.destroy_process_group()
 
 
 def main():
     names = list(make_works(quick=True))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=200, help="most rounds in a race (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=45, help="time for a race (default: %(default)s)")
-    parser.add_argument("--quick", action="store_true", help="a smoke test: tiny models and two rounds")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1 or arguments.seconds <= 0:
-        parser.error("--rounds and --seconds must be positive")
-    if arguments.quick:
-        arguments.rounds = 2
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    arguments = parse_race(parser, rounds=200, seconds=45)
     print(f"{STAGES} stages on {os.cpu_count()} cores, torch {torch.__version__}. Medians, with quartiles.")
     print(f"  {'':52}{'step, ms':26}its time ÷ ours", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(run_rank, (arguments, Path(folder, "rendezvous").as_uri()), STAGES)
+    on_ranks(STAGES, run_rank, arguments)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,12 @@
 import contextlib
 import multiprocessing
 import os
-import socket
 import sys
 import threading
 import time
 from multiprocessing.connection import wait
 
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from launching import free_port
 
 
 def torchrun_variables(rank, ranks):

@@ -13,11 +13,15 @@ import torch
 DEADLINE = 120
 
 
-def launch(ranks, work, seconds=DEADLINE):
-    """Return what `work(folder)` returns on each rank. Fail if one raises, dies or is still running at the deadline."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launch(ranks, work, seconds=DEADLINE):
+    """Return what `work(folder)` returns on each rank. Fail if one raises, dies or is still running at the deadline."""
+    port = free_port()
 
     def run(rank, folder):
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(ranks), NODE_RANK="0")

@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-from pathlib import Path
 
 import lightning as L
 import pytest
@@ -11,12 +10,11 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pp import PPAlignStrategy
+from programs import ROOT, run_fresh
 from test_batchnorm_pipeline import Normed
-from test_programs import run
 from toy import on_ranks
 from training import labelled, make_trainer
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
     f"{page.name} {number}": block
@@ -29,7 +27,7 @@ FRAGMENTS = [name for name, block in BLOCKS.items() if "import lightning as L" n
 
 def test_the_readmes_example_trains(tmp_path):
     (tmp_path / "example.py").write_text(BLOCKS["README.md 0"])
-    assert "predicted idle time" in run("example.py", folder=tmp_path)
+    assert "predicted idle time" in run_fresh(tmp_path, "example.py")
     assert torch.load(next(tmp_path.rglob("*.ckpt")))["global_step"] == 32
 
 

@@ -1,66 +1,40 @@
 """Every way to start the ranks, and LightningCLI, in processes of their own."""
 
-import contextlib
 import os
 import signal
-import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from torch.utils.data import DataLoader
 
-import launched
-from jobs import Job, free_port
+from jobs import Job
+from launching import DEADLINE, free_port
 from lightning_pp import PPAlignStrategy
 from lightning_pp.errors import PipelineError
 from lightning_pp.plugin import private
+from programs import ROOT, run_forked, run_fresh, started
+from toy import SAMPLES, Toy
 from training import make_trainer
 
-ROOT = Path(__file__).parents[1]
 CLI = ROOT / "examples" / "cli.py", "fit", "--trainer.enable_progress_bar=false"
 CONFIG = f"--config={ROOT / 'examples' / 'cli.yaml'}"
 
 
-@contextlib.contextmanager
-def started(folder, *arguments):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_PORT": str(free_port()), "PYTHONPATH": str(ROOT)}
-    command = [sys.executable, *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+@pytest.mark.parametrize(("start_method", "devices"), [("spawn", 2), ("fork", 2), ("popen", 1)])
+def test_the_parent_gets_the_trained_weights_and_the_metrics(tmp_path, start_method, devices):
+    def train(rank):
+        options = {"start_method": start_method, "backward_loss": "square", "timeout": 90}
+        trainer, module = make_trainer(devices, tmp_path, options, limit_val_batches=0), Toy()
+        trainer.fit(module, DataLoader([SAMPLES], batch_size=None))
+        torch.save((module.weights, trainer.callback_metrics), tmp_path / "result")
 
-
-def run(folder, *arguments):
-    with started(folder, *arguments) as process:
-        output, errors = process.communicate(timeout=120)
-    assert process.returncode == 0, errors
-    return output
-
-
-def assert_trained(folder):
-    weights, metrics = torch.load(folder / "result")
+    job = Job(1, tmp_path, train, lambda rank, ranks: {})
+    assert job.finish(DEADLINE) == [0], job.errors
+    weights, metrics = torch.load(tmp_path / "result")
     assert weights == pytest.approx([1 - 0.01 * 51] * 4)
     assert metrics["train_square"].item() == pytest.approx(25.5)
-
-
-def test_spawn(tmp_path):
-    run(tmp_path, launched.__file__, "spawn", 2, tmp_path)
-    assert_trained(tmp_path)
-
-
-@pytest.mark.parametrize(("start_method", "devices"), [("fork", 2), ("popen", 1)])
-def test_fork_and_one_device(tmp_path, start_method, devices):
-    job = Job(1, tmp_path, lambda rank: launched.train(start_method, devices, tmp_path), lambda rank, ranks: {})
-    assert job.finish() == [0], job.errors
-    assert_trained(tmp_path)
 
 
 def test_a_notebook_is_told_to_fork(tmp_path, monkeypatch):
@@ -87,13 +61,12 @@ def test_the_cli_example_trains_and_its_saved_config_runs_again_under_torchrun(t
         return torch.load(path)["state_dict"]
 
     short = "--trainer.max_epochs=1"
-    with ThreadPoolExecutor() as pool:
-        printing = pool.submit(run, tmp_path, *CLI, CONFIG, short, "--print_config")
-        run(tmp_path, *CLI, CONFIG, short)
+    printed = run_forked(tmp_path, *CLI, CONFIG, short, "--print_config")
+    run_forked(tmp_path, *CLI, CONFIG, short, ranks=2)
     saved = tmp_path / "lightning_logs" / "version_0" / "config.yaml"
-    assert yaml.safe_load(printing.result()) == yaml.safe_load(saved.read_text())
+    assert yaml.safe_load(printed) == yaml.safe_load(saved.read_text())
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    run(tmp_path, *torchrun, f"--master-port={free_port()}", *CLI, f"--config={saved}")
+    run_fresh(tmp_path, *torchrun, f"--master-port={free_port()}", *CLI, f"--config={saved}")
     torch.testing.assert_close(weights(1), weights(0))
 
 

@@ -1,37 +1,23 @@
 """Two torchrun agents as two machines that share no disk."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import torch
 
 from large import WithAdam
-from launching import DEADLINE, launch
+from launching import free_port, launch
+from programs import ROOT, output_of, started
 from training import labelled, loader, make_trainer, seeded
-
-TESTS = Path(__file__).parent
 
 
 def test_two_nodes_with_separate_folders_train_and_resume_as_one_node_does(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(TESTS.parent), "GLOO_SOCKET_IFNAME": "lo"}
-    agents = []
-    for node in range(2):
+    def agent(node):
         (folder := tmp_path / str(node)).mkdir()
-        flags = ["--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        command = [sys.executable, "-m", "torch.distributed.run", *flags, TESTS / "two_nodes.py", "2"]
-        agents.append(subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True))
-    try:
-        assert [agent.wait(DEADLINE) for agent in agents] == [0, 0]
-    finally:
-        for agent in (agent for agent in agents if agent.poll() is None):
-            os.killpg(agent.pid, signal.SIGTERM)
+        flags = "--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"
+        return started(folder, "-m", "torch.distributed.run", *flags, ROOT / "tests" / "two_nodes.py", "2")
+
+    port = free_port()
+    with agent(0) as first, agent(1) as second:
+        output_of(first)
+        output_of(second)
 
     def on_one_node(folder):
         module = seeded(lambda: WithAdam(dropout=0.1))

@@ -3,8 +3,6 @@
 import os
 import resource
 import signal
-import subprocess
-import sys
 
 import lightning as L
 import pytest
@@ -18,6 +16,7 @@ from launching import launch
 from lightning_pp import AlignedDataModule
 from lightning_pp.errors import PipelineError
 from lightning_pp.plugin import storage
+from programs import ROOT, run_forked
 from toy import Layout, on_ranks
 from training import Stack, labelled, loader, make_trainer, seeded
 
@@ -71,9 +70,7 @@ def test_a_sharded_checkpoint_merges_into_the_one_file_and_plain_lightning_goes_
     launch(4, work)
     assert len([path for path in (tmp_path / "sharded").glob("*.distcp") if path.stat().st_size]) == 4
     assert torch.load(tmp_path / "sharded" / "meta.pt", weights_only=True)["lightning_pp"]["version"] == 1
-    subprocess.run(
-        [sys.executable, "-m", "lightning_pp.merge", tmp_path / "sharded", tmp_path / "merged"], check=True, timeout=100
-    )
+    run_forked(tmp_path, ROOT / "lightning_pp" / "merge.py", "sharded", "merged")
     merged, full = (torch.load(tmp_path / name, weights_only=True) for name in ("merged", "full"))
     assert merged.keys() == full.keys()
     assert list(merged["state_dict"]) == list(full["state_dict"])

@@ -1,0 +1,25 @@
+"""The benchmarks run, at a size that measures nothing. Each fails by itself if its contenders disagree."""
+
+import re
+
+from programs import ROOT, run_forked
+
+BENCHMARKS = ROOT / "benchmarks"
+
+
+def test_throughput(tmp_path):
+    output = run_forked(tmp_path, BENCHMARKS / "throughput.py", "--quick", "--works", "gpt-2", "tiny")
+    assert output.count("torch's best") == 2
+
+
+def test_batch_norm(tmp_path):
+    assert run_forked(tmp_path, BENCHMARKS / "batch_norm.py", "--quick").count("ours ÷ BatchNorm2d") == 2
+
+
+def test_delayed_scaling_finds_errors_of_the_size_of_each_types_rounding(tmp_path):
+    output = run_forked(tmp_path, BENCHMARKS / "delayed_scaling.py", "--micro-batches", "4", "--windows", "1")
+    rows = re.findall(r"^\| (\S+) \| 1 \| 4 \| (\S+) \| (\S+) \|", output, re.MULTILINE)
+    assert len(rows) == 4
+    for precision, *errors in rows:
+        epsilon = 2**-7 if precision.startswith("bf16") else 2**-10
+        assert all(epsilon / 20 < float(error) < 2 * epsilon for error in errors)

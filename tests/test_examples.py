@@ -1,0 +1,51 @@
+"""The examples, run as programs. That of the CLI is in test_launch.py."""
+
+import re
+
+import pytest
+import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+from programs import ROOT, run_forked
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize("strategy", ["pp_align", "ddp"])
+def test_the_demo_learns_and_leaves_logs_a_checkpoint_and_samples(strategy, tmp_path):
+    output = run_forked(tmp_path, EXAMPLES / "byte_gpt.py", "--strategy", strategy, "--fraction", "0.03", ranks=2)
+    losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", output)]
+    assert losses[-1] < losses[0]
+    assert re.search(r"Samples:\s+The .{20}", output, re.DOTALL)
+    assert list(tmp_path.rglob("events.out.tfevents.*"))
+    (path,) = tmp_path.rglob("*.ckpt")
+    assert all(weight.isfinite().all() for weight in torch.load(path, weights_only=True)["state_dict"].values())
+
+
+def test_the_auxiliary_loss_falls_with_the_main_one(tmp_path):
+    output = run_forked(tmp_path, EXAMPLES / "auxiliary_loss.py", "--epochs", "3", ranks=2)
+    for name in "classification", "reconstruction":
+        losses = [float(loss) for loss in re.findall(rf"val_{name} (\S+)", output)]
+        assert losses[2] < 0.8 * losses[0]
+    assert list(tmp_path.rglob("events.out.tfevents.*"))
+    assert list(tmp_path.rglob("*.ckpt"))
+
+
+def test_the_resnet_reads_most_held_out_digits(tmp_path):
+    output = run_forked(tmp_path, EXAMPLES / "resnet_digits.py", ranks=4)
+    assert float(re.search(r"held-out images: (\S+)%", output)[1]) > 95
+
+
+def test_fine_tuning_gives_the_losses_of_one_process(tmp_path):
+    """On a tiny GPT-2 with a tokenizer of single bytes, so that nothing is downloaded."""
+    vocabulary = {symbol: index for index, symbol in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
+    config = GPT2Config(vocab_size=257, n_embd=16, n_layer=4, n_head=2, eos_token_id=256)
+    GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    program = tmp_path, EXAMPLES / "finetune_gpt2.py", "--model", tmp_path, "--steps", "4"
+    outputs = [run_forked(*program, ranks=2), run_forked(*program, "--devices", "1", "--strategy", "auto")]
+    ours, alone = ([float(loss) for loss in re.findall(r"loss (\d\.\d+)", output)] for output in outputs)
+    assert len(ours) == 5
+    assert ours == pytest.approx(alone, abs=3e-5)
+    assert len({re.search("sample: .*", output)[0] for output in outputs}) == 1
