@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_pp.runtime import gradients
+from lightning_pp.runtime import bucket_sums
 from toy import REPLICAS, SAMPLES, Notebook, Toy, both_losses, on_ranks
 from training import WIDTH, Stack, labelled, one_process, seeded
 
@@ -259,7 +259,7 @@ def test_replicas_and_tied_weights_are_summed_once_a_window(layout):
 
 @on_ranks(*REPLICAS)
 def test_buckets_leave_during_the_last_backward(layout):
-    with mock.patch.object(gradients, "BUCKET_BYTES", 1), noting_collectives((marks := Marks()).events):
+    with mock.patch.object(bucket_sums, "BUCKET_BYTES", 1), noting_collectives((marks := Marks()).events):
         assert_as_one_process(layout, Stack, labelled(6), flags={"callbacks": [marks]}, schedule="1f1b")
     events = [event for event in marks.batches[-1] if event in ("sum", "gradient")]
     parameters = events.count("sum")
@@ -280,7 +280,7 @@ class Fickle(Stack):
 
 @on_ranks(*REPLICAS)
 def test_a_gradient_that_grows_after_its_bucket_has_left_is_summed_again(layout):
-    with mock.patch.object(gradients, "BUCKET_BYTES", 1):
+    with mock.patch.object(bucket_sums, "BUCKET_BYTES", 1):
         assert_as_one_process(layout, Fickle, labelled(8))
 
 

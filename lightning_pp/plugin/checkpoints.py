@@ -26,7 +26,7 @@ class Checkpoints:
         return contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._pipeline)
 
     def optimizer_state(self, own: dict[str, Any], number: int) -> dict[str, Any]:
-        self._ranks.settle()
+        self._ranks.wants.settle()
         if self._waiting:
             return {**own, "state": storage.awake(dict(self._waiting[number]["state"]))}
         return own if self._sharded or self._ranks.replica else self._pipeline.weights.merge_optimizer_state(own)
@@ -35,7 +35,7 @@ class Checkpoints:
         """`alone` says that the run broke off with the model whole, and that no other rank can be counted on."""
         ranks, entry = self._ranks, dict[str, Any](version=formats.VERSION)
         if not alone:
-            ranks.settle()
+            ranks.wants.settle()
         if "optimizer_states" in checkpoint:
             states = [formats.random_state()] if alone else ranks.gather(formats.random_state())[: ranks.replicas]
             entry.update(seed=self._steps.seed, random_states=states, weight_unit=self._window.unit)
@@ -68,13 +68,13 @@ class Checkpoints:
 def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
     """Other stages' weights arrive in host memory, and a `state_dict` taken meanwhile keeps them."""
     ranks, lender = pipeline.ranks, pipeline.lender
-    ranks.settle()
+    ranks.wants.settle()
     lender.return_all()
     try:
         if ranks.rank == 0:
             lender.borrow_all(on_host=True)
         if not pipeline.weights.is_whole:
-            ranks.serve_wants()
+            ranks.wants.serve()
         yield
     finally:
         lender.return_all()

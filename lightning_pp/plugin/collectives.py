@@ -60,8 +60,8 @@ class Collectives:
 
     def _meet(self) -> None:
         if not self._ranks.in_batch:
-            self._ranks.settle()
-        if self._ranks.in_batch and not self._ranks.meet():
+            self._ranks.wants.settle()
+        if self._ranks.in_batch and not self._ranks.meetings.attend():
             raise AbandonedError(
                 f"{call_site()} gathers or reduces over the replicas, but one of them did not make that call. Every "
                 "replica must make the same calls, on the same number of micro-batches."

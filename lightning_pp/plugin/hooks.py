@@ -28,11 +28,11 @@ def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline) -> Iterator[None
             return hook()
         # No rank may run ahead into a hook that changes its weights, as averaging does around validation.
         if name in _SELDOM:
-            ranks.settle()
-        with ranks.open_to_wants(), pipeline.lender.lending(in_step=False), pipeline.lender.edits.in_order():
+            ranks.wants.settle()
+        with ranks.wants.allowed(), pipeline.lender.lending(in_step=False), pipeline.lender.edits.in_order():
             result = hook()
         if name in _SELDOM:
-            ranks.settle()
+            ranks.wants.settle()
         return result
 
     with private.hooks_wrapped(trainer, around):

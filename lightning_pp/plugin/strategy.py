@@ -42,8 +42,9 @@ from lightning_pp.plugin.steps import Steps
 from lightning_pp.plugin.supervision import Supervisor
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
-from lightning_pp.runtime.ranks import Ranks, count_replicas
+from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.whereabouts import waits_for
+from lightning_pp.runtime.world import count_replicas
 
 
 @dataclass
@@ -325,7 +326,7 @@ class PPAlignStrategy(DDPStrategy):
     def _settle(self) -> None:
         """A rank that waits for weights cannot come to a collective."""
         if self._ranks is not None and not self._out_of_step and not self._ranks.in_batch:
-            self._ranks.settle()
+            self._ranks.wants.settle()
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:

@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_pp.partition.ghosts import FREEZING, SET_DATA, Absent, Ghost, source_of, writes_first_argument
 from lightning_pp.partition.trees import tensors_in
-from lightning_pp.runtime.ranks import Ranks, Want
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.wants import Want
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.torch_private import storage_of
@@ -62,7 +63,9 @@ class Edits(TorchFunctionMode):
         if written is None or self.progress == math.inf:
             return function(*args, **kwargs)
         edited = [weight for tensor in tensors_in(written, []) if (weight := self._weight_under(tensor)) is not None]
-        if self.progress >= self._ranks.horizon and any(not isinstance(w, Absent) or source_of(w) for w in edited):
+        if self.progress >= self._ranks.wants.horizon and any(
+            not isinstance(w, Absent) or source_of(w) for w in edited
+        ):
             self._wait_for_turn()
         result = function(*args, **kwargs)
         self.progress += bool(edited)
@@ -84,4 +87,4 @@ class Edits(TorchFunctionMode):
         everyone = ranks.exchange(Want((), self.progress))
         aside = [ranks.rank] if self._weights.is_central else ranks.holding([ranks.stage])
         others = (want for rank, want in enumerate(everyone) if rank not in aside and type(want) is Want)
-        ranks.horizon = min((want.progress for want in others), default=math.inf)
+        ranks.wants.horizon = min((want.progress for want in others), default=math.inf)

@@ -16,8 +16,9 @@ from torch import Tensor
 from lightning_pp.partition import paging
 from lightning_pp.partition.ghosts import Absent, Source, fill, put_to_sleep, source_of, vacate, values_of
 from lightning_pp.runtime.edits import Edits
-from lightning_pp.runtime.ranks import Ranks, Want
+from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
+from lightning_pp.runtime.wants import Want
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.torch_private import no_overrides, unobserved
@@ -30,7 +31,7 @@ class Lender:
         self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, the oldest first
         self._arrivals: dict[int, Tensor] = {}
         self.edits = Edits(weights, ranks)
-        ranks.serve = self._serve
+        ranks.wants.hand_over = self._serve
 
     @property
     def has_room_for_all(self) -> bool:

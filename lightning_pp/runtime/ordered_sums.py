@@ -5,18 +5,23 @@ each adds all D terms for its own slice of the chunk's parameters. Every sum sta
 makes the zeros that stand for a missing term change no bit. Between batches the running sum rests in `.grad`.
 """
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from typing_extensions import override
 
+from lightning_pp.partition.chunks import Worker
+from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.plan import Route
-from lightning_pp.runtime.gradients import Tally, sparse_everywhere
 from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.sums import Sums, Tally, sparse_everywhere
 from lightning_pp.runtime.weights import Weights
+from lightning_pp.schedule.actions import Action, Kind
 
 
 class _Sum:
@@ -69,9 +74,7 @@ class _Sum:
         return {name: part.view(p.shape) for (name, p), part in zip(self._parameters.items(), parts, strict=True)}
 
 
-class OrderedSums:
-    """All ranks call these methods alike."""
-
+class OrderedSums(Sums):
     def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights) -> None:
         self._root, self._ranks, self._weights = root, ranks, weights
         self._group = ranks.peers_for("gradients")
@@ -79,12 +82,16 @@ class OrderedSums:
         self._start: dict[str, Tensor] = {}
         self._sums: dict[int, list[_Sum]] = {}
         self._present: dict[str, int | None] = {}
+        self._closes_window = False
 
-    def begin(self, route: Route) -> None:
+    @override
+    @contextlib.contextmanager
+    def adding(self, route: Route, closes_window: bool, must_undo: bool) -> Iterator[None]:
+        self._closes_window = closes_window
         parameters = dict(self._root.named_parameters())
         stages = {name: route.placement[route.homes.get(name, 0)] for name in parameters}
         if stages != self._resting:  # a survey may have moved a home in the middle of a window
-            self.copy_to_holders()
+            self._copy_to_holders()
         self._resting, self._start = stages, {}
         alike: dict[tuple[int, torch.dtype], dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in parameters.items():
@@ -98,23 +105,30 @@ class OrderedSums:
         for (chunk, _), members in alike.items():
             self._sums[chunk].append(_Sum(members, self._start, self._ranks, self._group))
         self._note_present(self._start)
+        yield
 
-    def add(self, chunk: int, gradients: Mapping[str, Tensor]) -> None:
-        """After each of the chunk's backwards in turn, also one that was skipped."""
-        self._note_present(gradients)
-        for running in self._sums[chunk]:
-            running.add(gradients)
+    @override
+    def after(self, action: Action, worker: Worker) -> None:
+        if action.kind is Kind.BACKWARD:
+            assert isinstance(worker, ExactChunks)
+            gradients, worker.gradients = worker.gradients, {}
+            self._note_present(gradients)
+            for running in self._sums[action.chunk]:
+                running.add(gradients)
 
+    @override
     def tally(self) -> Tally:
         return Tally(self._present, outdated=False)
 
-    def drop(self) -> None:
-        """Go back to the start of the batch."""
+    @override
+    def drop(self) -> bool:
         self._totals()
         for name, parameter in self._root.named_parameters():
             parameter.grad = self._start.get(name)
         self._start = {}
+        return True
 
+    @override
     def collect(self, tallies: Sequence[Tally]) -> None:
         present = sparse_everywhere(tallies)
         for name, total in self._totals().items():
@@ -123,8 +137,10 @@ class OrderedSums:
                 dims = present[name]
                 parameter.grad = total.to_sparse(dims) if dims else torch.empty_like(parameter).copy_(total)
         self._start = {}
+        if self._closes_window:
+            self._copy_to_holders()
 
-    def copy_to_holders(self) -> None:
+    def _copy_to_holders(self) -> None:
         """Give each copy of a tied parameter the sum."""
         for name, parameter in self._root.named_parameters() if self._resting else ():
             for stage in (stage for stage in self._weights.holders_of(name) if stage != self._resting[name]):

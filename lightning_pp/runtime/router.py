@@ -98,7 +98,7 @@ class Router:
                 answer, own = Failure.of(error, f"in the trial run of `{task.name}`", ranks.rank), error
             finally:
                 self.surveying = False
-        ranks.serve_wants()
+        ranks.wants.serve()
         answer = ranks.broadcast(answer, surveyor)
         if isinstance(answer, Failure):
             return answer, own

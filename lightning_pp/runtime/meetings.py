@@ -1,0 +1,48 @@
+"""Before a collective in the user's step, the replicas meet, so that none waits in it for one that will not come."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_pp.runtime.wants import Want, Wants
+from lightning_pp.runtime.whereabouts import waits_for
+from lightning_pp.runtime.world import World
+
+
+class Meetings:
+    def __init__(self, world: World, wants: Wants) -> None:
+        self._group, self._peers = world.peers_for("meeting", "gloo"), world.holding([world.stage])
+        self._wants = wants
+        self._are_over = False
+        self._farewell: Any = None
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Around a schedule."""
+        self._are_over = False
+        yield
+        self.leave()
+        if self._farewell is not None:
+            self._farewell.wait()
+            self._farewell = None
+
+    @waits_for("the other replicas to come to a collective of the step")
+    def attend(self) -> bool:
+        """Whether every peer has come too."""
+        if self._wants.are_allowed:  # a peer may be waiting for weights, which only an exchange can bring
+            everyone = self._wants.serve()
+            return all(type(everyone[rank]) is Want for rank in self._peers)
+        if self._group is not None and not self._are_over:
+            staying = torch.tensor(1)
+            dist.all_reduce(staying, dist.ReduceOp.MIN, group=self._group)
+            self._are_over = not staying.item()
+        return not self._are_over
+
+    def leave(self) -> None:
+        """Having failed or finished, answer the peers' next meeting."""
+        if self._group is not None and not self._are_over and not self._wants.are_allowed:
+            self._farewell = dist.all_reduce(torch.tensor(0), dist.ReduceOp.MIN, self._group, async_op=True)
+            self._are_over = True

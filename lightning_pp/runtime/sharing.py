@@ -1,0 +1,69 @@
+"""What the last stage shares with the others of its replica: the batch before a step, and the news after it."""
+
+import contextlib
+from typing import Any
+
+from torch import nn
+
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.chunks import Packet
+from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.partition.pickling import UNPICKLABLE
+from lightning_pp.partition.state import Patch
+from lightning_pp.partition.trees import reachable
+from lightning_pp.runtime import wire
+from lightning_pp.runtime.executor import FAILED
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.transport import Transport
+
+
+class Sharing:
+    """Wrapping can fail, so it is kept apart from sending, which the other stages count on."""
+
+    def __init__(self, root: nn.Module, ranks: Ranks, transport: Transport) -> None:
+        self._ranks, self._transport = ranks, transport
+        self._modules = dict(root.named_modules())
+        self._module_names = {id(module): name for name, module in self._modules.items()}
+        transport.connect((ranks.last_stage, stage) for stage in range(ranks.stages))
+
+    def can_send(self, item: Any) -> bool:
+        return self._ranks.stages == 1 or wire.can_wrap(item, self._module_names)
+
+    def wrap_batch(self, pieces: list[MicroBatch]) -> Packet | None:
+        if self._ranks.stages == 1:
+            return None
+        with contextlib.suppress(*UNPICKLABLE):
+            return wire.wrap(pieces)
+        try:
+            return wire.wrap(pieces, {id(found): name for name, found in _local_definitions(pieces).items()})
+        except UNPICKLABLE as error:
+            raise PipelineError(
+                f"The batch cannot be sent to the other stages: {error}. Leave that entry out of it, in the collate "
+                "function or in `on_before_batch_transfer`."
+            ) from error
+
+    def wrap_news(self, output: Any, patch: Patch) -> Packet | None:
+        return wire.wrap((output, patch), self._module_names) if output is not None or any(patch) else None
+
+    def send(self, step: str, content: str, packet: Packet | None) -> None:
+        """`content` is "batch" or "news"."""
+        topic = content, step
+        for stage in range(self._ranks.last_stage):
+            self._transport.send(stage, (topic, stage), topic, packet or FAILED)
+
+    def receive_batch(self, step: str, own_batch: Any) -> list[MicroBatch]:
+        packet = self._receive(("batch", step))
+        return [] if packet.header is None else wire.unwrap(packet, lambda name: _local_definitions(own_batch)[name])
+
+    def receive_news(self, step: str) -> tuple[Any, Patch]:
+        return wire.unwrap(self._receive(("news", step)), self._modules.__getitem__)
+
+    def _receive(self, topic: tuple[str, str]) -> Packet:
+        self._transport.expect(self._ranks.last_stage, [(topic, topic)])
+        return self._transport.take(self._ranks.last_stage, topic)
+
+
+def _local_definitions(batch: Any) -> dict[str, Any]:
+    """Classes and functions that were defined inside a function. They do not pickle, but each stage has its own."""
+    found = (definition for item in reachable(batch) for definition in (item, type(item)))
+    return {item.__qualname__: item for item in found if callable(item) and "<" in getattr(item, "__qualname__", "")}

@@ -1,0 +1,87 @@
+"""Which rank is which stage of which replica, and the process groups between them."""
+
+import atexit
+import contextlib
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_pp.errors import PipelineError
+
+# Groups hold threads and sockets, so every Trainer in a process shares them. The key begins with the world group.
+_groups: dict[tuple[Any, ...], Any] = {}
+_NEVER_SENT = 2**20  # a gloo tag
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """gloo's threads need the GIL to free a finished collective's tensors, and abort the process if Python has gone."""
+    if _groups:
+        time.sleep(0.1)
+
+
+def count_replicas(world_size: int, stages: int) -> int:
+    if world_size % stages:
+        fits = ", ".join(str(count) for count in range(1, world_size + 1) if world_size % count == 0)
+        raise PipelineError(
+            f"`stages={stages}` does not divide the {world_size} ranks (devices times nodes) into whole pipelines. "
+            f"Set `stages` to one of {fits}, or use a multiple of {stages} devices."
+        )
+    return world_size // stages
+
+
+class World:
+    """Replica r's last stage is rank r, so rank 0 has the loss, and the ranks of one stage are neighbours.
+
+    Making this, and asking for a group for the first time, are collective over the world.
+    """
+
+    def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.stages, self.replicas = stages, count_replicas(self.size, stages)
+        self.stage, self.replica = stages - 1 - self.rank // self.replicas, self.rank % self.replicas
+        self.last_stage = stages - 1
+        self.is_last = self.stage == self.last_stage
+        self.device, self.timeout = device, timeout
+        self.host = self.group(range(self.size), "host", "gloo")
+        pipelines = [[self.rank_of(stage, replica) for stage in range(stages)] for replica in range(self.replicas)]
+        self.pipeline = [self.group(members, "pipeline") for members in pipelines][self.replica]
+        self.peers = self.peers_for("users")
+
+    def rank_of(self, stage: int, replica: int | None = None) -> int:
+        return (self.last_stage - stage) * self.replicas + (self.replica if replica is None else replica)
+
+    def place_of(self, rank: int) -> str:
+        stage = f"stage {self.last_stage - rank // self.replicas}"
+        return stage if self.replicas == 1 else f"{stage} of replica {rank % self.replicas}"
+
+    def holding(self, stages: Iterable[int]) -> list[int]:
+        return [self.rank_of(stage, replica) for stage in stages for replica in range(self.replicas)]
+
+    def peers_for(self, purpose: str, backend: str | None = None) -> Any:
+        """A group of the ranks that hold the same stage."""
+        return [self.group(self.holding([stage]), purpose, backend) for stage in range(self.stages)][self.stage]
+
+    def group(self, members: Iterable[int], purpose: Any, backend: str | None = None) -> Any:
+        """A group for this purpose alone, so that no other traffic can come between. None for a single rank."""
+        members = tuple(sorted(members))
+        key = dist.group.WORLD, members, purpose, backend, self.timeout
+        if key not in _groups and len(members) > 1:
+            _groups[key] = dist.new_group(list(members), timeout=self.timeout, backend=backend)
+        return _groups.get(key)
+
+    def sever(self) -> None:
+        """Make every wait on gloo fail, here and at the other end. Any thread may call it.
+
+        gloo has no abort, but it closes a group's connections when a receive times out.
+        """
+        for group in (dist.group.WORLD, *(group for key, group in _groups.items() if key[0] is dist.group.WORLD)):
+            if isinstance(group, dist.ProcessGroup) and "gloo" in dist.get_backend(group):
+                for peer in set(dist.get_process_group_ranks(group)) - {self.rank}:
+                    with contextlib.suppress(RuntimeError):
+                        work: Any = dist.irecv(torch.zeros(1), peer, group, _NEVER_SENT)
+                        work.wait(timedelta(milliseconds=1))
