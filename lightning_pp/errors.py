@@ -24,6 +24,11 @@ class UnplannedError(CutError):
     """A micro-batch took a path that the plan does not cover. A survey of that micro-batch may repair it."""
 
 
+def require_whole_number(name: str, value: object, least: int = 1, or_none: bool = False) -> None:
+    if (isinstance(value, bool) or not isinstance(value, int) or value < least) and not (or_none and value is None):
+        raise ValueError(f"`{name}` must be a whole number of {least} or more{', or None' * or_none}, not {value!r}.")
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known name, or nothing."""
     matches = difflib.get_close_matches(name, list(known), n=1)

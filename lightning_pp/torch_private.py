@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -41,7 +42,12 @@ PRODUCTS = {
     _NODES.MmBackward0: ("_raw_saved_self", "_saved_self"),
 }
 current_backward = torch._C._current_graph_task_id
+_COLLECTIVE = re.compile("^(?!__).*(reduce|gather|scatter|broadcast|barrier|all_?to_?all)")  # among a group's methods
 _EAGER = eval_frame.DynamoStance("force_eager")
+
+
+def in_backward() -> bool:
+    return current_backward() >= 0
 
 
 def version_of(tensor: Tensor) -> int:
@@ -192,6 +198,28 @@ def intercept_checkpoints(around: Callable[[Any], AbstractContextManager[bool]])
         yield
     finally:
         torch.utils.checkpoint._checkpoint_without_reentrant_generator = original
+
+
+@contextlib.contextmanager
+def intercept_collectives(before: Callable[[Any], None]) -> Iterator[None]:
+    """Call `before(group)` ahead of each collective of `torch.distributed`, however its function was imported."""
+
+    def announced(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+            before(group)
+            return method(group, *args, **kwargs)
+
+        return call
+
+    kind = torch.distributed.ProcessGroup
+    stock = {name: method for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)}
+    for name in stock:
+        setattr(kind, name, announced(getattr(kind, name)))
+    try:
+        yield
+    finally:
+        for name, method in stock.items():
+            setattr(kind, name, method)
 
 
 def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:

@@ -14,7 +14,7 @@ from training import CLASSES, WIDTH, Module
 
 @contextlib.contextmanager
 def small_pages():
-    with mock.patch.object(paging, "SMALLEST", 4 * WIDTH * WIDTH), mock.patch.object(paging, "WINDOW", 0):
+    with mock.patch.object(paging, "SMALLEST", 4 * WIDTH * WIDTH), mock.patch.object(paging, "RESIDENT", 0):
         yield
 
 

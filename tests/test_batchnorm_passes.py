@@ -164,7 +164,7 @@ def test_the_driver_gives_the_order(layout):
     with alone(calls := []):
         model("ca")
     roster = Roster(model)
-    roster.plan(calls)
+    roster.order.learn(roster.names[roster.number_of(layer)] for layer in calls)
     with SyncedPass(roster, group(), CPU).forward():
         model(["ca", "a"][dist.get_rank()])
     assert (model.a.num_batches_tracked, model.c.num_batches_tracked) == (2, 2)

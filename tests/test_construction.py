@@ -24,7 +24,7 @@ WIDTH = 32
 @pytest.fixture(autouse=True)
 def _small_pages(monkeypatch):
     monkeypatch.setattr(paging, "SMALLEST", 4 * WIDTH * WIDTH)
-    monkeypatch.setattr(paging, "WINDOW", 0)
+    monkeypatch.setattr(paging, "RESIDENT", 0)
 
 
 class Assorted(nn.Module):

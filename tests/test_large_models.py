@@ -1,14 +1,19 @@
 """Models that no rank holds whole, and code outside the steps that calls a model while it is spread out."""
 
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed import barrier
 from torch.testing import assert_close
 
 from large import Block, Deep, in_memory, small_pages
 from lightning_pp import PPAlignStrategy
 from lightning_pp.errors import PipelineError
+from lightning_pp.plugin import readiness
 from lightning_pp.schedule.generators import GENERATORS
 from test_batchnorm_pipeline import Normed, assert_as_reference
 from toy import on_ranks
@@ -132,6 +137,39 @@ def test_hooks_call_the_model_while_it_is_spread_out(layout, only_on_rank_zero, 
         expected.append(reference(torch.ones(1, WIDTH)).detach())
     assert_close(calls.results, expected if run.trainer.is_global_zero or not only_on_rank_zero else [])
     assert_close(run.module.state_dict(), reference.state_dict())
+
+
+@on_ranks(*LAYOUTS)
+@pytest.mark.parametrize("options", [{}, NO_ROOM], ids=["room for all", "a layer at a time"])
+def test_a_hook_calls_torch_distributed_while_rank_zero_calls_the_model(layout, options):
+    class Samples(Deep):
+        def on_train_batch_end(self, *_):
+            ranks, self.sample = self.trainer.world_size, [None]
+            for collective in (
+                barrier,
+                lambda: dist.all_reduce(torch.ones(1)),
+                lambda: dist.all_gather([torch.ones(1) for _ in range(ranks)], torch.ones(1)),
+                lambda: dist.broadcast_object_list(self.sample),
+            ):
+                if self.trainer.is_global_zero:
+                    self.sample = [self(torch.ones(1, WIDTH)).detach()]
+                with torch.no_grad():
+                    self.blocks[14].bias += 0
+                collective()
+
+    with small_pages():
+        run = layout.fit(Samples, labelled(layout.replicas), schedule="1f1b", **options)
+    assert_close(run.module.sample, [run.module(torch.ones(1, WIDTH))])
+
+
+@on_ranks((2, 1))
+def test_a_model_from_the_meta_device_is_said_to_start_from_its_initialisers(layout):
+    with mock.patch.object(readiness, "rank_zero_info") as say:
+        layout.fit(Deep, labelled(1))
+        assert not say.called
+        layout.fit(on_meta(), labelled(1))
+    count = sum(parameter.numel() for parameter in Deep().parameters())
+    assert say.call_args.args[0].startswith(f"{count:,} parameters are on the meta device")
 
 
 @on_ranks((2, 1))

@@ -16,7 +16,7 @@ from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
 from lightning_pp.batchnorm.ledger import Call, Ledger
 
 
-class Checkpoints:
+class EnclosingCheckpoints:
     """Those around the running call of a layer."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class _Recomputation:
             if remaining:
                 call, ledger = remaining.pop()
                 if ledger.roster.layers[call.layer] is layer:
-                    return Checkpoints().normalise(chain, layer, x, call, ledger)
+                    return EnclosingCheckpoints().normalise(chain, layer, x, call, ledger)
             raise BatchNormError(
                 f"A checkpoint calls {layer} in its recomputation where its forward did not. A checkpointed function "
                 "must take the same path both times."

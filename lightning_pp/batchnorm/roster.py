@@ -52,10 +52,6 @@ class Roster:
         self.fingerprint = zlib.crc32(repr([label, *((name, layer.num_features) for name, layer in found)]).encode())
         self._numbers = {id(layer): number for number, layer in enumerate(self.layers)}
 
-    def plan(self, calls: Iterable[nn.Module]) -> None:
-        """Expect the layers to be called in this order."""
-        self.order.learn(self.names[self.number_of(layer)] for layer in calls)
-
     def number_of(self, layer: nn.Module) -> int:
         if id(layer) not in self._numbers:
             raise BatchNormError(

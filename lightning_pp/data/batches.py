@@ -28,7 +28,7 @@ class Loaded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Feed:
     """All that decides a dataset's batches."""
 
     name: str
@@ -64,66 +64,66 @@ class Recipe:
             )
 
 
-class Order:
+class IndexSampler:
     """The sampler of a map-style dataset. Its keys carry the epoch, so persistent workers need not be told."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
         self.start = Position(0, 0)
 
     def __iter__(self) -> Iterator[tuple[Position, list[int]]]:
-        recipe, (epoch, first) = self._recipe, self.start
-        samples, size = len(recipe.dataset), recipe.share.global_batch_size
+        feed, (epoch, first) = self._feed, self.start
+        samples, size = len(feed.dataset), feed.share.global_batch_size
         # As DistributedSampler shuffles, so a run under stock DDP has the same global batches.
-        generator = torch.Generator().manual_seed(recipe.seed + epoch)
-        shuffled = torch.randperm(samples, generator=generator, device="cpu") if recipe.shuffle else None
-        for batch in range(first, count_batches(recipe)):
+        generator = torch.Generator().manual_seed(feed.seed + epoch)
+        shuffled = torch.randperm(samples, generator=generator, device="cpu") if feed.shuffle else None
+        for batch in range(first, count_batches(feed)):
             span = slice(batch * size, (batch + 1) * size)
             yield Position(epoch, batch), list(range(samples)[span]) if shuffled is None else shuffled[span].tolist()
 
 
 class IndexedBatches(Dataset[Loaded]):
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
 
     def __getitem__(self, key: tuple[Position, list[int]]) -> Loaded:
-        recipe, (position, indices) = self._recipe, key
+        feed, (position, indices) = self._feed, key
 
         def sample(place: int) -> Any:
-            recipe.seed_generators(position.epoch, indices[place])
-            return recipe.dataset[indices[place]]
+            feed.seed_generators(position.epoch, indices[place])
+            return feed.dataset[indices[place]]
 
-        return recipe.assemble(position, len(indices), sample)
+        return feed.assemble(position, len(indices), sample)
 
 
 class StreamedBatches(IterableDataset[Loaded]):
     """A stream cannot be entered in the middle, so each replica reads all of it and keeps its share."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
         self.start = Position(0, 0)
 
     def __iter__(self) -> Iterator[Loaded]:
-        recipe, (epoch, first) = self._recipe, self.start
-        stream, size = self._samples(epoch), recipe.share.global_batch_size
+        feed, (epoch, first) = self._feed, self.start
+        stream, size = self._samples(epoch), feed.share.global_batch_size
         for batch in itertools.count():
             with _STREAMS.preserved():
                 samples = list(itertools.islice(stream, size))
             if batch == 0:
-                recipe.check_enough(len(samples))
-            if len(samples) < (size if recipe.drop_last else 1):
+                feed.check_enough(len(samples))
+            if len(samples) < (size if feed.drop_last else 1):
                 return
             if batch >= first:
-                yield recipe.assemble(Position(epoch, batch), len(samples), samples.__getitem__)
+                yield feed.assemble(Position(epoch, batch), len(samples), samples.__getitem__)
 
     def _samples(self, epoch: int) -> Iterator[Any]:
-        recipe = self._recipe
-        recipe.seed_generators(epoch, 0)
-        if recipe.name == "train" and hasattr(recipe.dataset, "set_epoch"):
-            recipe.dataset.set_epoch(epoch)
-        for following, sample in enumerate(recipe.dataset, 1):
+        feed = self._feed
+        feed.seed_generators(epoch, 0)
+        if feed.name == "train" and hasattr(feed.dataset, "set_epoch"):
+            feed.dataset.set_epoch(epoch)
+        for following, sample in enumerate(feed.dataset, 1):
             yield sample
-            recipe.seed_generators(epoch, following)
+            feed.seed_generators(epoch, following)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -132,9 +132,9 @@ def is_stream(dataset: Any) -> bool:
     )
 
 
-def count_batches(recipe: Recipe) -> int:
-    full, rest = divmod(len(recipe.dataset), recipe.share.global_batch_size)
-    return full + bool(rest and not recipe.drop_last)
+def count_batches(feed: Feed) -> int:
+    full, rest = divmod(len(feed.dataset), feed.share.global_batch_size)
+    return full + bool(rest and not feed.drop_last)
 
 
 def known_length(dataset: Any) -> int | None:

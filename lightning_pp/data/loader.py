@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader
 
 from lightning_pp.data import private
 from lightning_pp.data.batches import (
+    Feed,
     IndexedBatches,
+    IndexSampler,
     Loaded,
-    Order,
     Position,
-    Recipe,
     StreamedBatches,
     count_batches,
     is_stream,
@@ -30,40 +30,40 @@ from lightning_pp.data.cursor import Cursor
 class Loader(private.OwnsWorkers):
     """One replica's batches, the same on every pass."""
 
-    def __init__(self, recipe: Recipe, options: Mapping[str, Any]) -> None:
-        self.dataset, self._recipe = recipe.dataset, recipe
+    def __init__(self, feed: Feed, options: Mapping[str, Any]) -> None:
+        self.dataset, self._feed = feed.dataset, feed
         # Without a generator of its own, a DataLoader draws its workers' seed from the global one.
         options = {**options, "batch_size": None, "collate_fn": _unchanged, "generator": torch.Generator()}
-        self._source: StreamedBatches | Order
+        self._source: StreamedBatches | IndexSampler
         if is_stream(self.dataset):
             # Several workers would each repeat the stream, or shard it in an order that depends on their number.
             options.update(num_workers=min(options["num_workers"], 1), persistent_workers=False)
-            self._source = StreamedBatches(recipe)
+            self._source = StreamedBatches(feed)
             self._inner = DataLoader(self._source, **options)
         else:
-            self._source = Order(recipe)
-            self._inner = DataLoader(IndexedBatches(recipe), sampler=self._source, **options)
-            if recipe.name == "predict":
-                own = [[indices[p] for p in recipe.share.positions(len(indices))] for _, indices in self._source]
+            self._source = IndexSampler(feed)
+            self._inner = DataLoader(IndexedBatches(feed), sampler=self._source, **options)
+            if feed.name == "predict":
+                own = [[indices[p] for p in feed.share.positions(len(indices))] for _, indices in self._source]
                 self.batch_sampler = private.SeenIndices(own)
         if (samples := known_length(self.dataset)) is not None:
-            recipe.check_enough(samples)
+            feed.check_enough(samples)
 
     def __len__(self) -> int:
         """Raises TypeError for a stream of unknown length, as a DataLoader does."""
-        return count_batches(self._recipe)
+        return count_batches(self._feed)
 
     def __iter__(self) -> Iterator[Any]:
         return self._from(Position(0, 0))
 
     def _from(self, start: Position) -> Iterator[Any]:
-        recipe, self._source.start = self._recipe, start
+        feed, self._source.start = self._feed, start
         for data, repeats in self._inner:
             if repeats:
-                way_round = "Set `drop_last=True`" if recipe.name == "train" else "Use one device"
+                way_round = "Set `drop_last=True`" if feed.name == "train" else "Use one device"
                 rank_zero_warn(
-                    f"The last `{recipe.name}` batch is padded with {repeats} of its own samples, which count twice: "
-                    f"this strategy needs equal batches on all {recipe.share.replicas} replicas. {way_round}, or "
+                    f"The last `{feed.name}` batch is padded with {repeats} of its own samples, which count twice: "
+                    f"this strategy needs equal batches on all {feed.share.replicas} replicas. {way_round}, or "
                     "`strategy='pp_align'`, which needs no padding."
                 )
             yield data
@@ -72,8 +72,8 @@ class Loader(private.OwnsWorkers):
 class TrainingLoader(Loader):
     """Each pass is the next epoch, or the rest of a resumed one."""
 
-    def __init__(self, recipe: Recipe, options: Mapping[str, Any], owner: LightningDataModule, cursor: Cursor) -> None:
-        super().__init__(recipe, options)
+    def __init__(self, feed: Feed, options: Mapping[str, Any], owner: LightningDataModule, cursor: Cursor) -> None:
+        super().__init__(feed, options)
         self._owner, self._cursor = owner, cursor
 
     def __iter__(self) -> Iterator[Any]:

@@ -10,11 +10,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, Dataset, default_collate
 from typing_extensions import override
 
-from lightning_pp.data.batches import Recipe, is_stream, known_length
+from lightning_pp.data.batches import Feed, is_stream, known_length
 from lightning_pp.data.cursor import Cursor
 from lightning_pp.data.loader import Loader, TrainingLoader
 from lightning_pp.data.order import SPLITS, Share
-from lightning_pp.errors import nearest
+from lightning_pp.errors import nearest, require_whole_number
 
 
 class AlignedDataModule(LightningDataModule):
@@ -68,10 +68,10 @@ class AlignedDataModule(LightningDataModule):
         multiprocessing_context: str | None = None,
     ) -> None:
         super().__init__()
-        _check_whole_number("global_batch_size", global_batch_size, 1)
-        _check_whole_number("micro_batch_size", micro_batch_size, 1)
-        _check_whole_number("seed", seed, 0)
-        _check_whole_number("num_workers", num_workers, 0)
+        require_whole_number("global_batch_size", global_batch_size, 1)
+        require_whole_number("micro_batch_size", micro_batch_size, 1)
+        require_whole_number("seed", seed, 0)
+        require_whole_number("num_workers", num_workers, 0)
         if split not in SPLITS:
             raise ValueError(
                 f"There is no split {split!r}.{nearest(str(split).lower(), SPLITS)} Choose one of "
@@ -98,7 +98,7 @@ class AlignedDataModule(LightningDataModule):
     def train_dataloader(self) -> TrainingLoader:
         if _is_several(self.train):
             raise TypeError("`train` must be one dataset. Join several with `ConcatDataset` or `ChainDataset`.")
-        return TrainingLoader(self._recipe("train", self.train), self._loader_options, self, self._cursor)
+        return TrainingLoader(self._feed("train", self.train), self._loader_options, self, self._cursor)
 
     @property
     @override
@@ -143,13 +143,13 @@ class AlignedDataModule(LightningDataModule):
 
     def _evaluation_loaders(self, name: str, given: Any) -> Loader | list[Loader]:
         if _is_several(given):
-            return [Loader(self._recipe(name, dataset), self._loader_options) for dataset in given]
-        return Loader(self._recipe(name, given), self._loader_options)
+            return [Loader(self._feed(name, dataset), self._loader_options) for dataset in given]
+        return Loader(self._feed(name, given), self._loader_options)
 
-    def _recipe(self, name: str, dataset: Any) -> Recipe:
+    def _feed(self, name: str, dataset: Any) -> Feed:
         _check_dataset(name, dataset)
         training, overfits = name == "train", getattr(self.trainer, "overfit_batches", 0) > 0
-        return Recipe(
+        return Feed(
             name,
             dataset,
             self._share(),
@@ -176,11 +176,6 @@ class AlignedDataModule(LightningDataModule):
 def _is_several(given: Any) -> bool:
     """A list may also be a dataset itself."""
     return isinstance(given, (list, tuple)) and bool(given) and isinstance(given[0], (Dataset, DataLoader))
-
-
-def _check_whole_number(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(f"`{name}` must be a whole number of {least} or more, not {value!r}.")
 
 
 def _check_dataset(name: str, dataset: Any) -> None:

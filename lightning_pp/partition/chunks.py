@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition.crossing import Receipt, copy_with_memory
 from lightning_pp.partition.deferral import Deferral
-from lightning_pp.partition.intercept import Handler, Interceptor, shadowed
+from lightning_pp.partition.intercept import Handler, Interceptor
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.replay import Handover, Pass
 from lightning_pp.partition.state import ModuleState
@@ -22,6 +22,7 @@ from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.tape import Tape, ValueKey
 from lightning_pp.partition.trees import fresh_copy
 from lightning_pp.partition.values import Delivery, Offer
+from lightning_pp.shadowing import shadowed
 
 
 class Packet(NamedTuple):
@@ -152,8 +153,8 @@ class Chunks:
     ) -> tuple[Tape, list[Tensor], dict[ValueKey, Delivery]]:
         tape, position = Tape(), []
         deliveries: dict[ValueKey, Delivery] = {}
-        # ExactChunks gives each tensor memory of its own, and a plain copy would lose its strides.
-        copy = (copy_with_memory if needed_again else None) if self._route.exact else Tensor.clone
+        # BitwiseChunks gives each tensor memory of its own, and a plain copy would lose its strides.
+        copy = (copy_with_memory if needed_again else None) if self._route.bitwise else Tensor.clone
         for source, (manifest, tensors) in inbox.items():
             receipts[source] = []
             for (key, as_of, requires_grad), tensor in zip(manifest.labels, tensors, strict=False):
@@ -210,7 +211,7 @@ class Chunks:
     def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
         readers = self._route.readers.get((chunk, key))
         if target != chunk + 1:
-            return target in (readers or ()) and not self._route.exact
+            return target in (readers or ()) and not self._route.bitwise
         return readers is None or target in readers or key in handover.wanted
 
     def _pack(self, chunk: int, target: int, handover: Handover, pending: _Pending) -> Packet:

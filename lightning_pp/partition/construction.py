@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from lightning_pp import torch_private
 from lightning_pp.partition import paging
-from lightning_pp.partition.ghosts import Unchanged, is_from_a_file, put_to_sleep
+from lightning_pp.partition.ghosts import put_to_sleep
+from lightning_pp.partition.sources import Unchanged, is_from_a_file
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.torch_private import storage_of, tree_map_only, written_arguments
 
@@ -61,10 +62,11 @@ class _Recipe:
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(memories[self.memory])
 
 
-class _Recorder(paging.Pager):
+class _RecipeWriter(paging.Pager):
     def put_parameters_to_sleep(self) -> None:
         # Nothing tells us of a Parameter's birth: a copied module registers none.
-        for parameter in [item for item in gc.get_objects() if type(item) is nn.Parameter]:
+        everything = gc.get_objects() if len(self._pages) > len(self._resident) else ()
+        for parameter in [item for item in everything if type(item) is nn.Parameter]:
             if self.is_out(parameter) and torch_private.is_sole_user_of_storage(parameter):
                 recipe = self._recipe_of(parameter)
                 assert recipe is not None
@@ -139,12 +141,12 @@ def _is_plain(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def sparing_memory() -> Iterator[None]:
     """Around the construction of a model, on the host."""
-    recorder = _Recorder()
+    writer = _RecipeWriter()
     try:
-        with recorder.active():
+        with writer.active():
             yield
     finally:
-        recorder.put_parameters_to_sleep()
+        writer.put_parameters_to_sleep()
 
 
 @contextlib.contextmanager

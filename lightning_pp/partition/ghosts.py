@@ -5,55 +5,20 @@ rank, such as a recipe or a file, and wakes when it is used.
 """
 
 import functools
-import re
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from lightning_pp import torch_private
-from lightning_pp.errors import PipelineError, UnplannedError
+from lightning_pp.errors import UnplannedError
+from lightning_pp.partition import functions
 from lightning_pp.partition.sites import call_site, is_users_own
+from lightning_pp.partition.sources import Source, Unchanged, is_from_a_file
 from lightning_pp.partition.trees import tensors_in
-
-
-def _getters(names: str) -> set[Any]:
-    return {getattr(Tensor, name).__get__ for name in names.split()}
-
-
-def _methods(names: str) -> set[Any]:
-    return {getattr(owner, name) for name in names.split() for owner in (Tensor, torch) if hasattr(owner, name)}
-
-
-# Questions that a ghost can answer.
-METADATA = frozenset(
-    _getters("shape dtype device ndim layout requires_grad is_cpu is_cuda is_meta is_mps is_xpu is_nested is_sparse")
-    | _getters("is_quantized itemsize nbytes")
-    | _methods("size dim ndimension numel nelement __len__ element_size is_floating_point is_complex get_device")
-)
-FREEZING = frozenset({Tensor.requires_grad_, Tensor.requires_grad.__set__})  # type: ignore[attr-defined]
-SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-(_GET_GRAD,) = _getters("grad")
-_BOOKKEEPING = (
-    METADATA
-    | FREEZING
-    | _getters("grad grad_fn is_leaf retains_grad")
-    | _methods("register_hook register_post_accumulate_grad_hook is_inference")
-    | torch_private.TENSOR_BOOKKEEPING
-    | {Tensor.grad.__set__}  # type: ignore[union-attr]
-)
-_ALIASES, _COPIES = _getters("data") | _methods("detach"), _methods("clone")
-_LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")
-_DRAWS = _methods("normal_ uniform_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_")
-_MAPS = Path("/proc/self/maps")
-_AUGMENTED = re.compile("__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__")
-
-
-Source = Callable[[], Tensor]
 
 
 class Spec(NamedTuple):
@@ -65,12 +30,6 @@ class Spec(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> "Spec":
         return Spec(tuple(tensor.shape), tensor.dtype, tensor.device.type, tensor.requires_grad)
-
-
-def writes_first_argument(function: Callable[..., Any]) -> bool:
-    name = getattr(function, "__name__", "")
-    in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or bool(_AUGMENTED.fullmatch(name)) or name == "__setitem__" or function == SET_DATA
 
 
 @functools.cache
@@ -88,13 +47,13 @@ class Absent:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function == _GET_GRAD and is_users_own(sys._getframe(1)):
+        if function == functions.GET_GRAD and is_users_own(sys._getframe(1)):
             warnings.warn(
                 "This reads the gradient of a parameter that another stage holds, and finds None. A norm or another "
                 "total over the model covers only this stage's share. Use `trainer.strategy.gradient_norm()`.",
                 stacklevel=2,
             )
-        if function in _BOOKKEEPING:
+        if function in functions.BOOKKEEPING:
             with torch_private.no_subclass_overrides():
                 return function(*args, **kwargs)
         first: Any = args[0] if args else None
@@ -102,7 +61,7 @@ class Absent:
             answer = _without_values(function, first, args, kwargs)
             if answer is not None:
                 return answer
-        weights = [_weight_of(tensor) for tensor in tensors_in((args, kwargs), []) if isinstance(tensor, Absent)]
+        weights = [weight_of(tensor) for tensor in tensors_in((args, kwargs), []) if isinstance(tensor, Absent)]
         if not all(weight is not None for weight in weights) or not _bring(weights):
             _refuse_first(args, kwargs)
         args, kwargs = torch_private.tree_map_only(Ghost, lambda alias: alias.alias_of.detach(), (args, kwargs))
@@ -113,7 +72,7 @@ class Absent:
         if isinstance(self, nn.Parameter):
             twin = nn.Parameter(torch.empty((), dtype=self.dtype).expand(self.shape), self.requires_grad)
             vacate(twin, self.origin, self.device)  # type: ignore[attr-defined]
-        weight = _weight_of(self)
+        weight = weight_of(self)
         if weight is not None and source_of(weight) and isinstance(self, nn.Parameter):
             vars(twin).update(vars(self))
         elif weight is not None and (source_of(weight) or not isinstance(weight, Absent)):
@@ -192,35 +151,6 @@ def wake(tensor: Tensor) -> None:
             fill(tensor, values_of(tensor).to(tensor.device))
 
 
-def is_from_a_file(tensor: Tensor) -> bool:
-    """Such memory is only lent to torch, which cannot resize it. So is NumPy's, but that may change unnoticed."""
-    plain = not isinstance(tensor, Absent) and tensor.layout is torch.strided
-    if not (plain and tensor.is_cpu and not tensor.untyped_storage().resizable() and _MAPS.exists()):
-        return False
-    address = tensor.untyped_storage().data_ptr()
-    with _MAPS.open() as mappings:
-        for span, permissions, _, _, inode, *_ in map(str.split, mappings):
-            start, end = (int(bound, 16) for bound in span.split("-"))
-            if start <= address < end:
-                return inode != "0" and permissions.endswith("p")  # others may write to a shared mapping
-    return False
-
-
-class Unchanged:
-    """A tensor as a source. It is not copied: it may lie in a mapped file, and be larger than memory with its like."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor, torch_private.version_of(tensor)
-
-    def __call__(self) -> Tensor:
-        if torch_private.version_of(self._tensor) != self._version:
-            raise PipelineError(
-                "A tensor that was copied into a weight has been changed in place since, and the copy had been put "
-                "off to save memory. Pass a `.clone()` of it."
-            )
-        return self._tensor.detach().clone()
-
-
 def describe(origin: Any) -> str:
     if isinstance(origin, str):
         return f"`{origin}`"
@@ -239,7 +169,7 @@ def refuse(origin: Any) -> NoReturn:
     raise UnplannedError(f"{call_site()} reads {describe(origin)}, whose values are on another stage. {advice}")
 
 
-def _weight_of(ghost: Any) -> Any:
+def weight_of(ghost: Any) -> Any:
     """The parameter or buffer whose values a ghost would have, if there is one."""
     return ghost.alias_of if isinstance(ghost, Ghost) else ghost
 
@@ -255,16 +185,16 @@ def _bring(weights: list[Tensor]) -> bool:
 
 def _without_values(function: Any, ghost: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The result of a call on a ghost weight, if it can be had without values."""
-    weight, spec = _weight_of(ghost), Spec.of(ghost)._replace(requires_grad=False)
-    if function in _ALIASES:
+    weight, spec = weight_of(ghost), Spec.of(ghost)._replace(requires_grad=False)
+    if function in functions.ALIASES:
         alias = Ghost(spec, ghost.origin)
         alias.alias_of = weight
         return alias
-    if function in _LOOKALIKES:
+    if function in functions.LOOKALIKES:
         return function(
             torch.empty((), dtype=ghost.dtype, device=ghost.device).expand(ghost.shape), *args[1:], **kwargs
         )
-    if _moves_nowhere(function, args, kwargs) or (function == SET_DATA and args[1] is ghost):
+    if _moves_nowhere(function, args, kwargs) or (function == functions.SET_DATA and args[1] is ghost):
         return ghost
     if weight is not None and source_of(weight):
         if function is not Tensor.copy_ or args[1].shape != ghost.shape:
@@ -277,11 +207,12 @@ def _without_values(function: Any, ghost: Any, args: Any, kwargs: Any) -> Tensor
     if weight is not None and not isinstance(weight, Absent):
         return None
     # A hook that copies or edits weights runs on every stage, and the holder's run is the one that counts.
-    if function in _DRAWS:  # the generator must move on as the holder's does, or tied copies would get unlike values
+    if function in functions.DRAWS:
+        # The generator must move on as the holder's does, or tied copies would get unlike values.
         function(torch.empty(ghost.shape, dtype=ghost.dtype, device=ghost.device), *args[1:], **kwargs)
-    if function in _COPIES:
+    if function in functions.COPIES:
         return Ghost(spec, ghost.origin)
-    return ghost if writes_first_argument(function) or function is Tensor.cpu else None
+    return ghost if functions.writes_first_argument(function) or function is Tensor.cpu else None
 
 
 def _refuse_first(args: Any, kwargs: Any) -> NoReturn:

@@ -11,9 +11,9 @@ from torch import nn
 from lightning_pp import torch_private
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.trees import detached, fresh_copy
+from lightning_pp.shadowing import shadowed
 
 Call = Callable[..., Any]
-_MISSING = object()
 
 
 class Handler:
@@ -95,22 +95,6 @@ class Interceptor:
 
         redirected.__wrapped__ = original  # type: ignore[attr-defined]  # some models inspect the signature
         return redirected
-
-
-@contextlib.contextmanager
-def shadowed(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Set attributes on instances for a while."""
-    before = [vars(owner).get(name, _MISSING) for owner, name, _ in replacements]
-    for owner, name, value in replacements:
-        vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        for (owner, name, _), value in zip(replacements, before, strict=True):
-            if value is _MISSING:
-                vars(owner).pop(name, None)
-            else:
-                vars(owner)[name] = value
 
 
 def _tapped(tap: Callable[[str, Any], None], path: str, forward: Call, /, *args: Any, **kwargs: Any) -> Any:

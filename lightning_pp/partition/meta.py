@@ -10,6 +10,7 @@ from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.construction import sparing_memory
 from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of
+from lightning_pp.partition.trees import named_tensors
 
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights")
 
@@ -26,7 +27,7 @@ class _Void:
 
 def leave_meta_device(root: nn.Module) -> None:
     """Give the tensors on the meta device the values that their modules' own initialisers make, by the seed."""
-    named = {**dict(root.named_parameters()), **dict(root.named_buffers())}
+    named = dict(named_tensors(root))
     empty = {name: tensor for name, tensor in named.items() if tensor.is_meta}
     if not empty:
         return
@@ -77,7 +78,7 @@ def require_values(root: nn.Module) -> None:
 
 def forget_ghosts(root: nn.Module) -> None:
     """Before a checkpoint is loaded into a model that was left spread out."""
-    for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+    for name, tensor in named_tensors(root):
         if isinstance(tensor, Absent) and not source_of(tensor):
             complaint = f"The model was left spread out, and the checkpoint lacks `{name}`. Load a whole checkpoint."
             put_to_sleep(tensor, _Void(complaint), torch.device("cpu"), name)

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.torch_private import TorchDispatchMode, no_overrides, storage_of, unobserved, written_arguments
 
-WINDOW = 32 * 2**20  # bytes that stay in memory
+RESIDENT = 32 * 2**20  # bytes that stay in memory
 SMALLEST = 2**17  # bytes. Norm weights stay, since compiled extensions read them without an operator.
 
 # These hand out the memory itself, with no operator to show when it is read or written.
@@ -108,7 +108,7 @@ class Pager(TorchDispatchMode):
             self._resident.move_to_end(key)
         while (
             self._resident
-            and sum(self._resident.values()) > WINDOW
+            and sum(self._resident.values()) > RESIDENT
             and (key := next(iter(self._resident))) not in wanted
         ):
             self._freed += self._resident.pop(key)

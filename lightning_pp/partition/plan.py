@@ -20,7 +20,7 @@ class Request:
     stages: int
     chunks: int | None = None
     cuts: tuple[str, ...] | None = None
-    exact: bool = False
+    bitwise: bool = False
     schedule: str = "auto"
     memory_limit: int | None = None  # bytes
     micro_batches: int = 8
@@ -91,7 +91,7 @@ class Route:
     layer_writes: frozenset[Path] = frozenset()  # and those that only their own layer touches
     # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
     not_before: Mapping[str, int] = field(default_factory=dict)
-    exact: bool = False  # whether it runs as ExactChunks
+    bitwise: bool = False  # whether it runs as BitwiseChunks
     homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
     costs: tuple[Cost, ...] = field(default=(Cost(),), compare=False)  # by chunk
     unshared: frozenset[str] = field(default=frozenset(), compare=False)  # parameters that one call of a layer uses

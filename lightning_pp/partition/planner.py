@@ -133,10 +133,10 @@ class Planner:
 
     def _try(self, shape: _Shape, starts: Sequence[int]) -> _Candidate:
         row, profile, stages, count = self._row, self._profile, self._request.stages, self._request.micro_batches
-        homes = np.array(place(shape.schedule, stages, shape.chunks))
+        stage_of = np.array(place(shape.schedule, stages, shape.chunks))
         segments, first_calls = row.visits(starts)
         recomputed = list(map(self._request.recomputes, segments))
-        placement = tuple(homes[segments].tolist())
+        placement = tuple(stage_of[segments].tolist())
         costs = profile.costs(first_calls, shape.schedule in SPLIT, recomputed)
         # Once the pipeline is full, each further micro-batch adds the busiest stage's work.
         played = min(count, max(8, 2 * stages)) if shape.schedule != "gpipe" else min(count, 2)
@@ -146,12 +146,12 @@ class Planner:
             schedule = GENERATORS[shape.schedule](placement, played, costs)
         result = simulate(schedule, placement, costs)
         busy = np.array(result.busy) * count / played
-        owners = homes[np.searchsorted(starts, np.arange(len(row.paths)), side="right")]
+        owners = stage_of[np.searchsorted(starts, np.arange(len(row.paths)), side="right")]
         held, trained = (np.bincount(owners, by_layer, stages) for by_layer in (row.bytes, row.trained_bytes))
         time = result.time + busy.max() * (1 - played / count) + profile.update_time(trained.max())
         activations = np.array(result.peak_activations) * (count / played if shape.schedule == "gpipe" else 1)
         passing = np.zeros(stages)  # what a recomputation holds for a moment
-        np.maximum.at(passing, homes[segments], profile.activations_of(first_calls) * recomputed)
+        np.maximum.at(passing, stage_of[segments], profile.activations_of(first_calls) * recomputed)
         memory = profile.resting_bytes(held, trained) + (activations + passing) * profile.has_backward
         busy += profile.update_time(trained)
         crossing = profile.crossing(first_calls)[1:] * (np.diff(placement) != 0)

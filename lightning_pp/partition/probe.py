@@ -108,7 +108,7 @@ class _Probe(Handler):
         self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
         self._backups: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by storage, for all that was written to
         self._meter = Meter(MACHINES[request.accelerator], {self._storages[path] for path in self._parameters})
-        self._defers = not request.exact
+        self._defers = not request.bitwise
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

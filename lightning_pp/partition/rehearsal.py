@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from lightning_pp.errors import CutError
 from lightning_pp.partition import cells
+from lightning_pp.partition.bitwise import BitwiseChunks
 from lightning_pp.partition.chunks import Chunks, Packet, Start, Work, Worker
-from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.fingerprints import Fingerprint
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.layers import METRICS
@@ -24,7 +24,8 @@ from lightning_pp.partition.replay import Handover, Pass
 from lightning_pp.partition.state import Attribute, ModuleState, Outline, find_tensor, tensor_name
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.tape import ValueKey
-from lightning_pp.torch_private import current_backward, no_overrides, storage_of
+from lightning_pp.partition.trees import named_tensors
+from lightning_pp.torch_private import in_backward, no_overrides, storage_of
 
 
 @dataclass
@@ -41,141 +42,142 @@ class Lessons:
 
 
 @dataclass
-class _Outcome:
+class _Impression:
     layers: dict[str, Fingerprint] = field(default_factory=dict)
     results: dict[str, Fingerprint] = field(default_factory=dict)
     gradients: dict[str, Fingerprint] = field(default_factory=dict)
 
 
-def rehearse(
-    route: Route,
-    work: Work,
-    interceptor: Interceptor,
-    streams: Streams,
-    layers: Mapping[str, nn.Module],
-    rounding: float,
-) -> Lessons:
-    """Raise CutError unless the cut step gives the uncut step's results and gradients."""
-    uncut, rounding = _uncut(route), 0.0 if route.exact else rounding
-    expected, _ = _run(uncut, work, interceptor, streams, layers)
-    actual, lessons = _run(route, work, interceptor, streams, layers)
-    if (difference := _first_difference(expected, actual, rounding)) is None:
-        return lessons
-    if repeated := _first_difference(expected, _run(uncut, work, interceptor, streams, layers)[0], rounding):
+@dataclass
+class Rehearser:
+    work: Work
+    interceptor: Interceptor
+    streams: Streams
+    layers: Mapping[str, nn.Module]
+    rounding: float
+
+    def rehearse(self, route: Route) -> Lessons:
+        """Raise CutError unless the cut step gives the uncut step's results and gradients."""
+        uncut, rounding = _uncut(route), 0.0 if route.bitwise else self.rounding
+        expected, _ = self._run(uncut)
+        actual, lessons = self._run(route)
+        if (difference := _first_difference(expected, actual, rounding)) is None:
+            return lessons
+        if repeated := _first_difference(expected, self._run(uncut)[0], rounding):
+            raise CutError(
+                f"Two runs of the step on one micro-batch differ in {repeated}, so its chunks would disagree. Draw "
+                "random numbers from torch, `random` or `numpy.random`, and keep changing state in attributes of the "
+                "module." + " For `bitwise=True` on a GPU, set `Trainer(deterministic=True)`." * route.bitwise
+            )
         raise CutError(
-            f"Two runs of the step on one micro-batch differ in {repeated}, so its chunks would disagree. Draw random "
-            "numbers from torch, `random` or `numpy.random`, and keep changing state in attributes of the module."
-            + " For `bitwise=True` on a GPU, set `Trainer(deterministic=True)`."
-            * route.exact
+            f"The cut step differs from the uncut step, first in {difference}. Choose other cuts with "
+            "`PPAlignStrategy(cuts=[...])`, and look there for state that is kept outside the module."
         )
-    raise CutError(
-        f"The cut step differs from the uncut step, first in {difference}. Choose other cuts with "
-        "`PPAlignStrategy(cuts=[...])`, and look there for state that is kept outside the module."
-    )
+
+    def lagging_state(self, route: Route) -> list[str]:
+        """What the step changes after a cut, if a second micro-batch comes out differently because of it."""
+        modules = dict(self.interceptor.root.named_modules())
+        suspects = {
+            tensor_name(path)
+            for path in route.glue_writes | {path for path in route.watched if (0, path) not in route.carried}
+            if not isinstance(modules[path[0]], METRICS)
+        }
+        if not suspects:
+            return []
+        try:
+            expected, actual = (self._run(each, forwards=2)[0] for each in (_uncut(route), route))
+        except CutError:  # the second micro-batch takes another path, which its own survey will look into
+            return []
+        return sorted(suspects) if _first_difference(expected, actual, self.rounding) else []
+
+    def _run(self, route: Route, forwards: int = 1) -> tuple[_Impression, Lessons]:
+        impression, root = _Impression(), self.interceptor.root
+
+        def tap(path: str, result: Any) -> None:
+            if self.interceptor.in_step and path not in route.opened:
+                with no_overrides():
+                    impression.layers.setdefault(f"the output of `{path}`", Fingerprint.of(result))
+
+        with self.interceptor.installed(self.layers, tap), _own_gradients(root, route.unshared) as folded:
+            state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
+            rehearsal = _Rehearsal(route, _Observed(self.work, impression), self.interceptor, state, self.streams)
+            # With every home in chunk 0, each gradient takes the longest way that it could.
+            bitwise = BitwiseChunks(rehearsal, {}, root) if route.bitwise else None
+            chunks = range(len(route.segments))
+            try:
+                for _ in range(forwards):
+                    _forward(bitwise or rehearsal, chunks)
+                impression.results.update(_side_effects(state, route))
+                impression.results["what it logs"] = Fingerprint.of(list(rehearsal.notes.values()))
+                if torch.is_grad_enabled() and forwards == 1:
+                    _backward(bitwise or rehearsal, chunks)
+                # In the order of the backward, so that the first to differ is the nearest to the cause.
+                for name, parameter in reversed(list(root.named_parameters())):
+                    gradient = Fingerprint.of(bitwise.gradients.get(name) if bitwise else parameter.grad)
+                    impression.gradients[f"the gradient of `{name}`"] = folded[parameter].plus(gradient)
+            finally:
+                state.undo()
+        return impression, rehearsal.lessons
 
 
-def lagging_state(
-    route: Route,
-    work: Work,
-    interceptor: Interceptor,
-    streams: Streams,
-    layers: Mapping[str, nn.Module],
-    rounding: float,
-) -> list[str]:
-    """What the step changes after a cut, if a second micro-batch comes out differently because of it."""
-    modules = dict(interceptor.root.named_modules())
-    suspects = {
-        tensor_name(path)
-        for path in route.glue_writes | {path for path in route.watched if (0, path) not in route.carried}
-        if not isinstance(modules[path[0]], METRICS)
-    }
-    if not suspects:
-        return []
+def _forward(worker: Worker, chunks: range) -> None:
+    mail: dict[int, dict[int, Packet]] = defaultdict(dict)
+    for chunk in chunks:
+        packets = worker.forward(chunk, 0, mail.pop(chunk, {}), chunks[chunk + 1 :])
+        for target, packet in zip(chunks[chunk + 1 :], packets, strict=True):
+            mail[target][chunk] = packet
+
+
+def _backward(worker: Worker, chunks: range) -> None:
+    mail: dict[int, dict[int, Packet]] = defaultdict(dict)
+    for chunk in reversed(chunks):
+        for target, packet in enumerate(worker.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
+            mail[target][chunk] = packet
+        worker.weights(chunk, 0)
+
+
+def _side_effects(state: ModuleState, route: Route) -> dict[str, Fingerprint]:
+    with state.view(len(route.segments) - 1):
+        written = [(path, find_tensor(state.modules, path)) for path in route.glue_writes]
+        changes = *written, *state.changed_attributes().items()
+        return {f"`{tensor_name(path)}`": Fingerprint.of(value) for path, value in changes}
+
+
+@contextlib.contextmanager
+def _own_gradients(root: nn.Module, unshared: Collection[str]) -> Iterator[dict[nn.Parameter, Fingerprint]]:
+    """Set the gradients aside. New ones of `unshared` become fingerprints at once, since all may not fit."""
+    before = {parameter: parameter.grad for parameter in root.parameters()}
+    folded: dict[nn.Parameter, Fingerprint] = defaultdict(Fingerprint)
+
+    def fold(parameter: nn.Parameter) -> None:
+        folded[parameter], parameter.grad = folded[parameter].plus(Fingerprint.of(parameter.grad)), None
+
+    trained = [p for name, p in root.named_parameters() if p.requires_grad and name in unshared]
+    hooks = [parameter.register_post_accumulate_grad_hook(fold) for parameter in trained]
     try:
-        expected, actual = (_run(r, work, interceptor, streams, layers, forwards=2)[0] for r in (_uncut(route), route))
-    except CutError:  # the second micro-batch takes another path, which its own survey will look into
-        return []
-    return sorted(suspects) if _first_difference(expected, actual, rounding) else []
+        for parameter in before:
+            parameter.grad = None
+        yield folded
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for parameter, gradient in before.items():
+            parameter.grad = gradient
 
 
 def _uncut(route: Route) -> Route:
     return dataclasses.replace(route, segments=(0,), placement=(0,), defers=False, recomputed=frozenset())
 
 
-def _run(
-    route: Route,
-    work: Work,
-    interceptor: Interceptor,
-    streams: Streams,
-    layers: Mapping[str, nn.Module],
-    forwards: int = 1,
-) -> tuple[_Outcome, Lessons]:
-    outcome, root, chunks = _Outcome(), interceptor.root, range(len(route.segments))
-    parameters = dict(root.named_parameters())
-    gradients = {parameter: parameter.grad for parameter in parameters.values()}
-
-    def tap(path: str, result: Any) -> None:
-        if interceptor.in_step and path not in route.opened:
-            with no_overrides():
-                outcome.layers.setdefault(f"the output of `{path}`", Fingerprint.of(result))
-
-    with interceptor.installed(layers, tap):
-        state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
-        rehearsal = _Rehearsal(route, _Observed(work, outcome), interceptor, state, streams)
-        # With every home in chunk 0, each gradient takes the longest way that it could.
-        exact = ExactChunks(rehearsal, {}, root) if route.exact else None
-        worker: Worker = exact or rehearsal
-        mail: dict[int, dict[int, Packet]] = defaultdict(dict)
-        folded: dict[nn.Parameter, Fingerprint] = defaultdict(Fingerprint)
-
-        def fold(parameter: nn.Parameter) -> None:
-            """The whole model's gradient may not fit."""
-            folded[parameter], parameter.grad = folded[parameter].plus(Fingerprint.of(parameter.grad)), None
-
-        hooks = [
-            p.register_post_accumulate_grad_hook(fold)
-            for name, p in parameters.items()
-            if p.requires_grad and name in route.unshared
-        ]
-        try:
-            for parameter in gradients:
-                parameter.grad = None
-            for chunk in [*chunks] * forwards:
-                packets = worker.forward(chunk, 0, mail.pop(chunk, {}), chunks[chunk + 1 :])
-                for target, packet in zip(chunks[chunk + 1 :], packets, strict=True):
-                    mail[target][chunk] = packet
-            with state.view(chunks[-1]):
-                for path in route.glue_writes:
-                    outcome.results[f"`{tensor_name(path)}`"] = Fingerprint.of(find_tensor(state.modules, path))
-                for (name, key), value in state.changed_attributes().items():
-                    outcome.results[f"`{tensor_name((name, key))}`"] = Fingerprint.of(value)
-            outcome.results["what it logs"] = Fingerprint.of(list(rehearsal.notes.values()))
-            for chunk in reversed(chunks) if torch.is_grad_enabled() and forwards == 1 else ():
-                for target, packet in enumerate(worker.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
-                    mail[target][chunk] = packet
-                worker.weights(chunk, 0)
-            # In the order of the backward, so that the first to differ is the nearest to the cause.
-            for name, parameter in reversed(parameters.items()):
-                gradient = exact.gradients.get(name) if exact else parameter.grad
-                outcome.gradients[f"the gradient of `{name}`"] = folded[parameter].plus(Fingerprint.of(gradient))
-        finally:
-            for hook in hooks:
-                hook.remove()
-            state.undo()
-            for parameter, gradient in gradients.items():
-                parameter.grad = gradient
-    return outcome, rehearsal.lessons
-
-
 class _Observed:
     """The work, with a fingerprint taken of its output."""
 
-    def __init__(self, work: Work, outcome: _Outcome) -> None:
+    def __init__(self, work: Work, impression: _Impression) -> None:
         self.data, self.seed, self.step = work.data, work.seed, work.step
-        self._work, self._outcome = work, outcome
+        self._work, self._impression = work, impression
 
     def finish(self, index: int, output: Any) -> Start | None:
-        self._outcome.results["its output"] = Fingerprint.of(output)
+        self._impression.results["its output"] = Fingerprint.of(output)
         start = self._work.finish(index, output)
         return start and Start(start.loss, lambda loss: loss.backward())
 
@@ -189,7 +191,7 @@ class _Rehearsal(Chunks):
         self._senders: dict[ValueKey, int] = {}
 
     def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
-        if self._route.exact:
+        if self._route.bitwise:
             self._senders.setdefault(key, chunk)
             self.lessons.readers.setdefault((chunk, key), set())
             return target == chunk + 1
@@ -202,20 +204,20 @@ class _Rehearsal(Chunks):
     @contextlib.contextmanager
     def _around(self, chunk: int, current: Pass | None) -> Iterator[None]:
         # Some operators take another path when they are watched, so watch the uncut run and recomputations too.
-        if current is None or current_backward() >= 0:
+        if current is None or in_backward():
             with OpWatcher(lambda op, inputs, args, kwargs: op(*args, **kwargs)):
                 yield
             return
         root = self._interceptor.root
         names = defaultdict(list)
-        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+        for name, tensor in named_tensors(root):
             names[storage_of(tensor)].append(name)
 
         def read(tensor: Tensor) -> None:
             current.values.require(tensor)
             storage = storage_of(tensor)
             if key := current.values.received.get(storage):
-                hops = range(self._senders[key], chunk + 1) if self._route.exact else (self._senders[key], chunk)
+                hops = range(self._senders[key], chunk + 1) if self._route.bitwise else (self._senders[key], chunk)
                 for sender, reader in itertools.pairwise(hops):
                     self.lessons.readers.setdefault((sender, key), set()).add(reader)
             for name in names.get(storage, ()):
@@ -246,7 +248,7 @@ class _Rehearsal(Chunks):
                 )
 
 
-def _first_difference(expected: _Outcome, actual: _Outcome, rounding: float) -> str | None:
+def _first_difference(expected: _Impression, actual: _Impression, rounding: float) -> str | None:
     # Only the order of some sums differs between the runs.
     tolerance = min(0.05, max(1e-6, 2000 * rounding)) if rounding else 0.0
 

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import CutError, UnplannedError
 from lightning_pp.partition.crossing import refuse_gradient_across_cut
-from lightning_pp.partition.ghosts import FREEZING, METADATA, SET_DATA, writes_first_argument
+from lightning_pp.partition.functions import FREEZING, METADATA, SET_DATA, writes_first_argument
 from lightning_pp.partition.guards import Filled
 from lightning_pp.partition.intercept import Call, Handler
 from lightning_pp.partition.plan import Route
@@ -336,7 +336,7 @@ class Pass(TorchFunctionMode, Handler):
         raise _Leave
 
     def _hand_over(self, next_chunk: int, key: CallKey | None, position: list[Tensor], wanted: list[Tensor]) -> None:
-        offers = self.values.offers(relaying=self._route.exact)
+        offers = self.values.offers(relaying=self._route.bitwise)
         entries = self._tape.entries + tuple(self.values.entries)
         tape = Tape(entries, tuple(self.values.writers.items()), next_chunk, key)
         self.handover = Handover(tape, position, offers, self.values.keys_of(wanted))

@@ -49,6 +49,10 @@ def reachable(node: Any, seen: set[int] | None = None) -> Iterator[Any]:
             yield from reachable(child, seen)
 
 
+def named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*module.named_parameters(), *module.named_buffers()]
+
+
 def reachable_tensors(node: Any) -> list[Tensor]:
     return [item for item in reachable(node) if isinstance(item, Tensor)]
 

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pp.partition.ghosts import Absent
-from lightning_pp.partition.intercept import shadowed
 from lightning_pp.plugin import private
 from lightning_pp.plugin.checkpoints import whole_on_rank_zero
 from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.shadowing import shadowed
 
 _AVERAGING_HOOKS = (
     *("on_train_epoch_start", "on_train_batch_end", "on_train_epoch_end", "on_train_end"),

@@ -62,7 +62,7 @@ class AgreeingFetcher(private.DataFetcher):
         length = trainer.num_training_batches if trainer.training else None
         activity = f"asks for a {trainer.state.stage.value} batch" if trainer.state.stage else "asks for a batch"
         own = _Fetched(activity, _describe(item), item and item[2], self.done, length, failure)
-        if self._is_first and item and any(map(_is_stream, self.combined_loader.flattened)):
+        if self._is_first and item and any(map(_reads_a_stream, self.combined_loader.flattened)):
             own = own._replace(fingerprint=_fingerprint(item[0]))
         everyone = _compare(ranks, own, error, trainer.predicting)
         if self._is_first:
@@ -121,7 +121,7 @@ def _out_of_step(ranks: Ranks, got: dict[int, str]) -> NoReturn:
     )
 
 
-def _is_stream(loader: Any) -> bool:
+def _reads_a_stream(loader: Any) -> bool:
     return isinstance(loader.dataset if isinstance(loader, DataLoader) else loader, (IterableDataset, Iterator))
 
 

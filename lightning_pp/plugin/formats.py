@@ -10,6 +10,7 @@ import torch
 from lightning_pp.errors import PipelineError
 
 KEY, VERSION = "lightning_pp", 1
+WEIGHTS = "state_dict", "current_model_state"  # Lightning's entries. Weight averaging adds the second.
 
 
 def check_version(checkpoint: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Let hooks call the model while it is spread out."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,8 @@ from lightning.pytorch import Trainer
 
 from lightning_pp.plugin import private
 from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.world import is_our_group
+from lightning_pp.torch_private import intercept_collectives
 
 _LOOPS = ("train", "validation", "test", "predict")
 # The next thing that all ranks do together after these is to agree on a batch, and they can lend weights there.
@@ -20,8 +23,8 @@ _SELDOM = frozenset(
 
 
 @contextlib.contextmanager
-def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
-    ranks = pipeline.ranks
+def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline, settle: Callable[[], None]) -> Iterator[None]:
+    ranks, main_thread = pipeline.ranks, threading.get_ident()
 
     def around(name: str, hook: Callable[[], Any]) -> Any:
         if ranks.in_batch or pipeline.weights.is_whole or not (name in _BATCH_ENDS or name in _SELDOM):
@@ -35,5 +38,10 @@ def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline) -> Iterator[None
             ranks.wants.settle()
         return result
 
-    with private.hooks_wrapped(trainer, around):
+    def before_collective(group: Any) -> None:
+        """As in a hook that samples from the model on rank 0, and then calls `torch.distributed.barrier`."""
+        if group.size() == ranks.size and not is_our_group(group) and threading.get_ident() == main_thread:
+            settle()
+
+    with private.hooks_wrapped(trainer, around), intercept_collectives(before_collective):
         yield

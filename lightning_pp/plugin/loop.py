@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.intercept import shadowed
 from lightning_pp.plugin import precision, private
 from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.window import Window
+from lightning_pp.shadowing import shadowed
 
 
 class PipelineLoop(private.AutomaticOptimization):

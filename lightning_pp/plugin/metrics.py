@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_pp.partition.intercept import shadowed
 from lightning_pp.partition.trees import detached
 from lightning_pp.plugin import private
+from lightning_pp.shadowing import shadowed
 
 Gather = Callable[[Callable[..., list[Tensor]] | None, Tensor], list[Tensor]]
 

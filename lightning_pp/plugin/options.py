@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_pp.data.module import AlignedDataModule
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import PipelineError, require_whole_number
 from lightning_pp.partition.microbatches import SplitBatch, Splitter
 from lightning_pp.partition.plan import Request
 from lightning_pp.plugin import spelling
@@ -48,9 +48,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("stages", "micro_batches", "micro_batch_size", "chunks"):
-            value = getattr(self, name)
-            if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
-                raise ValueError(f"`{name}` must be a whole number of 1 or more, or None, not {value!r}.")
+            require_whole_number(name, getattr(self, name), or_none=True)
         if self.micro_batches is not None and self.micro_batch_size is not None:
             raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
         for name in ("log_micro_batch_losses", "delay_loss_scaling", "bitwise", "reassemble", "timeline"):
@@ -98,7 +96,7 @@ class Options:
             stages,
             chunks=1 if self.schedule == "1f1b" else self.chunks,
             cuts=None if self.cuts is None else tuple(self.cuts),
-            exact=self.bitwise,
+            bitwise=self.bitwise,
             schedule=self.schedule,
             memory_limit=self.memory_limit,
             accelerator=accelerator,
@@ -108,6 +106,10 @@ class Options:
 
     def splitter(self, stages: int) -> Splitter:
         return Splitter(self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch)
+
+    def fewest_samples(self, has_batch_norm: bool) -> int:
+        """In a micro-batch. The default count gives way, so that it never leaves batch norm a single sample."""
+        return 2 if has_batch_norm and self.micro_batches is None else 1
 
 
 def loss_factors(backward_loss: str | Mapping[str, float]) -> dict[str, float]:

@@ -11,8 +11,8 @@ from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pp.partition.intercept import shadowed
 from lightning_pp.runtime.gradients import Gradients
+from lightning_pp.shadowing import shadowed
 from lightning_pp.torch_private import NORM_FOR_CLIPPING
 
 

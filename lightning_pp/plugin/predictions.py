@@ -1,4 +1,4 @@
-"""Split a batch for prediction only if the pieces' outputs are known to join into the whole batch's output."""
+"""Split a batch for prediction only if the micro-batches' outputs are known to join into the whole batch's output."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,36 +24,36 @@ class Prediction(Evaluation):
         return None
 
     def conclude(self, can_send: Callable[[Any], bool]) -> tuple[Any, Any, Any]:
-        pieces = [self._outputs[index] for index in range(len(self._samples))]
-        if len(pieces) > 1 and not _is_by_sample(pieces, self._samples):
+        parts = [self._outputs[index] for index in range(len(self._samples))]
+        if len(parts) > 1 and not _is_by_sample(parts, self._samples):
             raise UnjoinableError
         return super().conclude(can_send)
 
 
 class PredictionSplitter:
-    """With equal pieces an output may have their length by chance. So a loader's first pieces are unequal."""
+    """With equal micro-batches an output may have their length by chance. So a loader's first ones are unequal."""
 
     def __init__(self, usual: Splitter, custom: SplitBatch | None) -> None:
         self._usual, self._custom = usual, custom
         self._has_been_uneven = False
 
     def split(self, batch: Any) -> list[MicroBatch]:
-        pieces = self._usual.split(batch)
-        if self._has_been_uneven or len(pieces) <= 1:
-            return pieces
-        samples = sum(piece.samples for piece in pieces)
-        if _are_equal(pieces):
-            size = next((size for size in range(pieces[0].samples, samples) if samples % size), samples)
-            pieces = Splitter(1, size, self._custom).split(batch)
-        self._has_been_uneven = not _are_equal(pieces)
-        return pieces if self._has_been_uneven else Splitter(1).split(batch)
+        micro_batches = self._usual.split(batch)
+        if self._has_been_uneven or len(micro_batches) <= 1:
+            return micro_batches
+        samples = sum(micro_batch.samples for micro_batch in micro_batches)
+        if _are_equal(micro_batches):
+            size = next((size for size in range(micro_batches[0].samples, samples) if samples % size), samples)
+            micro_batches = Splitter(1, size, self._custom).split(batch)
+        self._has_been_uneven = not _are_equal(micro_batches)
+        return micro_batches if self._has_been_uneven else Splitter(1).split(batch)
 
     def stop_splitting(self) -> None:
         self._usual = Splitter(1)
 
 
-def _are_equal(pieces: list[MicroBatch]) -> bool:
-    return len({piece.samples for piece in pieces}) == 1
+def _are_equal(micro_batches: list[MicroBatch]) -> bool:
+    return len({micro_batch.samples for micro_batch in micro_batches}) == 1
 
 
 def _is_by_sample(outputs: list[Any], samples: Sequence[int]) -> bool:

@@ -19,7 +19,7 @@ from lightning.pytorch.trainer import call
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_pp.partition.intercept import shadowed
+from lightning_pp.shadowing import shadowed
 
 __all__ = ["ClosureResult"]
 

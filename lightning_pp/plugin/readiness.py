@@ -4,6 +4,7 @@ import os
 
 import torch
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from lightning_pp.partition import meta, paging
@@ -19,6 +20,15 @@ def device_memory(ranks: Ranks, ranks_on_node: int) -> float:
     elif hasattr(os, "sysconf"):
         own = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / ranks_on_node
     return min(ranks.exchange(own))
+
+
+def announce_random_weights(module: nn.Module) -> None:
+    """We cannot tell whether weights have been loaded in vain, since torch copies nothing to the meta device."""
+    if count := sum(parameter.numel() for parameter in module.parameters() if parameter.is_meta):
+        rank_zero_info(
+            f"{count:,} parameters are on the meta device, so they start from their modules' initialisers. To start "
+            "from saved weights, pass `assign=True` to `load_state_dict`, or give the Trainer a `ckpt_path`."
+        )
 
 
 def prepare(module: nn.Module, precision: Precision, ranks: Ranks, memory: float) -> bool:

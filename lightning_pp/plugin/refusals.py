@@ -11,6 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.ghosts import Absent, source_of
+from lightning_pp.partition.trees import named_tensors
 from lightning_pp.plugin import old_package, private
 
 
@@ -40,7 +41,7 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
             _refuse(f"`{name}(dataloader_iter)`", "Take `batch, batch_idx`: the strategy splits the batch itself.")
     if private.is_compiled_whole(module):
         _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+    for name, tensor in named_tensors(module):
         if isinstance(tensor, Absent) and not source_of(tensor) and not is_taken_over:
             _refuse(
                 f"`{name}`, which an earlier run left on another rank",

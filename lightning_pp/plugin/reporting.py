@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_pp.plugin import private
 from lightning_pp.plugin.losses import Score, means, weighted_mean
-from lightning_pp.plugin.tasks import Summary
+from lightning_pp.plugin.tasks import ReplicaSummary
 
 _BINS = 30  # as many as TensorBoard draws
 
@@ -23,7 +23,7 @@ _BINS = 30  # as many as TensorBoard draws
 class BatchLosses:
     """The losses of one batch on all replicas. Every rank has the same ones."""
 
-    def __init__(self, trainer: Trainer, summaries: Sequence[Summary], replica: int) -> None:
+    def __init__(self, trainer: Trainer, summaries: Sequence[ReplicaSummary], replica: int) -> None:
         self._trainer, self._summaries, self._own = trainer, summaries, summaries[replica]
         self._scores = [score for summary in summaries for score in summary.scores if score]
         self._means = means(self._scores)

@@ -20,9 +20,9 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.ghosts import Absent, put_to_sleep, source_of, values_of
+from lightning_pp.partition.ghosts import Absent, put_to_sleep, source_of, values_of, weight_of
 from lightning_pp.partition.trees import reachable_tensors
-from lightning_pp.plugin.formats import KEY, check_version
+from lightning_pp.plugin.formats import KEY, WEIGHTS, check_version
 from lightning_pp.runtime.ranks import Ranks
 
 META = "meta.pt"
@@ -35,14 +35,11 @@ def is_sharded(path: Path) -> bool:
 
 def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, Any]:
     """Collective over the world. Return what rank 0 must save as META."""
-    # Weight averaging keeps a second set of weights.
-    sharded = {
-        key: checkpoint[key] for key in ("state_dict", "current_model_state", "optimizer_states") if key in checkpoint
-    }
+    sharded = {key: checkpoint[key] for key in (*WEIGHTS, "optimizer_states") if key in checkpoint}
     own: dict[str, Any] = {}
     places = []
     for place, tensor in _tensors(sharded, ()):
-        weight = getattr(tensor, "alias_of", tensor)
+        weight = weight_of(tensor)
         if not isinstance(tensor, Absent) or (weight is not None and source_of(weight)):
             *parents, last = _path_in_shards(place)
             node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), parents, own)

@@ -11,8 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_pp.partition.exact import same_kernels_in_every_chunk
-from lightning_pp.partition.intercept import shadowed
+from lightning_pp.partition.bitwise import same_kernels_in_every_chunk
 from lightning_pp.partition.microbatches import MicroBatch, Splitter
 from lightning_pp.partition.streams import derive_seed
 from lightning_pp.plugin import private
@@ -24,9 +23,10 @@ from lightning_pp.plugin.reporting import BatchLosses
 from lightning_pp.plugin.signals import Signals
 from lightning_pp.plugin.tasks import Evaluation, Training
 from lightning_pp.plugin.timeline import Timeline
-from lightning_pp.plugin.window import Window
+from lightning_pp.plugin.window import Window, position_of
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.task import Outcome
+from lightning_pp.shadowing import shadowed
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Steps:
         trainer, ranks, window, options = self._trainer, self._ranks, self._window, self._options
 
         def seed(index: int) -> int:
-            in_window = (window.own_micro_batches + index) * ranks.replicas + ranks.replica
+            in_window = position_of(window.own_micro_batches + index, ranks.replica, ranks.replicas)
             return derive_seed(self.seed, trainer.global_step, in_window)
 
         step = self._step("training_step", rest, trainer.precision_plugin.train_step_context)
@@ -112,8 +112,8 @@ class Steps:
         return self._run(task, batch).output
 
     def _evaluation_seed(self, name: str, batch_index: int) -> Callable[[int], int]:
-        ranks, step = self._ranks, self._trainer.global_step
-        return lambda index: derive_seed(self.seed, name, step, batch_index, index * ranks.replicas + ranks.replica)
+        ranks, batch = self._ranks, (name, self._trainer.global_step, batch_index)
+        return lambda index: derive_seed(self.seed, *batch, position_of(index, ranks.replica, ranks.replicas))
 
     def _step(
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
@@ -141,12 +141,11 @@ class Steps:
 
     def _split_for_training(self, batch: Any) -> list[MicroBatch]:
         normalises = private.has_batch_norm_in_training(self._module)
-        smallest = 2 if normalises and self._options.micro_batches is None else 1
-        pieces = self._splitters["training_step"].split(batch, smallest)
-        if normalises and len(pieces) > 1 and not self._warned_of_batch_norm:
+        micro_batches = self._splitters["training_step"].split(batch, self._options.fewest_samples(normalises))
+        if normalises and len(micro_batches) > 1 and not self._warned_of_batch_norm:
             self._warned_of_batch_norm = True
             rank_zero_warn(
-                f"Batch norm takes its statistics from micro-batches of {pieces[0].samples} samples, not from the "
-                "whole batch. Set `PPAlignStrategy(micro_batch_size=...)` to give it more."
+                f"Batch norm takes its statistics from micro-batches of {micro_batches[0].samples} samples, not from "
+                "the whole batch. Set `PPAlignStrategy(micro_batch_size=...)` to give it more."
             )
-        return pieces
+        return micro_batches

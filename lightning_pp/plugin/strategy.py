@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -23,38 +21,21 @@ from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import construction, meta
-from lightning_pp.partition.intercept import shadowed
-from lightning_pp.partition.plan import Plan
+from lightning_pp.partition.plan import Plan, Request
 from lightning_pp.plugin import private, readiness, refusals, spelling, storage, transfer
 from lightning_pp.plugin.callbacks import callbacks_adapted
-from lightning_pp.plugin.checkpoints import Checkpoints
 from lightning_pp.plugin.collectives import Collectives
-from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.fetching import AgreeingFetcher
-from lightning_pp.plugin.hooks import weights_lent_to_hooks
 from lightning_pp.plugin.logs import MERGED
-from lightning_pp.plugin.loop import pipeline_loop
-from lightning_pp.plugin.metrics import synced_over_replicas
 from lightning_pp.plugin.norms import batch_norm_converted
 from lightning_pp.plugin.options import Options, loss_factors
-from lightning_pp.plugin.precision import clipping_by_whole_norm
-from lightning_pp.plugin.steps import Steps
+from lightning_pp.plugin.run import Run
 from lightning_pp.plugin.supervision import Supervisor
-from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.runtime.world import count_replicas
-
-
-@dataclass
-class _Run:
-    """One call of `fit`, `validate`, `test` or `predict`."""
-
-    pipeline: Pipeline
-    steps: Steps
-    collectives: Collectives
-    checkpoints: Checkpoints
+from lightning_pp.shadowing import shadowed
 
 
 class PPAlignStrategy(DDPStrategy):
@@ -153,12 +134,11 @@ class PPAlignStrategy(DDPStrategy):
                 "`reassemble` on."
             )
         self.backward_loss = backward_loss
-        self._window = Window()
         self._ranks: Ranks | None = None
-        self._run: _Run | None = None  # outlives the run, for checkpoints that are saved after it
+        self._run: Run | None = None  # outlives the run, for checkpoints that are saved after it
         self._adjustments = contextlib.ExitStack()  # to the Trainer and the module, until teardown
         self._supervisor: Supervisor | None = None
-        self._memory = math.inf  # of a device
+        self._request: Request | None = None
         self._left_spread: tuple[Any, Plan] | None = None  # a module, and the plan by which the last run left it
 
     @property
@@ -173,12 +153,14 @@ class PPAlignStrategy(DDPStrategy):
 
     def gradient_norm(self) -> Tensor:
         """The 2-norm of the whole model's gradient. Call it on every rank, as from ``on_before_optimizer_step``."""
+        run = self._current
         assert self.lightning_module is not None
-        self._settle()
-        return self._current.pipeline.gradients.norm(self.lightning_module.parameters())
+        assert self._supervisor is not None
+        self._supervisor.settle()
+        return run.pipeline.gradients.norm(self.lightning_module.parameters())
 
     @property
-    def _current(self) -> _Run:
+    def _current(self) -> Run:
         if self._run is None:
             raise PipelineError("The strategy has no pipeline until the Trainer has started to fit, validate or test.")
         return self._run
@@ -197,10 +179,13 @@ class PPAlignStrategy(DDPStrategy):
         return self._options.stages or self.num_nodes * self.num_processes
 
     @property
+    def _replicas(self) -> int:
+        return count_replicas(self.num_nodes * self.num_processes, self._stages)
+
+    @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        replicas = count_replicas(self.num_nodes * self.num_processes, self._stages)
-        return {"num_replicas": replicas, "rank": self.global_rank % replicas}
+        return {"num_replicas": self._replicas, "rank": self.global_rank % self._replicas}
 
     @classmethod
     @override
@@ -219,25 +204,26 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def setup_environment(self) -> None:
-        count_replicas(self.num_nodes * self.num_processes, self._stages)
+        count_replicas(self.num_nodes * self.num_processes, self._stages)  # refuses before any rank connects
         self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises
         super().setup_environment()
-        ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
         assert self.lightning_module is not None
         trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
-        self._window, self._run, self._supervisor = Window(), None, Supervisor(trainer, ranks)
-        enter(self._supervisor.watching())
-        self._memory = readiness.device_memory(ranks, self.num_processes)
-        enter(
-            shadowed([private.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))])
-        )  # others may not see it
+        ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
+        supervisor = self._supervisor = Supervisor(trainer, ranks)
+        self._run = None
+        enter(supervisor.watching())
+        memory = readiness.device_memory(ranks, self.num_processes)
+        self._request = self._options.request(ranks.stages, self.root_device.type, memory)
+        # Other ranks may not see the checkpoint that rank 0 has chosen.
+        enter(shadowed([private.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
         enter(shadowed([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
-
-        def make_fetcher(obey_signals: Callable[[], None] = self._supervisor.signals.obey) -> AgreeingFetcher:
-            return AgreeingFetcher(trainer, ranks, obey_signals, lambda i: self._current.steps.predict([], (), i))
-
         # The user's `setup` hook may already ask for the loaders.
-        enter(private.trainer_adjusted(trainer, ranks.replicas, make_fetcher))
+        fetcher = functools.partial(AgreeingFetcher, trainer, ranks, supervisor.signals.obey, self._sit_out_prediction)
+        enter(private.trainer_adjusted(trainer, ranks.replicas, fetcher))
+
+    def _sit_out_prediction(self, loader: int) -> None:
+        self._current.steps.predict([], (), loader)
 
     def _save_if_whole(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """An error in a callback's `on_exception` would hide the one that ended the run."""
@@ -248,52 +234,43 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        module, ranks = self.lightning_module, self._ranks
+        module, enter = trainer.lightning_module, self._adjustments.enter_context
         assert self.accelerator is not None
-        assert module is not None
-        assert ranks is not None
         assert self._supervisor is not None
         left, self._left_spread = self._left_spread, None
         plan = left[1] if left and left[0] is module else None
+        fitting = trainer.state.fn is TrainerFn.FITTING
         refusals.check_module(trainer, module, is_taken_over=plan is not None)
         refusals.check_callbacks(trainer, module)
-        enter = self._adjustments.enter_context
-        fitting = trainer.state.fn is TrainerFn.FITTING
+        options = self._options.agreeing_with(trainer.datamodule, self._replicas)  # type: ignore[attr-defined]
         enter(batch_norm_converted(module, private.layer_sync_of(self) if fitting else None))
         self.accelerator.setup(trainer)
-        is_large = self._prepare(module, ranks)
+        self._run = Run(trainer, self._make_pipeline(trainer, plan), options, self._supervisor)
+        enter(self._run.attached(fitting))
+        if fitting:
+            self.setup_optimizers(trainer)
+            refusals.check_optimizers(self.optimizers)
+            private.optimizers_to_device(self.optimizers, self.root_device)
+        self.setup_precision_plugin()
+
+    def _make_pipeline(self, trainer: Trainer, plan: Plan | None) -> Pipeline:
+        """And put the weights where it expects them. `plan` is the one by which an earlier run has left them."""
+        module, ranks, request = trainer.lightning_module, self._ranks, self._request
+        assert ranks is not None
+        assert request is not None
+        readiness.announce_random_weights(module)
+        is_large = readiness.prepare(module, self.precision_plugin, ranks, request.memory)
         readiness.give_values(module, ranks, is_large)
         self.precision_plugin.convert_module(module)
-        options = self._options.agreeing_with(trainer.datamodule, ranks.replicas)  # type: ignore[attr-defined]
-        request = options.request(ranks.stages, self.root_device.type, self._memory)
         pipeline = Pipeline(module, ranks, request, lambda: self.optimizers)
-        enter(callbacks_adapted(trainer, pipeline))
+        self._adjustments.enter_context(callbacks_adapted(trainer, pipeline))
         if plan is not None:
             pipeline.weights.take_over(plan)
         elif is_large:
             pipeline.weights.centralise()
         self.model_to_device()
         pipeline.weights.start_alike()
-        steps = Steps(trainer, pipeline, options, self._window, self._supervisor.signals)
-        run = self._run = _Run(
-            pipeline,
-            steps,
-            Collectives(ranks, pipeline),
-            Checkpoints(pipeline, steps, self._window, options.state_dict_type == "sharded"),
-        )
-        enter(weights_lent_to_hooks(trainer, pipeline))
-        enter(synced_over_replicas(trainer, run.collectives.gather_metric_state))
-        if fitting:
-            digests = Digests(trainer, pipeline, options.digest == "all") if options.digest else None
-            enter(pipeline_loop(trainer, self._window, digests))
-            enter(clipping_by_whole_norm(self.precision_plugin, pipeline.gradients))
-            self.setup_optimizers(trainer)
-            refusals.check_optimizers(self.optimizers)
-            private.optimizers_to_device(self.optimizers, self.root_device)
-        self.setup_precision_plugin()
-
-    def _prepare(self, module: Any, ranks: Ranks) -> bool:
-        return readiness.prepare(module, self.precision_plugin, ranks, self._options.memory_limit or self._memory)
+        return pipeline
 
     @override
     @contextlib.contextmanager
@@ -304,7 +281,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        refusals.check_loader(dataloader, self.distributed_sampler_kwargs["num_replicas"])
+        refusals.check_loader(dataloader, self._replicas)
         return dataloader
 
     @override
@@ -323,20 +300,9 @@ class PPAlignStrategy(DDPStrategy):
     def predict_step(self, batch: Any, *rest: Any) -> Any:
         return self._current.steps.predict(batch, rest)
 
-    def _settle(self) -> None:
-        """A rank that waits for weights cannot come to a collective."""
-        if self._ranks is not None and not self._out_of_step and not self._ranks.in_batch:
-            self._ranks.wants.settle()
-
-    @override
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self._settle()
-        return super().broadcast(obj, src)
-
     @override
     @waits_for("every rank to come to the barrier {name!r}")
     def barrier(self, name: str | None = None) -> None:
-        self._settle()
         if not self._out_of_step:
             super().barrier(name)
 
@@ -361,7 +327,6 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        self._settle()
         votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
         return bool(votes == self.world_size) if all else bool(votes)
 
@@ -394,9 +359,11 @@ class PPAlignStrategy(DDPStrategy):
         if ranks is None or self._run is not None:  # not at the start of a run, but as the Tuner does it
             return storage.awake(transfer.read_file(self.checkpoint_io, checkpoint_path, weights_only))
         assert module is not None
+        assert self._request is not None
         self._left_spread = None
         meta.forget_ghosts(module)
-        central = dict(module.named_parameters(remove_duplicate=False)) if self._prepare(module, ranks) else {}
+        is_large = readiness.prepare(module, self.precision_plugin, ranks, self._request.memory)
+        central = dict(module.named_parameters(remove_duplicate=False)) if is_large else {}
         return transfer.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, central)
 
     @override

@@ -10,12 +10,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_pp.partition.intercept import shadowed
 from lightning_pp.plugin import private
 from lightning_pp.plugin.fetching import agree_on_the_end
 from lightning_pp.plugin.signals import Signals
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.watchdog import Watchdog, is_lost_contact
+from lightning_pp.shadowing import shadowed
 
 
 class Supervisor:
@@ -34,6 +34,11 @@ class Supervisor:
                 yield
         finally:
             self._stop_watching()
+
+    def settle(self) -> None:
+        """Before a collective that is not the pipeline's. A rank that waits for weights could not come to it."""
+        if not self.out_of_step and not self._ranks.in_batch:
+            self._ranks.wants.settle()
 
     def on_exception(self, error: BaseException) -> None:
         agreed = error is self._ranks.agreed or (isinstance(error, SIGTERMException) and self._trainer.received_sigterm)

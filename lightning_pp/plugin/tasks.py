@@ -18,13 +18,13 @@ from lightning_pp.plugin.signals import Signals
 from lightning_pp.plugin.window import Window
 
 
-class Summary(NamedTuple):
+class ReplicaSummary(NamedTuple):
     scores: list[Score | None]
     dtype: torch.dtype
     returns_dict: bool
 
 
-class Report(NamedTuple):
+class StageReport(NamedTuple):
     calls: list[logs.LogCall]
     should_stop: bool
     signals: tuple[int, ...]
@@ -55,7 +55,7 @@ class Evaluation:
         return self._step(data)
 
     def begin(self, micro_batches: list[MicroBatch]) -> None:
-        self._samples, self._scores, self._outputs = [piece.samples for piece in micro_batches], {}, {}
+        self._samples, self._scores, self._outputs = [micro_batch.samples for micro_batch in micro_batches], {}, {}
         self._step_values.begin_batch()
 
     def finish(self, index: int, output: Any) -> Start | None:
@@ -76,15 +76,15 @@ class Evaluation:
         order = range(len(self._samples))
         if len(order) > 1:
             self._step_values.end_batch()
-        pieces = [self._outputs[index] for index in order]
-        output = sendable = losses.with_total_weight(outputs.merge(pieces, self._samples), pieces)
+        parts = [self._outputs[index] for index in order]
+        output = sendable = losses.with_total_weight(outputs.merge(parts, self._samples), parts)
         if output is not None and not can_send(output):
             sendable = {k: v for k, v in output.items() if can_send(v)} if isinstance(output, Mapping) else None
         scores, dtype = losses.to_floats([self._scores[index] for index in order])
-        return output, sendable, Summary(scores, dtype, isinstance(output, Mapping))
+        return output, sendable, ReplicaSummary(scores, dtype, isinstance(output, Mapping))
 
-    def report(self, notes: dict[tuple[int, int], list[Any]]) -> Report:
-        return Report(logs.to_plain(notes, self._samples), self._trainer.should_stop, self._signals.received)
+    def report(self, notes: dict[tuple[int, int], list[Any]]) -> StageReport:
+        return StageReport(logs.to_plain(notes, self._samples), self._trainer.should_stop, self._signals.received)
 
     def _keep(self, index: int, output: Any, named: dict[str, Any] | None, trained: Tensor | None = None) -> float:
         """Return the micro-batch's weight."""

@@ -21,8 +21,6 @@ from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.torch_private import tree_map_only
 
-_WEIGHTS = ("state_dict", "current_model_state")
-
 
 def write_file(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
     """Lightning moves its file in from the temporary folder. Across file systems that is a copy, and can break off."""
@@ -77,7 +75,7 @@ def read(
     with ranks.all_or_none("while reading the checkpoint"):
         if ranks.rank == 0:
             checkpoint = read_file(io, path, weights_only)
-        entries = [entry for key in _WEIGHTS for entry in checkpoint.get(key, {}).items()]
+        entries = [entry for key in formats.WEIGHTS for entry in checkpoint.get(key, {}).items()]
         for name, item in entries:
             if name not in central:
                 storage.awake({name: item})

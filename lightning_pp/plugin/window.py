@@ -18,7 +18,7 @@ class Window:
 
     def calibrate(self, weight: float) -> None:
         if self.unit is None:
-            self.unit = _power_of_two(weight)
+            self.unit = power_of_two(weight)
 
     def open(self) -> None:
         self.is_open, self.scores, self.own_micro_batches = True, [], 0
@@ -37,7 +37,7 @@ class Window:
         assert self.unit is not None
         divisor, self.is_open = self.weight / self.unit, False
         weighty = [score for score in self.scores if score and score.weight]
-        typical = _power_of_two(self.weight / len(weighty)) if weighty else 0.0
+        typical = power_of_two(self.weight / len(weighty)) if weighty else 0.0
         self.unit = max(self.unit, typical)
         return divisor
 
@@ -46,5 +46,10 @@ class Window:
         return math.fsum(score.weight for score in self.scores if score)  # exact, so the same in any order
 
 
-def _power_of_two(weight: float) -> float:
+def position_of(index: int, replica: int, replicas: int) -> int:
+    """Of a replica's micro-batch among those of all replicas."""
+    return index * replicas + replica
+
+
+def power_of_two(weight: float) -> float:
     return 2.0 ** round(math.log2(weight))

@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_pp.partition.ghosts import FREEZING, SET_DATA, Absent, Ghost, source_of, writes_first_argument
+from lightning_pp.partition.functions import FREEZING, SET_DATA, writes_first_argument
+from lightning_pp.partition.ghosts import Absent, source_of, weight_of
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.wants import Want
@@ -63,9 +64,8 @@ class Edits(TorchFunctionMode):
         if written is None or self.progress == math.inf:
             return function(*args, **kwargs)
         edited = [weight for tensor in tensors_in(written, []) if (weight := self._weight_under(tensor)) is not None]
-        if self.progress >= self._ranks.wants.horizon and any(
-            not isinstance(w, Absent) or source_of(w) for w in edited
-        ):
+        has_values = any(not isinstance(weight, Absent) or source_of(weight) for weight in edited)
+        if has_values and self.progress >= self._ranks.wants.horizon:
             self._wait_for_turn()
         result = function(*args, **kwargs)
         self.progress += bool(edited)
@@ -75,7 +75,7 @@ class Edits(TorchFunctionMode):
 
     def _weight_under(self, tensor: Tensor) -> Tensor | None:
         if isinstance(tensor, Absent):
-            return tensor.alias_of if isinstance(tensor, Ghost) else tensor
+            return weight_of(tensor)
         if self._by_storage is None:
             self._by_storage = {storage_of(w): w for w in self._weights.lendable() if not isinstance(w, Absent)}
         weight = self._by_storage.get(storage := storage_of(tensor))

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from lightning_pp.partition import paging
-from lightning_pp.partition.ghosts import Absent, Source, fill, put_to_sleep, source_of, vacate, values_of
+from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate, values_of
+from lightning_pp.partition.sources import Source
 from lightning_pp.runtime.edits import Edits
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
@@ -95,7 +96,7 @@ class Lender:
         for key in (id(tensor) for tensor in needed if id(tensor) in self._borrowed):
             self._borrowed.move_to_end(key)
         while (
-            len(self._borrowed) > len(needed) and sum(t.nbytes for t, _, _ in self._borrowed.values()) > paging.WINDOW
+            len(self._borrowed) > len(needed) and sum(t.nbytes for t, _, _ in self._borrowed.values()) > paging.RESIDENT
         ):
             self._return_oldest()
         self._borrow(sorted({indices[id(tensor)] for tensor in absent}))
@@ -107,8 +108,8 @@ class Lender:
             arrivals = self._fetch([index for index in indices if not source_of(tensors[index][1])])
             for index in indices:
                 name, tensor = tensors[index]
-                self._borrowed[id(tensor)] = tensor, name, (source := source_of(tensor))
-                values = source() if source else arrivals.pop(index)
+                self._borrowed[id(tensor)] = tensor, name, source_of(tensor)
+                values = arrivals.pop(index) if index in arrivals else values_of(tensor)
                 fill(tensor, values.to("cpu" if on_host else self._ranks.device, tensor.dtype))
 
     def _fetch_one(self, index: int) -> Tensor:

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_pp.partition.bitwise import BitwiseChunks
 from lightning_pp.partition.chunks import Worker
-from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.plan import Route
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.sums import Sums, Tally, sparse_everywhere
@@ -110,7 +110,7 @@ class OrderedSums(Sums):
     @override
     def after(self, action: Action, worker: Worker) -> None:
         if action.kind is Kind.BACKWARD:
-            assert isinstance(worker, ExactChunks)
+            assert isinstance(worker, BitwiseChunks)
             gradients, worker.gradients = worker.gradients, {}
             self._note_present(gradients)
             for running in self._sums[action.chunk]:

@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import CutError, PipelineError, UnplannedError
+from lightning_pp.partition.bitwise import BitwiseChunks
 from lightning_pp.partition.chunks import Chunks, Packet, Start
-from lightning_pp.partition.exact import ExactChunks
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.plan import Request
@@ -53,7 +53,7 @@ class _Batch:
     """The work of one batch, over as many attempts as it takes."""
 
     task: Task
-    pieces: list[MicroBatch] = field(default_factory=list)
+    micro_batches: list[MicroBatch] = field(default_factory=list)
     failure: Failure | None = None
     error: Exception | None = None
     finished: set[int] = field(default_factory=set)
@@ -62,7 +62,7 @@ class _Batch:
     news: Packet | None = None
 
     def data(self, index: int) -> Any:
-        return self.pieces[index].data
+        return self.micro_batches[index].data
 
     def seed(self, index: int) -> int:
         return self.task.seed(index)
@@ -93,8 +93,8 @@ class Pipeline:
         self.lender = Lender(self.weights, ranks, self._transport, request.memory)
         self.stopwatch: Stopwatch | None = None
         self.gradients = Gradients(root, ranks, self.weights)
-        self._sums = (OrderedSums if request.exact else BucketSums)(root, ranks, self.weights)
-        self._sums_in_lockstep = request.exact and ranks.replicas > 1
+        self._sums = (OrderedSums if request.bitwise else BucketSums)(root, ranks, self.weights)
+        self._sums_in_lockstep = request.bitwise and ranks.replicas > 1
         self._norms = Norms(root, ranks)
         self.router = Router(
             request,
@@ -112,12 +112,12 @@ class Pipeline:
         """Collective over the world. If any rank fails, all raise."""
         self.ranks.in_batch = True
         work = self._share(task, batch)
-        work.slots = len(work.pieces)
+        work.slots = len(work.micro_batches)
         self._norms.begin_batch()
         if self._norms.are_synced or (task.training and self._sums_in_lockstep):
             work.slots = max(self.ranks.exchange(work.slots))
         if task.name not in self.router.courses:
-            statuses = self._compare(_Status(work.failure, has_samples=bool(work.pieces)))
+            statuses = self._compare(_Status(work.failure, has_samples=bool(work.micro_batches)))
             self._find_cause(work, statuses)
             replica = next((rank for rank, status in enumerate(statuses) if status.has_samples), None)
             if replica is None:
@@ -137,11 +137,11 @@ class Pipeline:
         """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth."""
         work, packet = _Batch(task), None
         if not self.ranks.is_last:
-            work.pieces = self._sharing.receive_batch(task.name, batch)
+            work.micro_batches = self._sharing.receive_batch(task.name, batch)
             return work
         try:
-            pieces = task.split(batch)
-            work.pieces, packet = pieces, self._sharing.wrap_batch(pieces)
+            micro_batches = task.split(batch)
+            work.micro_batches, packet = micro_batches, self._sharing.wrap_batch(micro_batches)
         except Exception as error:
             self._note_failure(work, error, "while splitting the batch")
         self._sharing.send(task.name, "batch", packet)
@@ -173,7 +173,7 @@ class Pipeline:
             repairable = self._execute(work, course, chunks, sums)
             summary = report = work.output = work.news = None
             try:
-                if self.ranks.is_last and len(work.finished) == len(work.pieces) and not work.failure:
+                if self.ranks.is_last and len(work.finished) == len(work.micro_batches) and not work.failure:
                     summary = self._conclude(work, state, own_chunk)
                 report = work.task.report(chunks.notes)
             except Exception as error:
@@ -199,17 +199,17 @@ class Pipeline:
     def _execute(self, work: _Batch, course: Course, chunks: Chunks, sums: Sums) -> bool:
         """Run this stage's program. Return whether a survey might repair its failure."""
         ranks, task, route, failure = self.ranks, work.task, course.route, None
-        worker = ExactChunks(chunks, route.homes, self.interceptor.root) if route.exact else chunks
-        parts = worker, len(work.pieces), ranks, sums, self._norms
+        worker = BitwiseChunks(chunks, route.homes, self.interceptor.root) if route.bitwise else chunks
+        parts = worker, len(work.micro_batches), ranks, sums, self._norms
         actor = Actor(*parts) if self.stopwatch is None else TimedActor(self.stopwatch, *parts)
         if self.stopwatch is not None:
-            self.stopwatch.samples = sum(piece.samples for piece in work.pieces)
+            self.stopwatch.samples = sum(micro_batch.samples for micro_batch in work.micro_batches)
         # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
         with sums.adding(route, task.closes_window, must_undo=self._norms.are_synced), ranks.meetings.held():
-            task.begin(work.pieces)
+            task.begin(work.micro_batches)
             if work.slots:
                 program = course.program(work.slots, ranks.stage)
-                failure = execute(program, actor, len(work.pieces), self._transport, task.name)
+                failure = execute(program, actor, len(work.micro_batches), self._transport, task.name)
         if failure is None:
             return False
         error, action = failure
@@ -256,7 +256,7 @@ class Pipeline:
         return first.failure
 
     def _survey(self, work: _Batch, replica: int, cause: Failure | None) -> None:
-        failure, error = self.router.survey(work.task, work.pieces, replica, cause)
+        failure, error = self.router.survey(work.task, work.micro_batches, replica, cause)
         if failure is not None:
             work.error = error or work.error
             self._give_up(work, failure)

@@ -77,7 +77,7 @@ class Router:
         self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
 
     def survey(
-        self, task: Task, pieces: list[MicroBatch], replica: int, cause: Failure | None
+        self, task: Task, micro_batches: list[MicroBatch], replica: int, cause: Failure | None
     ) -> tuple[Failure | None, Exception | None]:
         """Survey the micro-batch that failed, or else the first, on the replica's last stage.
 
@@ -92,7 +92,7 @@ class Router:
             self.surveying = True
             try:
                 with self._lender.for_survey(), self._norms.alone() as norms_called:
-                    decision = self._decide(task, _Trial(task, pieces, index), *before, cause)
+                    decision = self._decide(task, _Trial(task, micro_batches, index), *before, cause)
                 answer = *decision, task.calibration(), norms_called
             except Exception as error:
                 answer, own = Failure.of(error, f"in the trial run of `{task.name}`", ranks.rank), error

@@ -29,13 +29,15 @@ class Sharing:
     def can_send(self, item: Any) -> bool:
         return self._ranks.stages == 1 or wire.can_wrap(item, self._module_names)
 
-    def wrap_batch(self, pieces: list[MicroBatch]) -> Packet | None:
+    def wrap_batch(self, micro_batches: list[MicroBatch]) -> Packet | None:
         if self._ranks.stages == 1:
             return None
         with contextlib.suppress(*UNPICKLABLE):
-            return wire.wrap(pieces)
+            return wire.wrap(micro_batches)
         try:
-            return wire.wrap(pieces, {id(found): name for name, found in _local_definitions(pieces).items()})
+            return wire.wrap(
+                micro_batches, {id(found): name for name, found in _local_definitions(micro_batches).items()}
+            )
         except UNPICKLABLE as error:
             raise PipelineError(
                 f"The batch cannot be sent to the other stages: {error}. Leave that entry out of it, in the collate "

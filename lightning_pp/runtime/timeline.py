@@ -25,6 +25,22 @@ class Measurement(NamedTuple):
     samples: int
 
 
+def from_zero(stages: Sequence[Measurement]) -> list[Measurement]:
+    first = min(span.start for stage in stages for span in stage.spans)
+    return [
+        stage._replace(spans=[span._replace(start=span.start - first, end=span.end - first) for span in stage.spans])
+        for stage in stages
+    ]
+
+
+def duration(stages: Sequence[Measurement]) -> float:
+    return max(span.end for stage in stages for span in stage.spans)
+
+
+def idle_share(stage: Measurement, stages: Sequence[Measurement]) -> float:
+    return 1 - sum(span.end - span.start for span in stage.spans) / duration(stages)
+
+
 class Stopwatch:
     """For one batch. On a GPU it marks the stream, and waits for the device only when it is read."""
 

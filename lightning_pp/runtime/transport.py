@@ -29,7 +29,7 @@ class Transport:
         self._ranks = ranks
         self._channels: dict[tuple[int, int], Any] = {}
         # By sending stage, receiving stage and topic. Both ends keep the same figures.
-        self._layouts: dict[Hashable, wire.Layout] = {}
+        self._packings: dict[Hashable, wire.Packing] = {}
         self._capacities: dict[Hashable, int] = defaultdict(lambda: _SMALLEST)
         self._largest: dict[Hashable, int] = defaultdict(int)
         self._expected: dict[int, deque[tuple[Hashable, Hashable]]] = defaultdict(deque)
@@ -65,9 +65,9 @@ class Transport:
             self._arrived[name] = packet
             return
         link = ranks.stage, peer, topic
-        layout, capacity = wire.lay_out(packet, self.uses_block), self._capacities[link]
-        frame, length, block = wire.write(packet, layout, layout == self._layouts.get(link), capacity, ranks.device)
-        self._layouts[link], self._largest[link] = layout, max(self._largest[link], length)
+        packing, capacity = wire.packing_of(packet, self.uses_block), self._capacities[link]
+        frame, length, block = wire.write(packet, packing, packing == self._packings.get(link), capacity, ranks.device)
+        self._packings[link], self._largest[link] = packing, max(self._largest[link], length)
         parts = [(frame[:capacity], ranks.host, _FRAME)]
         if length > capacity:
             parts.append((frame[capacity:], ranks.host, _OVERFLOW))
@@ -98,7 +98,9 @@ class Transport:
     def send_object(self, item: Any, rank: int) -> None:
         """For weights and optimizer state, which move seldom: through the host, and blocking."""
         packet = wire.wrap(item)
-        frame, length, _ = wire.write(packet, wire.lay_out(packet, lambda tensor: False), False, 0, self._ranks.device)
+        frame, length, _ = wire.write(
+            packet, wire.packing_of(packet, lambda tensor: False), False, 0, self._ranks.device
+        )
         dist.send(torch.tensor(length), rank, self._ranks.host, _OBJECT)
         dist.send(frame, rank, self._ranks.host, _OBJECT)
 
@@ -108,10 +110,10 @@ class Transport:
         dist.recv(length, rank, self._ranks.host, _OBJECT)
         frame = torch.empty(int(length), dtype=torch.uint8)
         dist.recv(frame, rank, self._ranks.host, _OBJECT)
-        layout = wire.read_layout(frame, None)
+        packing = wire.read_packing(frame, None)
         if on_host:
-            layout = layout._replace(slots=tuple(slot._replace(device="cpu") for slot in layout.slots))
-        return wire.unwrap(wire.read(frame, layout, None))
+            packing = packing._replace(slots=tuple(slot._replace(device="cpu") for slot in packing.slots))
+        return wire.unwrap(wire.read(frame, packing, None))
 
     def _has_device_lane(self) -> bool:
         return self._ranks.device.type != "cpu" and dist.get_backend() != "gloo"
@@ -135,8 +137,8 @@ class Transport:
             rest = torch.empty(length - len(frame), dtype=torch.uint8)
             dist.recv(rest, ranks.rank_of(peer), ranks.host, _OVERFLOW)
             frame = torch.cat([frame, rest])
-        layout = self._layouts[link] = wire.read_layout(frame, self._layouts.get(link))
-        if layout.block_bytes:
-            block = torch.empty(layout.block_bytes, dtype=torch.uint8, device=ranks.device)
+        packing = self._packings[link] = wire.read_packing(frame, self._packings.get(link))
+        if packing.block_bytes:
+            block = torch.empty(packing.block_bytes, dtype=torch.uint8, device=ranks.device)
             dist.recv(block, ranks.rank_of(peer), self._channels[peer, ranks.stage])
-        self._arrived[name] = wire.read(frame, layout, block)
+        self._arrived[name] = wire.read(frame, packing, block)

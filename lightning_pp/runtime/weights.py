@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from lightning_pp.partition import paging
 from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate, values_of
 from lightning_pp.partition.plan import Plan
+from lightning_pp.partition.trees import named_tensors
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.torch_private import broadcast_coalesced
@@ -43,7 +44,7 @@ class Weights:
         return not (self.is_spread or self._central)
 
     def tensors(self) -> list[tuple[str, Tensor]]:
-        return [entry for m in (self._root, *self.copies) for entry in (*m.named_parameters(), *m.named_buffers())]
+        return [entry for m in (self._root, *self.copies) for entry in named_tensors(m)]
 
     def lendable(self) -> list[Tensor]:
         """Those that may be ghosts on some rank."""

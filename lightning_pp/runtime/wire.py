@@ -30,14 +30,14 @@ class _Slot(NamedTuple):
     offset: int
 
 
-class Layout(NamedTuple):
+class Packing(NamedTuple):
     header: Any
     slots: tuple[_Slot, ...]
     frame_bytes: int
     block_bytes: int
 
 
-def lay_out(packet: Packet, in_block: Callable[[Tensor], bool]) -> Layout:
+def packing_of(packet: Packet, in_block: Callable[[Tensor], bool]) -> Packing:
     slots, ends = [], [0, 0]
     for tensor in packet.tensors:
         sparse_dims = tensor.sparse_dim() if tensor.layout is not torch.strided else None
@@ -49,23 +49,23 @@ def lay_out(packet: Packet, in_block: Callable[[Tensor], bool]) -> Layout:
             _Slot(tuple(tensor.shape), strides, tensor.dtype, tensor.device.type, sparse_dims, lane, ends[lane])
         )
         ends[lane] += _aligned(tensor.numel() * tensor.element_size())
-    return Layout(packet.header, tuple(slots), *ends)
+    return Packing(packet.header, tuple(slots), *ends)
 
 
 def write(
-    packet: Packet, layout: Layout, repeats: bool, least: int, device: torch.device
+    packet: Packet, packing: Packing, repeats: bool, least: int, device: torch.device
 ) -> tuple[Tensor, int, Tensor | None]:
     """The frame, padded to `least` bytes; its length without the padding; and the block."""
-    header = b"" if repeats else pickle.dumps(layout)
+    header = b"" if repeats else pickle.dumps(packing)
     start = _aligned(PREFIX + len(header))
-    length = start + layout.frame_bytes
+    length = start + packing.frame_bytes
     frame = torch.empty(max(length, least), dtype=torch.uint8)
     raw = frame.numpy()
     raw[:PREFIX].view(np.int64)[:] = length, len(header)
     raw[PREFIX : PREFIX + len(header)] = np.frombuffer(header, np.uint8)
     raw[length:] = 0
-    block = torch.empty(layout.block_bytes, dtype=torch.uint8, device=device) if layout.block_bytes else None
-    for tensor, place in zip(packet.tensors, _places(layout, frame, start, block), strict=True):
+    block = torch.empty(packing.block_bytes, dtype=torch.uint8, device=device) if packing.block_bytes else None
+    for tensor, place in zip(packet.tensors, _places(packing, frame, start, block), strict=True):
         place.copy_(tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense())
     return frame, length, block
 
@@ -74,22 +74,22 @@ def length_of(frame: Tensor) -> int:
     return int(frame.numpy()[:PREFIX].view(np.int64)[0])
 
 
-def read_layout(frame: Tensor, previous: Layout | None) -> Layout:
+def read_packing(frame: Tensor, previous: Packing | None) -> Packing:
     raw = frame.numpy()
     size = int(raw[:PREFIX].view(np.int64)[1])
-    layout = pickle.loads(raw[PREFIX : PREFIX + size].tobytes()) if size else previous
-    assert layout is not None
-    return layout
+    packing = pickle.loads(raw[PREFIX : PREFIX + size].tobytes()) if size else previous
+    assert packing is not None
+    return packing
 
 
-def read(frame: Tensor, layout: Layout, block: Tensor | None) -> Packet:
+def read(frame: Tensor, packing: Packing, block: Tensor | None) -> Packet:
     """The tensors are views of the frame and the block."""
     tensors = []
-    places = _places(layout, frame, length_of(frame) - layout.frame_bytes, block)
-    for slot, place in zip(layout.slots, places, strict=True):
+    places = _places(packing, frame, length_of(frame) - packing.frame_bytes, block)
+    for slot, place in zip(packing.slots, places, strict=True):
         tensor = place if slot.in_block or slot.device == "cpu" else place.to(local_device(slot.device))
         tensors.append(tensor if slot.sparse_dims is None else tensor.to_sparse(slot.sparse_dims))
-    return Packet(layout.header, tensors)
+    return Packet(packing.header, tensors)
 
 
 def wrap(item: Any, names: Mapping[int, str] | None = None) -> Packet:
@@ -121,9 +121,9 @@ def _is_plain_tensor(part: Any) -> bool:
     return type(part) in (Tensor, nn.Parameter) and part.layout is torch.strided and not part.is_nested
 
 
-def _places(layout: Layout, frame: Tensor, start: int, block: Tensor | None) -> Sequence[Tensor]:
+def _places(packing: Packing, frame: Tensor, start: int, block: Tensor | None) -> Sequence[Tensor]:
     places = []
-    for shape, strides, dtype, _, _, in_block, offset in layout.slots:
+    for shape, strides, dtype, _, _, in_block, offset in packing.slots:
         memory, offset = (block, offset) if in_block and block is not None else (frame, start + offset)
         flat = memory[offset : offset + math.prod(shape) * dtype.itemsize]
         places.append(flat.view(dtype).as_strided(shape, strides))

@@ -24,6 +24,10 @@ def _let_gloo_finish() -> None:
         time.sleep(0.1)
 
 
+def is_our_group(group: Any) -> bool:
+    return any(group is own for own in _groups.values())
+
+
 def count_replicas(world_size: int, stages: int) -> int:
     if world_size % stages:
         fits = ", ".join(str(count) for count in range(1, world_size + 1) if world_size % count == 0)

@@ -100,7 +100,7 @@ def _alternate(placement: Placement, micro_batches: int, warm_up: Callable[[int]
 
     def advance(stage: int, kind: Kind) -> bool:
         queue = queues[stage][kind]
-        if not queue or ((needed := _waits_for(queue[0], len(placement))) and needed not in listed):
+        if not queue or ((needed := _prerequisite(queue[0], len(placement))) and needed not in listed):
             return False
         listed.add(queue[0])
         orders[stage].append(queue.popleft())
@@ -116,7 +116,7 @@ def _alternate(placement: Placement, micro_batches: int, warm_up: Callable[[int]
     return tuple(map(tuple, orders))
 
 
-def _waits_for(action: Action, chunks: int) -> Action | None:
+def _prerequisite(action: Action, chunks: int) -> Action | None:
     kind, chunk, micro_batch = action
     if kind is Kind.FORWARD:
         return Action(kind, chunk - 1, micro_batch) if chunk else None

@@ -14,13 +14,14 @@ from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.costs import MACHINES
 from lightning_pp.partition.ghosts import Absent
-from lightning_pp.partition.intercept import Interceptor, shadowed
+from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.probe import OpWatcher
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
 from lightning_pp.partition.table import Summary, summarise
 from lightning_pp.plugin import spelling
 from lightning_pp.plugin.options import Options
+from lightning_pp.shadowing import shadowed
 from lightning_pp.torch_private import BUFFERS, PARAMETERS
 
 
@@ -55,16 +56,16 @@ def plan(
         memory_limit=memory_limit,
         split_batch=split_batch,
     )
-    if not (pieces := options.splitter(stages).split(batch)):
+    if not (split := options.splitter(stages).split(batch)):
         raise PipelineError("The batch has no samples to plan from.")
     machine = spelling.one_of("accelerator", "cuda" if accelerator == "gpu" else accelerator, list(MACHINES))
-    request = dataclasses.replace(options.request(stages, machine), micro_batches=len(pieces))
+    request = dataclasses.replace(options.request(stages, machine), micro_batches=len(split))
     if not any(True for _ in module.parameters()):
         with torch.device("meta"):
             module.configure_model()
     silenced = [(part, "log", lambda *_, **__: None) for part in module.modules() if isinstance(part, LightningModule)]
     with shadowed(silenced), _without_values(module), torch.enable_grad():
-        surveyor = Surveyor(_Step(module, pieces[0].data), Interceptor(module), Streams(torch.device("cpu")), request)
+        surveyor = Surveyor(_Step(module, split[0].data), Interceptor(module), Streams(torch.device("cpu")), request)
         return summarise(surveyor.sketch(), module)
 
 

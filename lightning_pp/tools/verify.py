@@ -78,11 +78,11 @@ def _try_layout(job: Job, layout: Layout, seconds: float) -> Result:
     except RunError as error:
         raise RunError(f"The module does not train in one process, so there is nothing to compare. {error}") from None
     try:
-        findings, clues = run(runs.accumulating_after_whole_batches, job, layout)
+        observations, clues = run(runs.accumulating_after_whole_batches, job, layout)
         if clues.draws_random_numbers:
             batching = Comparison("not compared", cause=causes.RANDOM)
         else:
-            batching = compare([findings], lambda parting: causes.of_batching(parting, clues))
+            batching = compare([observations], lambda parting: causes.of_batching(parting, clues))
         run(runs.accumulating, job, layout)
     except RunError as error:
         return Result(layout.given, Comparison("not compared"), Comparison("failed", cause=str(error)))

@@ -14,6 +14,7 @@ from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.streams import Streams, derive_seed, host_state
 from lightning_pp.partition.trees import fresh_copy
 from lightning_pp.plugin import losses, precision, private
+from lightning_pp.plugin.window import position_of, power_of_two
 from lightning_pp.tools.verification.traces import Losses
 
 Split = Callable[[Any], list[list[MicroBatch]]]  # from a global batch to each replica's micro-batches
@@ -55,14 +56,15 @@ class Accumulation(SingleDeviceStrategy):
             self.windows.append([])
             type(module).optimizer_zero_grad(module, trainer.current_epoch, rest[0] if rest else 0, self.optimizers[0])
         shares, work, self._rest = self._split(batch), [], rest
-        for replica, pieces in enumerate(shares):
-            first, samples = self._seen.get(replica, 0), sum(piece.samples for piece in pieces)
-            self._seen[replica] = first + len(pieces)
-            work += [((first + m) * len(shares) + replica, piece, samples) for m, piece in enumerate(pieces)]
-        for index, piece, samples in sorted(work, key=lambda entry: entry[0]):
-            output = self._run_step(piece.data, derive_seed(self._seed, trainer.global_step, index))
+        for replica, micro_batches in enumerate(shares):
+            first, samples = self._seen.get(replica, 0), sum(micro_batch.samples for micro_batch in micro_batches)
+            self._seen[replica] = first + len(micro_batches)
+            for index, micro_batch in enumerate(micro_batches, first):
+                work.append((position_of(index, replica, len(shares)), micro_batch, samples))
+        for index, micro_batch, samples in sorted(work, key=lambda entry: entry[0]):
+            output = self._run_step(micro_batch.data, derive_seed(self._seed, trainer.global_step, index))
             if output is not None:
-                self._backward(index, piece, output, 1 if self._delayed else samples)
+                self._backward(index, micro_batch, output, 1 if self._delayed else samples)
         if private.closes_window(trainer):
             self._seen = {}
             if weight := math.fsum(scored.weight for scored in self.windows[-1]):
@@ -90,13 +92,13 @@ class Accumulation(SingleDeviceStrategy):
         each: Losses = {(s.position, name): value for s in window for name, value in s.losses.items()}
         return {**each, (None, "loss"): losses.weighted_mean((s.loss, s.weight) for s in window)[0]}
 
-    def _backward(self, index: int, piece: MicroBatch, output: Any, divisor: int) -> None:
+    def _backward(self, index: int, micro_batch: MicroBatch, output: Any, divisor: int) -> None:
         loss, stated = losses.trained_loss(output, self._factors), losses.stated_weight(output)
-        weight = piece.samples / divisor if stated is None else stated
+        weight = micro_batch.samples / divisor if stated is None else stated
         named = {name: torch.as_tensor(v).item() for name, v in losses.losses_in(output, self._factors).items()}
-        self.windows[-1].append(Scored(index, piece.data, weight, loss.item(), named))
+        self.windows[-1].append(Scored(index, micro_batch.data, weight, loss.item(), named))
         if weight and loss.requires_grad:
-            self._unit = self._unit or 2.0 ** round(math.log2(weight))  # keeps float16 in range, and costs no bits
+            self._unit = self._unit or power_of_two(weight)  # keeps float16 in range, and costs no bits
             plugin = self.precision_plugin
             assert self.lightning_module is not None
             plugin.backward(

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
+from lightning_pp.errors import require_whole_number
 from lightning_pp.plugin.strategy import PPAlignStrategy
 
 _OUR_FLAGS = ("strategy", "devices", "num_nodes", "max_epochs", "max_steps", "limit_train_batches", "fast_dev_run")
@@ -27,8 +28,8 @@ class Layout:
             raise TypeError(f"A layout must be a dict, such as {{'stages': 2, 'replicas': 2}}, not {given!r}.")
         options = {"stages": 1, **shared, **given, "start_method": "fork", "reassemble": True}
         replicas = options.pop("replicas", 1)
-        _check_count("stages", options["stages"])
-        _check_count("replicas", replicas)
+        require_whole_number("stages", options["stages"])
+        require_whole_number("replicas", replicas)
         PPAlignStrategy(**options)  # it refuses what it does not know
         return cls(dict(given), options["stages"], replicas, options)
 
@@ -50,7 +51,7 @@ class Job:
             raise TypeError(f"`module` must be a `lightning.pytorch.LightningModule`, not {type(self.module)}.")
         if not self.module.automatic_optimization:
             raise ValueError("`PPAlignStrategy` does not support manual optimization, so there is nothing to verify.")
-        _check_count("steps", self.steps)
+        require_whole_number("steps", self.steps)
         for name in (name for name in _OUR_FLAGS if name in self.flags):
             raise ValueError(f"Leave `{name}` out of `trainer`: `verify` sets it from `layouts` and `steps`.")
         synced = any(isinstance(layer, (nn.SyncBatchNorm, OrderedSyncBatchNorm)) for layer in self.module.modules())
@@ -59,8 +60,3 @@ class Job:
                 "One process cannot repeat batch norm that is synchronised over replicas. Verify layouts with one "
                 "replica, or with plain batch norm."
             )
-
-
-def _check_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"`{name}` must be a whole number of 1 or more, not {value!r}.")

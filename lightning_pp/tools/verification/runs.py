@@ -18,12 +18,13 @@ from lightning_pp.partition.trees import fresh_copy
 from lightning_pp.plugin import private
 from lightning_pp.plugin.options import Options, loss_factors
 from lightning_pp.plugin.strategy import PPAlignStrategy
+from lightning_pp.plugin.window import position_of
 from lightning_pp.tools.verification import causes
 from lightning_pp.tools.verification.accumulation import Accumulation, Split
 from lightning_pp.tools.verification.dropout import without_dropout
 from lightning_pp.tools.verification.fitting import accelerator_of, fit
 from lightning_pp.tools.verification.job import Job, Layout
-from lightning_pp.tools.verification.traces import Findings, Follower, Leader, Losses
+from lightning_pp.tools.verification.traces import Follower, Leader, Losses, Observations
 
 # The tolerances, as powers of the number format's precision. A whole batch runs through other kernels than its
 # micro-batches, and a rounding that tips one ReLU over moves a gradient by far more than itself.
@@ -47,7 +48,7 @@ def on_whole_batches(job: Job, layout: Layout) -> None:
     torch.save(batches, job.folder / "batches")
 
 
-def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Findings, causes.Clues]:
+def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Observations, causes.Clues]:
     strategy = _accumulation(job, layout, _split(job, layout))
     trace = job.folder / "trace"
     # Only the window's mean loss has a counterpart in a whole batch.
@@ -57,7 +58,7 @@ def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Findings
         fit(job, strategy, [follower, repeater], _batches(job))
     wholes = [torch.load(trace / f"{step}-loss")[None, "loss"] for step in range(job.steps)]
     pairs = list(zip(strategy.windows, wholes, strict=True))
-    return follower.findings, causes.Clues(
+    return follower.observations, causes.Clues(
         has_batch_norm=private.has_batch_norm_in_training(job.module),
         carries_state=repeater.differs,
         draws_random_numbers=strategy.draws_random_numbers,
@@ -71,13 +72,13 @@ def accumulating(job: Job, layout: Layout) -> None:
     fit(job, strategy, [Leader(_new_trace(job), strategy.take_losses)], _batches(job))
 
 
-def pipelined(job: Job, layout: Layout) -> list[Findings]:
+def pipelined(job: Job, layout: Layout) -> list[Observations]:
     strategy = PPAlignStrategy(**layout.options)
     ranks, losses = layout.stages * layout.replicas, _ReplicaLosses(layout.replicas)
     # Each replica has buffers of its own, which one process has no counterpart for.
     follower = Follower(job.folder / "trace", losses.take, _SAME_KERNELS, buffers=layout.replicas == 1)
     hand_in = LambdaCallback(
-        teardown=lambda trainer, *_, **__: torch.save(follower.findings, job.folder / f"rank-{trainer.global_rank}")
+        teardown=lambda trainer, *_, **__: torch.save(follower.observations, job.folder / f"rank-{trainer.global_rank}")
     )
 
     def own_shares() -> list[Any]:
@@ -99,7 +100,7 @@ class _ReplicaLosses(Callback):
         for name, values in (outputs or {}).get("micro_batch_losses", {}).items():
             count = len(values)
             for index, value in enumerate(values.tolist(), self._seen):
-                self._losses[index * self._replicas + trainer.global_rank % self._replicas, name] = value
+                self._losses[position_of(index, trainer.global_rank % self._replicas, self._replicas), name] = value
         self._seen += count
 
     def take(self) -> Losses:
@@ -144,7 +145,7 @@ def _split(job: Job, layout: Layout) -> Split:
     splitter = options.splitter(layout.stages)
 
     def split(batch: Any) -> list[list[MicroBatch]]:
-        smallest = 2 if private.has_batch_norm_in_training(job.module) and options.micro_batches is None else 1
+        smallest = options.fewest_samples(private.has_batch_norm_in_training(job.module))
         return [splitter.split(share, smallest) for share in _shares(batch, layout)]
 
     return split

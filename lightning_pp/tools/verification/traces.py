@@ -33,7 +33,7 @@ class Difference(NamedTuple):
 
 
 @dataclass
-class Findings:
+class Observations:
     """What one rank of a follower saw."""
 
     error: float = 0.0
@@ -83,7 +83,7 @@ class Follower(_Tracer):
 
     def __init__(self, folder: Path, take_losses: Callable[[], Losses], exponent: float, buffers: bool) -> None:
         super().__init__(folder, take_losses)
-        self.findings = Findings()
+        self.observations = Observations()
         self._exponent, self._compares_buffers = exponent, buffers
         self._tolerance = 0.0
         self._trained: set[str] = set()
@@ -103,7 +103,7 @@ class Follower(_Tracer):
             if parameter.grad is None:
                 if theirs is not None and _norm(theirs):
                     text = f"`{name}` gets no gradient"
-                    self.findings.absent.add(Difference(self._step, "gradient", position, name, text))
+                    self.observations.absent.add(Difference(self._step, "gradient", position, name, text))
                 continue
             theirs = torch.zeros_like(parameter.grad) if theirs is None else theirs
             self._judge("gradient", position, name, _distance(parameter.grad, theirs), max(_norm(theirs), floor))
@@ -144,21 +144,21 @@ class Follower(_Tracer):
     ) -> None:
         error = distance and (distance / size if size else math.inf)
         if error <= self._tolerance:
-            self.findings.error = max(self.findings.error, error)
+            self.observations.error = max(self.observations.error, error)
         else:
             what = f"The buffer `{name}`" if quantity == "buffer" else f"The {quantity} of `{name}`"
             text = text or f"{what} is {error:.2%} off"
-            self.findings.differences.append(Difference(self._step, quantity, position, name, text))
+            self.observations.differences.append(Difference(self._step, quantity, position, name, text))
 
     def _read(self, quantity: str) -> dict[Any, Any]:
         path = self._path(quantity)  # a step that a loss scaler or the user skipped has no gradients
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False) if path.exists() else {}
 
 
-def compare(ranks: Sequence[Findings], explain: Callable[[Parting], str]) -> Comparison:
-    error = max(findings.error for findings in ranks)
-    differences = {d for findings in ranks for d in findings.differences}.union(
-        set.intersection(*(findings.absent for findings in ranks))
+def compare(ranks: Sequence[Observations], explain: Callable[[Parting], str]) -> Comparison:
+    error = max(observations.error for observations in ranks)
+    differences = {d for observations in ranks for d in observations.differences}.union(
+        set.intersection(*(observations.absent for observations in ranks))
     )
     if not differences:
         return Comparison("within rounding" if error else "identical", error)

@@ -20,7 +20,7 @@ _ALIGNMENT = 64  # bytes, that of a new tensor
 _Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
 
 
-class ExactChunks:
+class BitwiseChunks:
     def __init__(self, chunks: Chunks, homes: Mapping[str, int], root: nn.Module) -> None:
         self.gradients: dict[str, Tensor] = {}  # of the latest backward's micro-batch, for the parameters at home there
         self._chunks, self._homes = chunks, homes

@@ -1,0 +1,64 @@
+"""Decide where each parameter and buffer lives, from what a rehearsal has shown of its users."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import nn
+
+from lightning_pp.errors import CutError
+from lightning_pp.partition.layers import METRICS
+from lightning_pp.partition.plan import Plan, Route
+from lightning_pp.partition.rehearsal import Lessons
+from lightning_pp.partition.state import tensor_name
+from lightning_pp.partition.trees import named_tensors
+
+
+def assign_holders(root: nn.Module, plan: Plan, route: Route, lessons: Lessons) -> Plan:
+    """Decide which stages hold each parameter and buffer. A stage never gives up what it held before."""
+    names = {id(tensor): name for name, tensor in named_tensors(root)}
+    parameters = dict(root.named_parameters())
+    used: dict[str, list[int]] = {name: [] for name in names.values()}
+    layer_stages: dict[str, int] = {}
+    for path, segment in route.layers.items():
+        layer, closed = root.get_submodule(path), path not in route.opened
+        for tensor in (*layer.parameters(recurse=closed), *layer.buffers()) if segment is not None else ():
+            if closed or isinstance(tensor, nn.Parameter):
+                layer_stages.setdefault(names[id(tensor)], plan.stage_of(segment or 0))
+                used[names[id(tensor)]] += [plan.stage_of(segment or 0)] * (closed and path in route.probed)
+    everywhere = {tensor_name(path) for path in route.glue_writes}
+    everywhere.update(names[id(p)] for m in root.modules() if isinstance(m, METRICS) for p in m.parameters())
+    ghosted = plan.ghosted | parameters.keys() | ({tensor_name(path) for path in route.layer_writes} & used.keys())
+    holders = dict(plan.holders)
+    for name, stages in used.items():
+        readers = [route.placement[chunk] for chunk in sorted(lessons.users.get(name, ()))]
+        if name in everywhere:
+            stages = list(range(plan.stages))
+        elif name in parameters:
+            stages = stages + readers
+        elif name not in layer_stages:
+            continue
+        elif name in ghosted and set(readers) - {layer_stages[name]}:
+            raise CutError(f"The step reads `{name}` outside the layer that keeps it. Read it inside that layer.")
+        stages = [*holders.get(name, ()), *stages] or [layer_stages.get(name, plan.stages - 1)]
+        holders[name] = tuple(dict.fromkeys(stages))
+    return dataclasses.replace(plan, holders=holders, ghosted=frozenset(ghosted))
+
+
+def find_homes(
+    root: nn.Module, plan: Plan, route: Route, lessons: Lessons, before: Mapping[str, int]
+) -> dict[str, int]:
+    """For each parameter, the first chunk that is known to use it, or that could call its layer."""
+    names = {parameter: name for name, parameter in root.named_parameters()}
+    users = {
+        name: {*lessons.users.get(name, ()), *([before[name]] if name in before else ())} for name in names.values()
+    }
+    for path, segment in route.layers.items():
+        for parameter in root.get_submodule(path).parameters(recurse=path not in route.opened):
+            users[names[parameter]].add(route.segments.index(segment or 0))
+    return {
+        name: min(
+            (chunk for chunk in chunks if route.placement[chunk] in plan.holders[name]),
+            default=route.placement.index(plan.holders[name][0]),
+        )
+        for name, chunks in users.items()
+    }

@@ -1,0 +1,23 @@
+"""Replace attributes for a while. `unittest.mock.patch.object` is too slow to do that for each layer and batch."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+_MISSING = object()
+
+
+@contextlib.contextmanager
+def shadowed(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Each replacement is an instance or a Python module, a name and a value."""
+    before = [vars(owner).get(name, _MISSING) for owner, name, _ in replacements]
+    for owner, name, value in replacements:
+        vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        for (owner, name, _), value in zip(replacements, before, strict=True):
+            if value is _MISSING:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
