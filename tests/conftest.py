@@ -2,6 +2,7 @@ import gc
 import importlib
 import os
 import signal
+from collections import defaultdict
 
 import torch
 
@@ -15,6 +16,23 @@ if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # A shell's background job ignores Ctrl-C, and so would the ranks that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test whose cases take the layouts in turn, keep enough for each case and each layout to come up."""
+    tables = defaultdict(lambda: defaultdict(list))
+    for item in items if "TEST_ALL_LAYOUTS" not in os.environ else ():
+        if layouts := getattr(item.function, "layouts_in_turn", ()):
+            tables[item.function][layouts.index(item.callspec.params["layout"])].append(item)
+    dropped = {
+        item
+        for by_layout in tables.values()
+        for layout, cases in by_layout.items()
+        for case, item in enumerate(cases)
+        if (case - layout) % min(len(cases), len(by_layout))
+    }
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():

@@ -111,7 +111,7 @@ def test_strided_equals_contiguous_on_reordered_samples(layout):
         assert losses == pytest.approx(expected, rel=0, abs=1e-5)
 
 
-@on_ranks((2, 1), (2, 2), (1, 4))
+@on_ranks((2, 1), (2, 2), (1, 4), in_turn=True)
 @pytest.mark.parametrize(("samples", "split", "wrap"), [(9, "block", list), (13, "strided", Stream)])
 def test_a_last_partial_batch_is_trained_once_without_padding(layout, samples, split, wrap):
     ((inputs, labels),) = labelled(1, samples)
@@ -145,7 +145,7 @@ class Counting(Toy):
     test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
 
-@on_ranks((1, 2), (2, 2))
+@on_ranks((1, 2), (2, 2), in_turn=True)
 @pytest.mark.parametrize(("samples", "call"), [(7, "validate"), (5, "fit"), (5, "test"), (1, "fit"), (1, "test")])
 def test_evaluation_counts_each_sample_once(layout, samples, call):
     module, values = Counting(), SAMPLES[:samples]

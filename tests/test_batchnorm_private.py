@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.batchnorm import private
-from lightning_pp.torch_private import in_backward
 from test_batchnorm_graphs import TWO, join
 from toy import on_ranks
 
@@ -54,10 +53,10 @@ def test_other_checkpoints_show_beneath_other_hooks_and_can_be_redirected():
     output = checkpoint(lambda x: checkpoint(body, x, use_reentrant=False), x, use_reentrant=False)
     inner, _ = found[0]
     original = getattr(*inner)
-    setattr(*inner, lambda *args: repeats.append(in_backward()) or original(*args))
+    setattr(*inner, lambda *args: repeats.append(private.in_backward()) or original(*args))
     output.backward()
     assert repeats == [True]
-    assert not in_backward()
+    assert not private.in_backward()
     assert not private.enclosing_checkpoints()
 
 

@@ -24,6 +24,7 @@ from training import WIDTH, Module, Stack, labelled, loader, make_trainer, plain
 BATCH, MICRO_BATCH = 8, 2
 VOCABULARY, TOKENS = 19, 5
 CLIP = 0.5
+LAYOUTS = (1, 1), (1, 2), (1, 4), (2, 1), (4, 1), (2, 2)
 
 
 def plain(make_module, tensors, accumulate=1, clip=None, autocast=False):
@@ -122,18 +123,28 @@ def text(batches):
 
 
 @functools.cache
-def fifty_plain_steps():
-    return plain(GPT, text(50), clip=CLIP)
+def plain_gpt(steps):
+    return plain(GPT, text(steps), clip=CLIP)
 
 
-@on_ranks((1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (2, 2))
+def assert_gpt_as_plain(layout, schedule, steps):
+    chunks = 2 if schedule == "interleaved" else None
+    record = fit(layout, GPT, text(steps), {"gradient_clip_val": CLIP}, schedule=schedule, chunks=chunks)
+    assert len(record.norms) == steps
+    assert min(record.norms) > CLIP
+    assert_same_bits(layout, record, plain_gpt(steps))
+
+
+@on_ranks(*LAYOUTS)
+@pytest.mark.parametrize("schedule", GENERATORS)
+def test_a_gpt_has_one_hash_under_every_schedule_and_layout(layout, schedule):
+    assert_gpt_as_plain(layout, schedule, 3)
+
+
+@on_ranks(*LAYOUTS, in_turn=True)
 @pytest.mark.parametrize("schedule", GENERATORS)
 def test_a_gpt_ends_fifty_steps_with_one_hash(layout, schedule):
-    chunks = 2 if schedule == "interleaved" else None
-    record = fit(layout, GPT, text(50), {"gradient_clip_val": CLIP}, schedule=schedule, chunks=chunks)
-    assert len(record.norms) == 50
-    assert min(record.norms) > CLIP
-    assert_same_bits(layout, record, fifty_plain_steps())
+    assert_gpt_as_plain(layout, schedule, 50)
 
 
 @on_ranks((2, 1))

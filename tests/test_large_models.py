@@ -52,7 +52,7 @@ def as_from_meta():
     return module
 
 
-@on_ranks(*LAYOUTS)
+@on_ranks(*LAYOUTS, in_turn=True)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_model_that_is_never_whole_trains_as_in_one_process(layout, way):
     batches = labelled(3 * layout.replicas)
@@ -122,7 +122,7 @@ class Calls(L.Callback):
     on_fit_start = on_train_batch_end = on_validation_epoch_end = on_train_end = call
 
 
-@on_ranks(*LAYOUTS)
+@on_ranks(*LAYOUTS, in_turn=True)
 @pytest.mark.parametrize("only_on_rank_zero", [False, True])
 @pytest.mark.parametrize("options", [{}, NO_ROOM], ids=["room for all", "a layer at a time"])
 def test_hooks_call_the_model_while_it_is_spread_out(layout, only_on_rank_zero, options):
@@ -139,7 +139,7 @@ def test_hooks_call_the_model_while_it_is_spread_out(layout, only_on_rank_zero, 
     assert_close(run.module.state_dict(), reference.state_dict())
 
 
-@on_ranks(*LAYOUTS)
+@on_ranks(*LAYOUTS, in_turn=True)
 @pytest.mark.parametrize("options", [{}, NO_ROOM], ids=["room for all", "a layer at a time"])
 def test_a_hook_calls_torch_distributed_while_rank_zero_calls_the_model(layout, options):
     class Samples(Deep):
@@ -201,7 +201,7 @@ def test_a_step_that_runs_whole_borrows_weights_between_its_collectives(layout):
     assert run.metrics["size"] == pytest.approx(sum(sizes) / 4, rel=1e-4)
 
 
-@on_ranks((2, 1), (2, 2))
+@on_ranks((2, 1), (2, 2), in_turn=True)
 @pytest.mark.parametrize("schedule", GENERATORS)
 def test_recomputation_changes_no_bit_with_dropout(layout, schedule):
     runs = [
@@ -263,7 +263,7 @@ def replace(module):
     module.blocks[14].weight.data = module.blocks[14].weight.data * 0.5
 
 
-@on_ranks(*LAYOUTS)
+@on_ranks(*LAYOUTS, in_turn=True)
 @pytest.mark.parametrize("edit", [rescale, shift, replace])
 @pytest.mark.parametrize("options", [{}, NO_ROOM], ids=["room for all", "a layer at a time"])
 def test_a_hook_reads_other_stages_weights_as_they_are_at_that_line(layout, edit, options):

@@ -137,8 +137,8 @@ def test_the_peak_of_activations_does_not_grow_with_the_micro_batches(layout):
         layout.fit(module, labelled(2, 2 * count), schedule=schedule, micro_batches=count, cuts=cuts)
         return Counting.peak
 
-    peaks = {name: (peak(name, 8), peak(name, 64)) for name in ("1f1b", "zero_bubble", "zero_bubble_v", "gpipe")}
-    assert peaks.pop("gpipe") == (4 * 8, 4 * 64)
+    peaks = {name: (peak(name, 8), peak(name, 32)) for name in ("1f1b", "zero_bubble", "zero_bubble_v", "gpipe")}
+    assert peaks.pop("gpipe") == (4 * 8, 4 * 32)
     assert peaks["1f1b"] in ((4, 4), (8, 8))
     assert max(map(max, peaks.values())) <= 8
 

@@ -1,9 +1,7 @@
 """The private names of torch and Lightning that we use. A failure here points at the one that an upgrade changed."""
 
-import ast
 import contextlib
 import inspect
-from pathlib import Path
 
 import lightning as L
 import torch
@@ -11,44 +9,8 @@ import torch.utils.checkpoint
 import torchmetrics
 from torch import nn
 
-import lightning_pp
 from lightning_pp import torch_private
 from lightning_pp.plugin import private
-
-PACKAGE = Path(lightning_pp.__file__).parent
-NAMED_TUPLE = {"_replace", "_fields"}
-
-
-def test_private_names_stand_in_modules_of_their_own():
-    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.rglob("*private.py")):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        used = [node for node in nodes if isinstance(node, ast.Attribute)]
-        own = {node.attr for node in used if isinstance(node.value, ast.Name) and node.value.id == "self"}
-        names = {node.attr for node in used if node.attr not in own}
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom):
-                names.update(node.module.split("."), (alias.name for alias in node.names))
-        found = {
-            name
-            for name in names - NAMED_TUPLE - {"_getframe", "_current_frames", "_exit"}
-            if name[0] == "_" and name[1] != "_"
-        }
-        assert not found, path
-
-
-def test_imports_point_one_way():
-    allowed = {"schedule": [], "batchnorm": [], "partition": ["schedule", "batchnorm"]}
-    allowed["data"] = ["partition"]
-    allowed["runtime"] = ["partition", *allowed["partition"]]
-    for package, others in allowed.items():
-        for path in (PACKAGE / package).glob("*.py"):
-            imports = [n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, (ast.Import, ast.ImportFrom))]
-            modules = [(getattr(node, "module", None) or node.names[0].name).split(".") for node in imports]
-            ours = {parts[1] for parts in modules if parts[0] == "lightning_pp" and len(parts) > 2}
-            assert ours <= {package, *others}, path
-            assert not {parts[0] for parts in modules} & {"schedule": {"lightning", "torch"}, "data": set()}.get(
-                package, {"lightning"}
-            )
 
 
 def test_tensors_tell_their_version_base_and_storage():

@@ -14,7 +14,7 @@ from training import WIDTH, Module, Stack, labelled, plain_block, seeded
 both_orders = pytest.mark.parametrize("delayed", [True, False], ids=["delayed", "classic"])
 
 
-@on_ranks(*STAGES)
+@on_ranks(*STAGES, in_turn=True)
 @both_orders
 @pytest.mark.parametrize("loss_scale", [None, 256])
 @pytest.mark.parametrize("accumulated", [1, 2])
@@ -169,7 +169,7 @@ def test_loss_weight_gives_the_mean_over_tokens(layout, counts, accumulated):
     assert "train_loss_weight" not in notebook.series
 
 
-@on_ranks(*REPLICAS, (4, 2))
+@on_ranks(*REPLICAS, (4, 2), in_turn=True)
 @pytest.mark.parametrize("counts", [(1, 0, 99, 0), (0, 0, 1, 99)], ids=str)
 def test_loss_weight_gives_the_mean_over_the_tokens_of_all_replicas(layout, counts):
     batches = padded(*counts).chunk(2)

@@ -158,11 +158,13 @@ class Layout(NamedTuple):
         return record
 
 
-def on_ranks(*layouts):
+def on_ranks(*layouts, in_turn=False):
     """Run a test's body on every rank of each (stages, replicas), which it gets as `layout`.
 
     A file's selected tests with one number of ranks share a launch. So assert when the Trainer has returned: a rank
     that raised inside it would leave the others waiting.
+
+    With `in_turn`, a costly test's cases take the layouts in turn, unless TEST_ALL_LAYOUTS is set.
     """
 
     def decorate(body):
@@ -175,7 +177,7 @@ def on_ranks(*layouts):
 
         names = ["request", *inspect.signature(body).parameters]
         test.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])
-        test.body = body
+        test.body, test.layouts_in_turn = body, layouts if in_turn else ()
         return pytest.mark.parametrize("layout", layouts, ids=lambda layout: "{}x{}".format(*layout))(test)
 
     return decorate

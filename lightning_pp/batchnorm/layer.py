@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.errors import BatchNormError
-from lightning_pp.batchnorm.private import BatchNormBase, never_compiled
-from lightning_pp.torch_private import in_backward, unobserved
+from lightning_pp.batchnorm.private import BatchNormBase, in_backward, never_compiled, unobserved
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -24,9 +24,9 @@ from lightning_pp.batchnorm.chain import Chain
 from lightning_pp.batchnorm.errors import BatchNormError
 from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
 from lightning_pp.batchnorm.ledger import Ledger
+from lightning_pp.batchnorm.private import unobserved
 from lightning_pp.batchnorm.recomputation import EnclosingCheckpoints
 from lightning_pp.batchnorm.roster import Roster
-from lightning_pp.torch_private import unobserved
 
 _FAILURES = (Exception, KeyboardInterrupt, SystemExit)  # any other BaseException is a way to end the pass early
 
@@ -118,7 +118,6 @@ class SyncedPass:
             )
         checkpoints = EnclosingCheckpoints()
         needs_gradient = checkpoints.reentrant is not None or (torch.is_grad_enabled() and x.requires_grad)
-        # A selective checkpoint pairs the ops of its forward and its recomputation by counting them.
         with unobserved():
             call = self._agreement.call(layer, x, needs_gradient)
         return checkpoints.normalise(self._chain, layer, x, call, self._ledger)

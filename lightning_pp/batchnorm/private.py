@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
 __all__ = ["BatchNormBase"]
 
 never_compiled: Callable[[Any], Any] = torch._disable_dynamo
+# A selective checkpoint pairs the ops of its forward and its recomputation by counting, so it must see the same ones.
+unobserved = _disable_current_modes
 
 
 class Region(NamedTuple):
@@ -79,6 +82,10 @@ def module_calls() -> Iterator[FrameType]:
 
 def pre_hooks_of(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

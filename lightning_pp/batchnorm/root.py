@@ -20,7 +20,6 @@ from lightning_pp.batchnorm.errors import BatchNormError
 from lightning_pp.batchnorm.layer import has_replicas
 from lightning_pp.batchnorm.passes import SyncedPass
 from lightning_pp.batchnorm.roster import Order, Roster
-from lightning_pp.torch_private import in_backward
 
 
 @dataclass
@@ -57,7 +56,7 @@ class _Opener:
             return
         _drop_interrupted()
         _entries.append(entry := _Entry(model, next(private.module_calls(), None), sys.exception()))
-        if scope.current() is not None or in_backward():
+        if scope.current() is not None or private.in_backward():
             return
         roster = Roster(model, self._order, _path_under_ddp(model) or self._label)
         if not any(layer.training and has_replicas(layer) for layer in roster.layers):
