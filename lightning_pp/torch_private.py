@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +15,7 @@ from torch._dynamo import eval_frame
 from torch._functorch import apis
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, FunctionMeta, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -43,6 +44,10 @@ PRODUCTS = {
 }
 current_backward = torch._C._current_graph_task_id
 _COLLECTIVE = re.compile("^(?!__).*(reduce|gather|scatter|broadcast|barrier|all_?to_?all)")  # among a group's methods
+_APPLY_OWNER = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+_CHECKPOINT = "_checkpoint_without_reentrant_generator"
+_CHECKPOINT += "_impl" * hasattr(torch.utils.checkpoint, f"{_CHECKPOINT}_impl")  # newer releases call this one
+_handlers: list[Callable[..., Any]] = []
 _EAGER = eval_frame.DynamoStance("force_eager")
 
 
@@ -159,45 +164,64 @@ def raw_apply(function: Any) -> Callable[..., Any]:
     return super(_SingleLevelFunction, function).apply  # type: ignore[misc]
 
 
+def function_behind(value: Any) -> Any:
+    """The autograd Function, if `value` is its `apply` in C."""
+    is_apply = type(value) is types.BuiltinMethodType and value.__name__ == "apply"
+    return value.__self__ if is_apply and isinstance(value.__self__, FunctionMeta) else None
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An alias that is taken during an interception may outlive it."""
+    if not _handlers:
+        return raw_apply(function)(*args, **kwargs)
+    return _handlers[-1](function.__name__, raw_apply(function), args, kwargs)
+
+
 @contextlib.contextmanager
-def intercept_functions(handler: Callable[[str, Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
+def intercept_functions(
+    handler: Callable[[str, Callable[..., Any], Any, Any], Any], on_node: Callable[[str], None]
+) -> Iterator[None]:
     """Send each `autograd.Function.apply`, TorchScript function and `vmap` to `handler(name, call, args, kwargs)`.
 
-    `Function.apply` ends in `super().apply`. Catching that also catches aliases such as `reverse = Reverse.apply`.
+    Where `Function.apply` is Python, it ends in `super().apply`, so catching that catches its aliases too. Where it is
+    C, they cannot be caught. `on_node(name)` hears of every call, caught or not.
     """
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return handler(cls.__name__, raw_apply(cls), args, kwargs)
+    def begin_node(node: Any) -> None:
+        on_node(node._forward_cls.__name__)
 
     def scripted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return handler(function.name, functools.partial(run_scripted, function), args, kwargs)
 
-    script: Any = torch.jit.ScriptFunction
-    run_scripted, vmap = vars(script)["__call__"], apis.vmap_impl
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-    script.__call__, apis.vmap_impl = scripted, lambda *args, **kwargs: handler("vmap", vmap, args, kwargs)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        return handler("vmap", vmap, args, kwargs)
+
+    run_scripted, vmap = vars(torch.jit.ScriptFunction)["__call__"], apis.vmap_impl
+    _handlers.append(handler)
     try:
-        yield
+        with (
+            _patched(_APPLY_OWNER, "apply", classmethod(_apply)),
+            _patched(BackwardCFunction, "__init__", begin_node),
+            _patched(torch.jit.ScriptFunction, "__call__", scripted),
+            _patched(apis, "vmap_impl", mapped),
+        ):
+            yield
     finally:
-        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
-        script.__call__, apis.vmap_impl = run_scripted, vmap
+        _handlers.pop()
 
 
 @contextlib.contextmanager
 def intercept_checkpoints(around: Callable[[Any], AbstractContextManager[bool]]) -> Iterator[None]:
     """Enter `around(args)` for each non-reentrant checkpoint. It yields whether to prepare the recomputation."""
-    original = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+    original = getattr(torch.utils.checkpoint, _CHECKPOINT)
 
     @functools.wraps(original)
     def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
         with around((args, kwargs)) as prepare:
             yield from original(*args, **kwargs) if prepare else [None]
 
-    torch.utils.checkpoint._checkpoint_without_reentrant_generator = generator  # type: ignore[assignment]
-    try:
+    with _patched(torch.utils.checkpoint, _CHECKPOINT, generator):
         yield
-    finally:
-        torch.utils.checkpoint._checkpoint_without_reentrant_generator = original
 
 
 @contextlib.contextmanager
@@ -212,17 +236,24 @@ def intercept_collectives(before: Callable[[Any], None]) -> Iterator[None]:
         return call
 
     kind = torch.distributed.ProcessGroup
-    stock = {name: method for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)}
-    for name in stock:
-        setattr(kind, name, announced(getattr(kind, name)))
-    try:
+    with contextlib.ExitStack() as stack:
+        for name in [name for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)]:
+            stack.enter_context(_patched(kind, name, announced(getattr(kind, name))))
         yield
-    finally:
-        for name, method in stock.items():
-            setattr(kind, name, method)
 
 
 def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:
     """From the group's first rank, packed into large messages as DDP does it."""
     if tensors:
         torch.distributed._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Unlike `shadowed`, this works on classes."""
+    before = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is None else setattr(owner, name, before)

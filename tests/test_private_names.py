@@ -29,20 +29,23 @@ def test_functions_and_checkpoints_can_be_intercepted():
         def forward(ctx, tensor):
             return 2 * tensor
 
-    alias, seen = Double.apply, []
+    alias, seen, nodes = torch_private.raw_apply(Double), [], []
 
     def around(inputs):
         seen.append("checkpoint")
         return contextlib.nullcontext(True)
 
     with (
-        torch_private.intercept_functions(lambda name, *_: seen.append(name)),
+        torch_private.intercept_functions(lambda name, *_: seen.append(name), nodes.append),
         torch_private.intercept_checkpoints(around),
     ):
+        Double.apply(torch.ones(1))
         alias(torch.ones(1))
         torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(1), use_reentrant=False)
     assert seen == ["Double", "checkpoint"]
-    assert alias(torch.ones(1)) == 2
+    assert nodes == ["Double"]
+    assert torch_private.function_behind(alias) is Double
+    assert Double.apply(torch.ones(1)) == 2
 
 
 def test_modules_keep_their_parts_and_compiled_calls_where_we_look():

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_pp import torch_private
+from lightning_pp.partition.aliases import late_bound_aliases
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.trees import detached, fresh_copy
 from lightning_pp.shadowing import shadowed
@@ -25,6 +26,9 @@ class Handler:
     def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
         """An `autograd.Function`, or any other call that must run once and in one piece."""
         return apply(*args, **kwargs)
+
+    def node(self, name: str) -> None:
+        """An `autograd.Function` has begun, whether or not it came by way of `function`."""
 
     def metric(self, name: str, method: Call, args: Any, kwargs: Any) -> Any:
         return method(*args, **kwargs)
@@ -48,13 +52,14 @@ class Interceptor:
         self.metrics = {path: module for path, module in root.named_modules() if isinstance(module, METRICS)}
         self.handler = _TRANSPARENT
         self._notes: list[Any] | None = None
+        self._aliases = late_bound_aliases(root)
 
     @contextlib.contextmanager
     def installed(
         self, layers: Mapping[str, nn.Module], tap: Callable[[str, Any], None] | None = None
     ) -> Iterator[None]:
         """`tap` is shown the result of each layer that really runs."""
-        replacements = []
+        replacements = list(self._aliases)
         for path, module in layers.items():
             # `forward`, not `__call__`: hooks then stay in the glue, where every pass sees them.
             name = torch_private.entry_point(module)
@@ -67,7 +72,9 @@ class Interceptor:
                 replacements.append((module, name, self._redirect("metric", f"{path}.{name}", method, method)))
         with (
             shadowed(replacements),
-            torch_private.intercept_functions(lambda *call: self.handler.function(*call)),
+            torch_private.intercept_functions(
+                lambda *call: self.handler.function(*call), lambda name: self.handler.node(name)
+            ),
             torch_private.intercept_checkpoints(lambda inputs: self.handler.checkpoint(inputs)),
         ):
             yield

@@ -145,6 +145,13 @@ class Pass(TorchFunctionMode, Handler):
         with self._undivided(key, (args, kwargs)):
             return self._within("function", self._taped, key, lambda: apply(*args, **kwargs), args, kwargs)
 
+    def node(self, name: str) -> None:
+        if not (self._inside or self.handover):
+            raise CutError(
+                f"{call_site()} calls the autograd Function {name} through an alias that the pipeline cannot follow. "
+                f"Write `{name}.apply(...)` there."
+            )
+
     @contextlib.contextmanager
     def checkpoint(self, inputs: Any) -> Iterator[bool]:
         if self._inside or self.handover:
