@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
 
-make_wrapper_subclass = Tensor._make_wrapper_subclass
+make_wrapper_subclass, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_overrides = torch._C.DisableTorchFunction
 unobserved = _disable_current_modes  # by dispatch modes
@@ -43,7 +43,8 @@ PRODUCTS = {
     _NODES.MmBackward0: ("_raw_saved_self", "_saved_self"),
 }
 current_backward = torch._C._current_graph_task_id
-_COLLECTIVE = re.compile("^(?!__).*(reduce|gather|scatter|broadcast|barrier|all_?to_?all)")  # among a group's methods
+# Among the methods of a group. A monitored barrier has a timeout of its own to keep.
+_COLLECTIVE = re.compile("^(?!__|monitored).*(reduce|gather|scatter|broadcast|barrier|all_?to_?all)")
 _APPLY_OWNER = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
 _CHECKPOINT = "_checkpoint_without_reentrant_generator"
 _CHECKPOINT += "_impl" * hasattr(torch.utils.checkpoint, f"{_CHECKPOINT}_impl")  # newer releases call this one
@@ -76,6 +77,10 @@ def storage_of(tensor: Tensor) -> int:
 def is_sole_user_of_storage(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and that object
+
+
+def is_in_a_graph(leaf: Tensor) -> bool:
+    return leaf._use_count() > 1  # type: ignore[attr-defined]
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:

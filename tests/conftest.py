@@ -1,5 +1,6 @@
 import gc
 import importlib
+import multiprocessing
 import os
 import signal
 from collections import defaultdict
@@ -9,6 +10,8 @@ import torch
 torch.set_num_threads(1)
 # Optimizers import this on first use, which takes seconds. Ranks are forked, so import it once for all of them.
 importlib.import_module("torch._dynamo")
+# Since Python 3.14 a loader's workers would each start from a fresh import of torch.
+multiprocessing.set_start_method("fork", force=True)
 # A collection in a forked rank would touch every inherited object, and so copy the whole heap.
 os.register_at_fork(after_in_child=gc.freeze)
 # With more ranks than cores, gloo's thread spins on a lock whose holder it has just pushed off the core.

@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_pp.partition import paging
 from lightning_pp.partition.ghosts import Absent
+from lightning_pp.torch_private import no_overrides
 from training import CLASSES, WIDTH, Module
 
 
@@ -21,7 +22,8 @@ def small_pages():
 def in_memory(module):
     """How many of the blocks' weights take memory on this rank."""
     weights = {block.weight for block in module.blocks}
-    return sum(not isinstance(weight, Absent) and weight.untyped_storage().nbytes() > 0 for weight in weights)
+    with no_overrides():  # or looking would bring them in
+        return sum(not isinstance(weight, Absent) and weight.untyped_storage().nbytes() > 0 for weight in weights)
 
 
 class Block(nn.Linear):

@@ -105,9 +105,37 @@ def test_weights_from_a_file_are_read_when_they_are_needed(file_format, tmp_path
     module.load_state_dict(weights)
     assert asleep(module) == share
     assert_close(module.layers[0].weight + 0, donor.layers[0].weight)
-    weights["layers.2.weight"].zero_()
-    with pytest.raises(PipelineError, match="changed in place since"):
-        module.layers[2].weight + 0
+    weights["layers.2.weight"].data.zero_()
+    assert_close(module.layers[2].weight + 0, donor.layers[2].weight)
+    module.layers[4].weight.detach().copy_(weights["layers.2.weight"])
+    assert not module.layers[4].weight.any()
+    with path.open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(PipelineError, match="has been written to since"):
+        module.layers[6].weight + 0
+
+
+def test_parametrizations_positional_generators_and_saving_see_the_real_values(tmp_path):
+    def make():
+        module = Assorted()
+        nn.utils.parametrizations.orthogonal(module.layers[7])
+        module.counts = nn.Parameter(torch.poisson(torch.ones(WIDTH, WIDTH), torch.Generator().manual_seed(1)))
+        torch.save(module.encoder.state_dict(), tmp_path / "saved")
+        module.more = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+        return module
+
+    expected = built(make, torch.enable_grad)
+    assert_close(values(built(make)), values(expected), rtol=0, atol=0)
+    assert_close(torch.load(tmp_path / "saved"), expected.encoder.state_dict(), rtol=0, atol=0)
+
+
+def test_dormant_weights_can_swap_their_data():
+    def swapped(module):
+        first, second = module.layers[0].weight, module.layers[1].weight
+        first.data, second.data = second.data, first.data
+        return values(module)
+
+    assert_close(swapped(built(Assorted)), swapped(built(Assorted, torch.enable_grad)), rtol=0, atol=0)
 
 
 def test_the_meta_device_is_left_through_the_modules_own_initialisers():

@@ -27,7 +27,8 @@ def test_the_parent_gets_the_trained_weights_and_the_metrics(tmp_path, start_met
     def train(rank):
         options = {"start_method": start_method, "backward_loss": "square", "timeout": 90}
         trainer, module = make_trainer(devices, tmp_path, options, limit_val_batches=0), Toy()
-        trainer.fit(module, DataLoader([SAMPLES], batch_size=None))
+        with private.forking_without_cuda():  # this process is a fork itself
+            trainer.fit(module, DataLoader([SAMPLES], batch_size=None))
         torch.save((module.weights, trainer.callback_metrics), tmp_path / "result")
 
     job = Job(1, tmp_path, train, lambda rank, ranks: {})

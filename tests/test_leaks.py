@@ -15,6 +15,8 @@ from training import WIDTH, Stack, assert_same, labelled, one_process, pipelined
 LATE = 2  # the first batch on which the leak happens
 REGISTRY = []
 
+SCRIPT = [torch.jit.script] if hasattr(torch.jit, "script") else []  # it is gone under newer Pythons
+
 
 class Dense(nn.Linear):
     leaking = False
@@ -160,7 +162,7 @@ def compiler(function):
     "module",
     [
         *(IntoAList, IntoAnObject, IntoItsOwnDict, IntoAGlobal, IntoABuffer, ThroughAHook),
-        *(BackwardHooks, WritesUnderInferenceMode, *map(glued_by, (torch.jit.script, torch.vmap, compiler))),
+        *(BackwardHooks, WritesUnderInferenceMode, *map(glued_by, (*SCRIPT, torch.vmap, compiler))),
     ],
 )
 def test_trains_as_one_process(layout, module):

@@ -233,7 +233,7 @@ def test_a_loss_that_is_not_finite_is_reported_with_its_place(layout):
     batches = [SAMPLES] * (2 * layout.replicas - 1) + [SAMPLES + 10]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run = layout.fit(Toy(step, learning_rate=0), batches, validation=batches)
+        run = layout.fit(Toy(step, learning_rate=0), batches, validation=batches, evaluation_micro_batches=4)
     reports = [str(warning.message) for warning in caught if "not finite" in str(warning.message)]
     assert len(reports) == (2 if run.trainer.is_global_zero else 0)
     for report, place in zip(reports, ("step 1", "batch 1 of `validation_step` at step 2"), strict=False):

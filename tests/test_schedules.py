@@ -14,6 +14,10 @@ from lightning_pp.schedule.zero_bubble import zero_bubble
 F, B, W = Kind
 
 
+def idle_share(result):
+    return 1 - sum(result.busy) / (result.time * len(result.busy))
+
+
 def round_robin(stages, chunks):
     return tuple(range(stages)) * chunks
 
@@ -106,7 +110,7 @@ def test_idle_share_with_one_chunk_is_the_textbook_one(generate):
         placement = round_robin(stages, 1)
         result = simulated(generate, placement, count)
         assert result.time == 3 * (count + stages - 1)
-        assert result.idle_share == pytest.approx((stages - 1) / (count + stages - 1))
+        assert idle_share(result) == pytest.approx((stages - 1) / (count + stages - 1))
 
 
 def test_interleaving_divides_the_bubble_by_the_chunks():
@@ -114,7 +118,7 @@ def test_interleaving_divides_the_bubble_by_the_chunks():
         if count >= stages:
             placement = round_robin(stages, chunks)
             result = simulated(one_f_one_b, placement, count)
-            assert result.idle_share == pytest.approx((stages - 1) / (chunks * count + stages - 1))
+            assert idle_share(result) == pytest.approx((stages - 1) / (chunks * count + stages - 1))
 
 
 def test_latency_is_paid_once_for_each_crossing_of_a_lone_micro_batch():

@@ -149,10 +149,11 @@ class Layout(NamedTuple):
         trainer.fit(module, datamodule=data, ckpt_path=resume)
         return record
 
-    def alone(self, make_module, batches, **flags):
+    def alone(self, make_module, batches, callbacks=(), **flags):
         """The record of a stock Trainer on one device."""
         record, rank = Record(), rank_zero_only.rank
-        trainer = make_trainer(1, self.folder, strategy="auto", callbacks=[record], limit_val_batches=0, **flags)
+        flags["callbacks"] = [record, *callbacks]
+        trainer = make_trainer(1, self.folder, strategy="auto", limit_val_batches=0, **flags)
         trainer.fit(seeded(make_module), loader(batches))
         rank_zero_only.rank = rank
         return record

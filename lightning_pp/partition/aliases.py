@@ -37,7 +37,7 @@ def _aliases_in(owner: Any) -> dict[str, Any]:
     return {name: value for name, value in list(getattr(owner, "__dict__", {}).items()) if function_behind(value)}
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -64,19 +64,14 @@ class BitwiseChunks:
 
 
 @contextlib.contextmanager
-def same_kernels_in_every_chunk() -> Iterator[None]:
-    """Switch off two shortcuts that depend on the cuts. Enter this inside any autocast.
-
-    Autocast casts a weight once for all its uses in a pass, and fused attention is skipped where glue is watched.
-    """
-    caching, fused = torch.is_autocast_cache_enabled(), torch.backends.mha.get_fastpath_enabled()
+def casting_each_use() -> Iterator[None]:
+    """Autocast would cast a weight once for all its uses in a pass, which depend on the cuts. Enter this inside it."""
+    caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
-    torch.backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
         torch.set_autocast_cache_enabled(caching)
-        torch.backends.mha.set_fastpath_enabled(fused)
 
 
 def _flattened(packet: Packet) -> Packet:

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from lightning_pp.partition.trees import children
 from lightning_pp.torch_private import no_overrides
 
-Path = tuple[Any, ...]  # a module's name, then an attribute's name and the keys below it
+Address = tuple[Any, ...]  # a module's name, then an attribute's name and the keys below it
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 CONTAINERS = (dict, list, set, deque)
 _FOREIGN_PACKAGES = ("lightning", "lightning_pp", "pytorch_lightning", "torch", "logging", "threading", "unittest")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -53,10 +53,10 @@ class Flags:
             parameter.requires_grad = requires_grad
 
 
-def walk(node: Any, path: Path, reach: Reach, seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
+def walk(node: Any, path: Address, reach: Reach, seen: set[int] | None = None) -> Iterator[tuple[Address, Any]]:
     """The cells and tensors at and below `node`."""
     seen = set() if seen is None else seen
-    if isinstance(node, (Tensor, *GENERATORS)) or _is_small_array(node, reach):
+    if isinstance(node, (Tensor, *RANDOM_GENERATORS)) or _is_small_array(node, reach):
         yield path, node
         return
     if id(node) in seen:
@@ -159,7 +159,7 @@ def patched(before: Any, stays: Any, new: Any) -> Any:
 
 def sketch(node: Any, depth: int = _DEEPEST) -> Any:
     """A likeness that two passes can compare, though their tensors and functions are different objects."""
-    if isinstance(node, (*GENERATORS, Flags)):
+    if isinstance(node, (*RANDOM_GENERATORS, Flags)):
         return read(node)
     if isinstance(node, (int, float, str)):
         return repr(node)

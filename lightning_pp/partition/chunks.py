@@ -20,7 +20,7 @@ from lightning_pp.partition.replay import Handover, Pass
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.tape import Tape, ValueKey
-from lightning_pp.partition.trees import fresh_copy
+from lightning_pp.partition.trees import detached, fresh_copy
 from lightning_pp.partition.values import Delivery, Offer
 from lightning_pp.shadowing import shadowed
 
@@ -54,9 +54,26 @@ class Work(Protocol):
 
     def data(self, index: int) -> Any: ...
     def seed(self, index: int) -> int: ...
-    def step(self, data: Any) -> Any: ...
+    def step(self, data: Any, /) -> Any: ...
     def finish(self, index: int, output: Any) -> Start | None:
         """Take the step's output. Return what starts its backward, if it has one."""
+
+
+class SingleStep:
+    """Work with one micro-batch and no backward."""
+
+    def __init__(self, step: Callable[[Any], Any], data: Any, seed: int = 0) -> None:
+        self.step, self._data, self._seed = step, data, seed
+        self.output: Any = None
+
+    def data(self, index: int) -> Any:
+        return self._data
+
+    def seed(self, index: int) -> int:
+        return self._seed
+
+    def finish(self, index: int, output: Any) -> None:
+        self.output = detached(output)
 
 
 class Worker(Protocol):

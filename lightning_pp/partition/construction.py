@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_pp import torch_private
 from lightning_pp.partition import paging
 from lightning_pp.partition.ghosts import put_to_sleep
-from lightning_pp.partition.sources import Unchanged, is_from_a_file
+from lightning_pp.partition.sources import InFile, Source
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.torch_private import storage_of, tree_map_only, written_arguments
 
@@ -33,6 +33,13 @@ class _View:
 
     def of(self, memories: dict[int, torch.UntypedStorage]) -> Tensor:
         return torch.empty(0, dtype=self._dtype, device="cpu").set_(memories[self.memory], *self._geometry)
+
+
+@dataclass
+class _Given:
+    """A tensor in a recipe that no step makes."""
+
+    source: Source
 
 
 class _Step(NamedTuple):
@@ -53,7 +60,7 @@ class _Recipe:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for number, (op, arguments, random_state, default_type) in sorted(self.steps.items()):
                 args, kwargs = tree_map_only(
-                    (_View, Unchanged), lambda a: a.of(memories) if isinstance(a, _View) else a(), arguments
+                    (_View, _Given), lambda a: a.of(memories) if isinstance(a, _View) else a.source(), arguments
                 )
                 if random_state is not None:
                     torch.set_rng_state(random_state)
@@ -80,11 +87,14 @@ class _RecipeWriter(paging.Pager):
     def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
         if getattr(op, "is_view", False):
             return op(*args, **kwargs)
+        # `set_` gives a tensor other memory. A generator's state is only looked for among the keywords.
+        if getattr(op, "overloadpacket", None) is torch.ops.aten.set_ or torch.Generator in map(type, args):
+            return super().run(op, inputs, args, kwargs)
         written = tensors_in(written_arguments(op, args, kwargs), [])
         recipes = {id(tensor): self._recipe_of(tensor) for tensor in inputs}
         # A large input is kept in place of the result only if it is the result, as when weights are read from a file.
-        copied = args[1:2] if op is torch.ops.aten.copy_.default and is_from_a_file(args[1]) else ()
-        given = [t for t in inputs if not recipes[id(t)] and not any(t is source for source in copied)]
+        in_file = InFile.of(args[1]) if op is torch.ops.aten.copy_.default else None
+        given = [t for t in inputs if not recipes[id(t)] and not (in_file and t is args[1])]
         if not (
             all(map(_is_plain, inputs))
             and all(tensor.nbytes < paging.SMALLEST for tensor in given)
@@ -93,11 +103,11 @@ class _RecipeWriter(paging.Pager):
         ):
             return super().run(op, inputs, args, kwargs)
 
-        def describe(tensor: Tensor) -> _View | Unchanged:
+        def describe(tensor: Tensor) -> _View | _Given:
             recipe = recipes[id(tensor)]
             if recipe:
                 return _View(recipe.memory, tensor)
-            return Unchanged(tensor.clone() if tensor.nbytes < paging.SMALLEST else tensor)
+            return _Given(in_file if in_file and tensor is args[1] else tensor.detach().clone().clone)
 
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         random_state = (kwargs.get("generator") or torch.default_generator).get_state() if is_random else None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,9 @@ class Effort:
     taped: int = 0
     activations: int = 0  # bytes
     crossing: int = 0  # bytes that a cut before the call would send
+
+
+_COLUMN = {column.name: position for position, column in enumerate(fields(Effort))}
 
 
 @dataclass
@@ -125,7 +128,7 @@ class Profile:
 
     def __init__(self, meter: Meter) -> None:
         self.machine = meter.machine
-        self._efforts = np.array([list(vars(effort).values()) for effort in meter.efforts], dtype=float)
+        self._efforts = np.array([astuple(effort) for effort in meter.efforts], dtype=float)
 
     @functools.cached_property
     def _totals(self) -> np.ndarray:
@@ -133,33 +136,39 @@ class Profile:
         totals = np.cumsum(self._efforts, axis=0)
         return np.concatenate([np.zeros_like(totals[:1]), totals[1:]]) if len(totals) > 1 else totals
 
+    def _total(self, name: str) -> np.ndarray:
+        return self._totals[:, _COLUMN[name]]
+
     @property
     def times(self) -> np.ndarray:
-        return np.diff(self._totals[:, :3].sum(axis=1))
+        return np.diff(self._total("forward") + self._total("backward") + self._total("weights"))
 
     @property
     def activations(self) -> np.ndarray:
-        return np.diff(self._totals[:, 5])
+        return np.diff(self._total("activations"))
 
     @property
     def has_backward(self) -> bool:
-        return bool(self._totals[-1, 1])
+        return bool(self._total("backward")[-1])
 
     @property
     def can_split(self) -> bool:
-        return bool(self._totals[-1, 2])
+        return bool(self._total("weights")[-1])
 
     def crossing(self, first_calls: Sequence[int] | np.ndarray) -> np.ndarray:
-        return np.append(self._efforts[1:, 6], 0.0)[first_calls]
+        return np.append(self._efforts[1:, _COLUMN["crossing"]], 0.0)[first_calls]
 
     def costs(
         self, first_calls: Sequence[int] | np.ndarray, split: bool, recomputed: Sequence[bool]
     ) -> tuple[Cost, ...]:
         """Of the chunks that begin with these calls. Activations are in bytes."""
-        machine, totals, again = self.machine, self._totals[np.append(first_calls, -1)], np.array(recomputed)
-        forward, backward, weights, deferrals, taped, activations, _ = np.diff(totals, axis=0).T
+        machine, bounds, again = self.machine, np.append(first_calls, -1), np.array(recomputed)
+        forward, backward, weights, deferrals, taped, activations = (
+            np.diff(self._total(name)[bounds])
+            for name in ("forward", "backward", "weights", "deferrals", "taped", "activations")
+        )
         crossing, extra = self.crossing(first_calls), deferrals * machine.deferral * split * ~again
-        forward = forward + machine.pass_ + taped * machine.record + totals[:-1, 4] * machine.replay
+        forward = forward + machine.pass_ + taped * machine.record + self._total("taped")[bounds[:-1]] * machine.replay
         columns = (
             forward,
             backward + machine.pass_ / 2 * self.has_backward + extra + (forward + weights) * again,
@@ -170,7 +179,7 @@ class Profile:
         return tuple(Cost(*row) for row in np.stack(columns, axis=1).tolist())
 
     def activations_of(self, first_calls: np.ndarray) -> np.ndarray:
-        return np.diff(self._totals[np.append(first_calls, -1), 5])
+        return np.diff(self._total("activations")[np.append(first_calls, -1)])
 
     def update_time(self, trained_bytes: Any) -> Any:
         return trained_bytes * _UPDATE_TRAFFIC * self.machine.byte * self.has_backward

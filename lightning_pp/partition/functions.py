@@ -26,7 +26,7 @@ METADATA = frozenset(
 )
 FREEZING = frozenset({Tensor.requires_grad_, Tensor.requires_grad.__set__})  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-(GET_GRAD,) = _getters("grad")
+(GET_GRAD,), (GET_DATA,) = _getters("grad"), _getters("data")
 BOOKKEEPING = (
     METADATA
     | FREEZING

@@ -7,6 +7,7 @@ rank, such as a recipe or a file, and wakes when it is used.
 import functools
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -17,7 +18,7 @@ from lightning_pp import torch_private
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition import functions
 from lightning_pp.partition.sites import call_site, is_users_own
-from lightning_pp.partition.sources import Source, Unchanged, is_from_a_file
+from lightning_pp.partition.sources import InFile, Source
 from lightning_pp.partition.trees import tensors_in
 
 
@@ -103,16 +104,17 @@ class Ghost(Absent, Tensor):  # type: ignore[misc]
         _refuse_first(args, kwargs)
 
 
+_aliases: weakref.WeakValueDictionary[int, Ghost] = weakref.WeakValueDictionary()  # by id
+
+
 def vacate(tensor: Tensor, name: str, device: torch.device) -> None:
     """Turn a parameter or buffer into a ghost. It stays the same object, so modules and optimizers keep it."""
     if isinstance(tensor, Absent):
         if not source_of(tensor) and tensor.device == device:
             return
         _revive(tensor)
-    # Compiled extensions go round __torch_function__. They must not find zeros.
-    filler = torch.nan if tensor.is_floating_point() else -1
     tensor.grad = None
-    tensor.data = torch.tensor(filler, device=device).to(tensor.dtype).expand(tensor.shape)
+    _set_data(tensor, _filler(tensor, device))
     tensor.__class__ = _ghost_class(type(tensor))
     tensor.origin = name  # type: ignore[attr-defined]
 
@@ -121,7 +123,12 @@ def fill(tensor: Tensor, data: Tensor) -> None:
     """Give a parameter or buffer its values, whether or not it was a ghost."""
     if isinstance(tensor, Absent):
         _revive(tensor)
-    tensor.data = data
+    _set_data(tensor, data)
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    with torch_private.no_overrides():  # it is no edit of the user's
+        tensor.data = data
 
 
 def _revive(ghost: Any) -> None:
@@ -133,6 +140,12 @@ def _revive(ghost: Any) -> None:
 def put_to_sleep(tensor: Tensor, source: Source, device: torch.device, name: str = "a weight") -> None:
     vacate(tensor, name, device)
     vars(tensor)["source"] = source
+
+
+def dormant(shape: torch.Size, dtype: torch.dtype, source: Source, name: str = "a weight") -> Tensor:
+    tensor = torch.empty((), dtype=dtype, device="cpu").expand(shape)
+    put_to_sleep(tensor, source, tensor.device, name)
+    return tensor
 
 
 def source_of(tensor: Tensor) -> Source | None:
@@ -174,6 +187,11 @@ def weight_of(ghost: Any) -> Any:
     return ghost.alias_of if isinstance(ghost, Ghost) else ghost
 
 
+def aliases_of(weight: Tensor) -> list[Ghost]:
+    """Those that are alive. They stand for the weight's present memory, and not for what `.data` is set to."""
+    return [alias for alias in _aliases.values() if alias.alias_of is weight]
+
+
 def _bring(weights: list[Tensor]) -> bool:
     absent = [weight for weight in weights if isinstance(weight, Absent)]
     if absent and Absent.lender is not None and Absent.lender(weights):
@@ -186,10 +204,12 @@ def _bring(weights: list[Tensor]) -> bool:
 def _without_values(function: Any, ghost: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The result of a call on a ghost weight, if it can be had without values."""
     weight, spec = weight_of(ghost), Spec.of(ghost)._replace(requires_grad=False)
-    if function in functions.ALIASES:
-        alias = Ghost(spec, ghost.origin)
-        alias.alias_of = weight
-        return alias
+    # Nothing would tell us of `other.data = dormant.data`, so that wakes it.
+    if function in functions.ALIASES and not (function == functions.GET_DATA and source_of(ghost)):
+        return _alias(ghost, weight)
+    if function == functions.SET_DATA and args[1] is not ghost:
+        for alias in aliases_of(ghost):
+            alias.alias_of = None
     if function in functions.LOOKALIKES:
         return function(
             torch.empty((), dtype=ghost.dtype, device=ghost.device).expand(ghost.shape), *args[1:], **kwargs
@@ -199,7 +219,7 @@ def _without_values(function: Any, ghost: Any, args: Any, kwargs: Any) -> Tensor
     if weight is not None and source_of(weight):
         if function is not Tensor.copy_ or args[1].shape != ghost.shape:
             return None
-        if source := source_of(args[1]) or (is_from_a_file(args[1]) and Unchanged(args[1])):
+        if source := source_of(args[1]) or InFile.of(args[1]):
             vars(weight)["source"] = source
         else:
             fill(weight, torch.empty(ghost.shape, dtype=ghost.dtype, device=ghost.device).copy_(args[1].detach()))
@@ -213,6 +233,19 @@ def _without_values(function: Any, ghost: Any, args: Any, kwargs: Any) -> Tensor
     if function in functions.COPIES:
         return Ghost(spec, ghost.origin)
     return ghost if functions.writes_first_argument(function) or function is Tensor.cpu else None
+
+
+def _alias(ghost: Any, weight: Any) -> Ghost:
+    """It has memory, since `other.data = alias` takes that unasked."""
+    alias = torch_private.make_subclass(Ghost, _filler(ghost, ghost.device))
+    alias.origin, alias.alias_of = ghost.origin, weight
+    _aliases[id(alias)] = alias
+    return alias
+
+
+def _filler(like: Tensor, device: torch.device) -> Tensor:
+    """Compiled extensions go round __torch_function__. They must not find zeros."""
+    return torch.tensor(torch.nan if like.is_floating_point() else -1, device=device).to(like.dtype).expand(like.shape)
 
 
 def _refuse_first(args: Any, kwargs: Any) -> NoReturn:

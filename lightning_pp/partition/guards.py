@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition import cells
-from lightning_pp.partition.cells import Path
+from lightning_pp.partition.cells import Address
 from lightning_pp.partition.streams import host_state
 from lightning_pp.partition.trees import reachable_tensors
 from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, forward_hooks, is_compiled, version_of
@@ -30,7 +30,7 @@ class Filled(NamedTuple):
     """The result of a layer that also changed an object that it was given, such as a key-value cache."""
 
     result: Any
-    changes: list[tuple[Path, Any, Any]]
+    changes: list[tuple[Address, Any, Any]]
 
     def repeat_on(self, arguments: list[Any]) -> None:
         places = dict(_argument_cells(arguments, objects=True))
@@ -39,7 +39,7 @@ class Filled(NamedTuple):
 
 
 class Guard:
-    def __init__(self, path: str, layer: nn.Module, may_write: Collection[Path]) -> None:
+    def __init__(self, path: str, layer: nn.Module, may_write: Collection[Address]) -> None:
         """`may_write` names the tensors that the layer is known to change in place."""
         inner = {} if is_compiled(layer) else dict(layer.named_modules(prefix=path))
         self._path = path
@@ -142,7 +142,7 @@ def _values(spaces: list[dict[str, Any]]) -> Iterator[Any]:
     return itertools.chain.from_iterable(map(dict.values, spaces))
 
 
-def _argument_cells(arguments: list[Any], objects: bool) -> list[tuple[Path, Any]]:
+def _argument_cells(arguments: list[Any], objects: bool) -> list[tuple[Address, Any]]:
     return [
         (path, found)
         for index, argument in enumerate(arguments)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_pp import torch_private
 from lightning_pp.partition.aliases import late_bound_aliases
 from lightning_pp.partition.layers import METRICS
-from lightning_pp.partition.trees import detached, fresh_copy
+from lightning_pp.partition.trees import detached, fresh_copy, tensors_in
 from lightning_pp.shadowing import shadowed
 
 Call = Callable[..., Any]
@@ -102,6 +102,20 @@ class Interceptor:
 
         redirected.__wrapped__ = original  # type: ignore[attr-defined]  # some models inspect the signature
         return redirected
+
+
+class OpWatcher(torch_private.TorchDispatchMode):
+    """Shows each operator to `run(op, inputs, args, kwargs)`, inside layers too."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Any, list[Tensor], Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return self._run(op, tensors_in((args, kwargs), []), args, kwargs)
 
 
 def _tapped(tap: Callable[[str, Any], None], path: str, forward: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Give values to a model that was built on the meta device, and never let a tensor without any pass."""
+"""Give values to tensors that have none, as on the meta device, and never let one without any pass."""
 
 from dataclasses import dataclass
 from typing import NoReturn

@@ -34,7 +34,7 @@ class _Length(NamedTuple):
     doubt: int  # least for a tensor outside any list, most for a list
 
 
-class _MisfitError(PipelineError):
+class SplitError(PipelineError):
     """An entry that does not fit the number of samples being tried."""
 
 
@@ -53,7 +53,7 @@ class Splitter:
             return []
         try:
             samples, paths = self._read(batch)
-        except _MisfitError:
+        except SplitError:
             if self._custom is None and (self._count > 1 or self._size):
                 raise
             samples, paths = None, set()
@@ -81,22 +81,22 @@ class Splitter:
         witnesses: dict[int, str] = {}
         for found in sorted(_lengths(batch, "batch"), key=lambda found: (found.doubt, found.length == 1)):
             witnesses.setdefault(found.length, found.path)
-        first: _MisfitError | None = None
+        first: SplitError | None = None
         for samples, witness in witnesses.items():
             lists: dict[str, bool] = {}
             try:
                 paths = self._explain(batch, "batch", samples, witness, lists)
-            except _MisfitError as misfit:
+            except SplitError as misfit:
                 first = first or misfit
                 continue
             if paths:
                 self._per_sample.update(lists)
                 return samples, paths
-        raise first or _MisfitError(f"The batch, a {type(batch).__name__}, has no tensor or list to split. {_DECLARE}")
+        raise first or SplitError(f"The batch, a {type(batch).__name__}, has no tensor or list to split. {_DECLARE}")
 
     def _explain(self, node: Any, path: str, samples: int, witness: str, lists: dict[str, bool]) -> set[str]:
-        def misfit(length: int) -> _MisfitError:
-            return _MisfitError(
+        def misfit(length: int) -> SplitError:
+            return SplitError(
                 f"Cannot split the batch: {path} has length {length}, but {witness} has length {samples}, so it is "
                 f"not clear whether it belongs to the samples. {_DECLARE}"
             )
@@ -131,12 +131,12 @@ class Splitter:
             return {path} if known else descend()
         try:
             columns = descend()
-        except _MisfitError:
+        except SplitError:
             columns = set()
         if samples == 1:
             return {path}
         if columns:
-            raise _MisfitError(
+            raise SplitError(
                 f"Cannot split the batch: {path} has {samples} entries, each of length {samples}, so it is not clear "
                 f"which of the two runs over the samples. {_DECLARE}"
             )
@@ -154,7 +154,7 @@ def emptied(batch: Any) -> Any:
     """A batch of one sample cut to length 0, so that hooks find its usual entries. Failing that, `[]`."""
     try:
         samples, paths = Splitter(1)._read(batch)
-    except _MisfitError:
+    except SplitError:
         return []
     cut = _take(batch, "batch", paths, slice(0, 0))
     return cut if samples == 1 and is_empty(cut) else []

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_pp.partition.sites import is_our_own
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.torch_private import TorchDispatchMode, no_overrides, storage_of, unobserved, written_arguments
 
@@ -131,6 +132,6 @@ class _RawAccess(TorchFunctionMode):
         self._pager = pager
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _RAW:
+        if function in _RAW or (function is Tensor.untyped_storage and not is_our_own(sys._getframe(1))):
             self._pager.keep(args[:1])
         return function(*args, **kwargs or {})

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lightning_pp.partition.cells import Path
+from lightning_pp.partition.cells import Address
 from lightning_pp.partition.state import Attribute, Outline
 from lightning_pp.partition.tape import ValueKey
 from lightning_pp.schedule.actions import Cost, Edge, Placement
@@ -87,8 +87,8 @@ class Route:
     readers: Mapping[tuple[int, ValueKey], frozenset[int]] = field(default_factory=dict)
     watched: frozenset[Attribute] = frozenset()  # attributes that the step changes
     carried: frozenset[tuple[int, Attribute]] = frozenset()  # those that it has finished changing by a chunk's cut
-    glue_writes: frozenset[Path] = frozenset()  # tensors of the module that glue changes in place
-    layer_writes: frozenset[Path] = frozenset()  # and those that only their own layer touches
+    glue_writes: frozenset[Address] = frozenset()  # tensors of the module that glue changes in place
+    layer_writes: frozenset[Address] = frozenset()  # and those that only their own layer touches
     # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
     not_before: Mapping[str, int] = field(default_factory=dict)
     bitwise: bool = False  # whether it runs as BitwiseChunks

@@ -12,7 +12,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.partition.balance import balance, level
 from lightning_pp.partition.cuts import Row
 from lightning_pp.partition.plan import Forecast, Plan, Request
-from lightning_pp.schedule.generators import GENERATORS, SPLIT, place
+from lightning_pp.schedule.generators import GENERATORS, SPLITTING_BACKWARD, place
 from lightning_pp.schedule.simulator import simulate
 from lightning_pp.schedule.zero_bubble import zero_bubble
 
@@ -137,10 +137,10 @@ class Planner:
         segments, first_calls = row.visits(starts)
         recomputed = list(map(self._request.recomputes, segments))
         placement = tuple(stage_of[segments].tolist())
-        costs = profile.costs(first_calls, shape.schedule in SPLIT, recomputed)
+        costs = profile.costs(first_calls, shape.schedule in SPLITTING_BACKWARD, recomputed)
         # Once the pipeline is full, each further micro-batch adds the busiest stage's work.
         played = min(count, max(8, 2 * stages)) if shape.schedule != "gpipe" else min(count, 2)
-        if shape.schedule in SPLIT:
+        if shape.schedule in SPLITTING_BACKWARD:
             schedule = zero_bubble(placement, played, costs, effort=_EFFORT)
         else:
             schedule = GENERATORS[shape.schedule](placement, played, costs)

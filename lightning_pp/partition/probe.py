@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import cells
-from lightning_pp.partition.cells import Path, Reach
+from lightning_pp.partition.cells import Address, Reach
 from lightning_pp.partition.chunks import Work
 from lightning_pp.partition.costs import MACHINES, Meter, Profile
 from lightning_pp.partition.guards import inner_hooks
-from lightning_pp.partition.intercept import Call, Handler, Interceptor
+from lightning_pp.partition.intercept import Call, Handler, Interceptor, OpWatcher
 from lightning_pp.partition.layers import holds_compiled, lineage
 from lightning_pp.partition.pickling import UNPICKLABLE
 from lightning_pp.partition.plan import Request
@@ -26,7 +26,7 @@ from lightning_pp.partition.state import Attribute, ModuleState, Outline, tensor
 from lightning_pp.partition.streams import Streams, host_state
 from lightning_pp.partition.tape import split_result
 from lightning_pp.partition.trees import fresh_copy, reachable_tensors, tensors_in
-from lightning_pp.torch_private import BUFFERS, PARAMETERS, TorchDispatchMode, base_of, storage_of, written_arguments
+from lightning_pp.torch_private import BUFFERS, PARAMETERS, base_of, storage_of, written_arguments
 
 
 @dataclass
@@ -37,24 +37,11 @@ class Findings:
     # Layers that cannot be skipped and answered from the tape, because more than their result reaches later code.
     leaks: set[str] = field(default_factory=set)
     watched: set[Attribute] = field(default_factory=set)
-    glue_writes: set[Path] = field(default_factory=set)
-    layer_writes: set[Path] = field(default_factory=set)
+    glue_writes: set[Address] = field(default_factory=set)
+    layer_writes: set[Address] = field(default_factory=set)
     unshared: set[str] = field(default_factory=set)  # parameters that one call of one layer uses
+    notes: list[Any] = field(default_factory=list)  # only of a probe that is given no layers
     rounding: float = 0.0  # the machine epsilon of the coarsest type in use
-
-
-class OpWatcher(TorchDispatchMode):
-    """Shows each operator to `run(op, inputs, args, kwargs)`, inside layers too."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, run: Callable[[Any, list[Tensor], Any, Any], Any]) -> None:
-        super().__init__()
-        self._run = run
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        return self._run(op, tensors_in((args, kwargs), []), args, kwargs)
 
 
 def probe(
@@ -162,9 +149,11 @@ class _Probe(Handler):
         return method(*args, **kwargs)
 
     def note(self, content: Any) -> Any:
+        if not self._layers:  # a copy would count as a layer's work
+            self._findings.notes.append(super().note(content))
         return None
 
-    def undo_writes(self) -> set[Path]:
+    def undo_writes(self) -> set[Address]:
         """Restore the parameters, and return the paths of all tensors that the step wrote to."""
         written = {path for path, storage in self._storages.items() if storage in self._backups}
         for path, (parameter, data) in self._parameters.items():
@@ -176,7 +165,7 @@ class _Probe(Handler):
                 data.copy_(backup)
         return written | set(self._state.rewritten())
 
-    def conclude(self, written: set[Path]) -> Findings:
+    def conclude(self, written: set[Address]) -> Findings:
         findings = self._findings
         calls = Counter(findings.calls)
         findings.profile = Profile(self._meter)
@@ -198,7 +187,7 @@ class _Probe(Handler):
                 findings.leaks.add(layer)  # it works through other methods than `forward`
         return findings
 
-    def _layer_of(self, path: Path) -> str | None:
+    def _layer_of(self, path: Address) -> str | None:
         return next((name for name in lineage(path[0]) if name in self._layers and name not in self._opened), None)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:

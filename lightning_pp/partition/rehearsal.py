@@ -16,10 +16,9 @@ from lightning_pp.partition import cells
 from lightning_pp.partition.bitwise import BitwiseChunks
 from lightning_pp.partition.chunks import Chunks, Packet, Start, Work, Worker
 from lightning_pp.partition.fingerprints import Fingerprint
-from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.intercept import Interceptor, OpWatcher
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.plan import Route
-from lightning_pp.partition.probe import OpWatcher
 from lightning_pp.partition.replay import Handover, Pass
 from lightning_pp.partition.state import Attribute, ModuleState, Outline, find_tensor, tensor_name
 from lightning_pp.partition.streams import Streams
@@ -241,7 +240,7 @@ class _Rehearsal(Chunks):
     def _refuse_split_generators(self, changed: Mapping[Attribute, Any]) -> None:
         for name, value in changed.items():
             states = {own[name] for own in self.lessons.attributes.values() if isinstance(own.get(name), bytes)}
-            if isinstance(value, cells.GENERATORS) and len(states) > 1:
+            if isinstance(value, cells.RANDOM_GENERATORS) and len(states) > 1:
                 raise CutError(
                     f"The step draws from `{tensor_name(name)}` on both sides of a cut, so its chunks would disagree "
                     "on the next micro-batch. Draw from torch's, `random`'s or `numpy.random`'s global generator."

@@ -1,42 +1,87 @@
 """Where a dormant weight gets its values from."""
 
+import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
 
 Source = Callable[[], Tensor]
-_MAPS = Path("/proc/self/maps")
+_MAPS, _PAGES = Path("/proc/self/maps"), Path("/proc/self/pagemap")
+_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # in an entry of the page map
+_files: weakref.WeakValueDictionary[tuple[str, int], BinaryIO] = weakref.WeakValueDictionary()  # by path and inode
 
 
-def is_from_a_file(tensor: Tensor) -> bool:
-    """Such memory is only lent to torch, which cannot resize it. So is NumPy's, but that may change unnoticed."""
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    if not (plain and tensor.is_cpu and not tensor.untyped_storage().resizable() and _MAPS.exists()):
-        return False
-    address = tensor.untyped_storage().data_ptr()
-    with _MAPS.open() as mappings:
-        for span, permissions, _, _, inode, *_ in map(str.split, mappings):
-            start, end = (int(bound, 16) for bound in span.split("-"))
-            if start <= address < end:
-                return inode != "0" and permissions.endswith("p")  # others may write to a shared mapping
-    return False
+class InFile:
+    """A tensor as it lies in a mapped file. It is read from there, since the mapping may be written to meanwhile."""
 
+    def __init__(self, tensor: Tensor, file: BinaryIO, offset: int) -> None:
+        self._file, self._offset, self._stamp = file, offset, _stamp(file)
+        self._dtype, self._shape, self._strides, self._size = (
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            span_of(tensor),
+        )
 
-class Unchanged:
-    """A tensor as a source. It is not copied: it may lie in a mapped file, and be larger than memory with its like."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor, torch_private.version_of(tensor)
+    @staticmethod
+    def of(tensor: Tensor) -> "InFile | None":
+        """None unless the tensor has a file's values. Such memory is only lent to torch, which cannot resize it."""
+        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.is_cpu
+        if not plain or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+            return None
+        if tensor.untyped_storage().resizable():
+            return None
+        try:
+            place = _mapped_at(tensor.data_ptr())
+            return InFile(tensor, *place) if place and not _was_written(tensor.data_ptr(), span_of(tensor)) else None
+        except OSError:  # the system does not tell, or the file is gone
+            return None
 
     def __call__(self) -> Tensor:
-        if torch_private.version_of(self._tensor) != self._version:
+        if _stamp(self._file) != self._stamp:
             raise PipelineError(
-                "A tensor that was copied into a weight has been changed in place since, and the copy had been put "
-                "off to save memory. Pass a `.clone()` of it."
+                f"{self._file.name} has been written to since weights were loaded from it, and reading them had been "
+                "put off to save memory. Save to another path."
             )
-        return self._tensor.detach().clone()
+        data, done = torch.empty(self._size, dtype=torch.uint8, device="cpu"), 0
+        while done < self._size:
+            done += os.preadv(self._file.fileno(), [data.numpy()[done:].data], self._offset + done)
+        return data.view(self._dtype).as_strided(self._shape, self._strides).contiguous()
+
+
+def span_of(tensor: Tensor) -> int:
+    """In bytes, from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _stamp(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _mapped_at(address: int) -> tuple[BinaryIO, int] | None:
+    for line in _MAPS.read_text(errors="surrogateescape").splitlines():
+        span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
+        start, end = (int(bound, 16) for bound in span.split("-"))
+        if start <= address < end and inode != "0" and permissions.endswith("p"):  # others may write to a shared one
+            key = path[0], int(inode)
+            file = _files.get(key) or _files.setdefault(key, open(path[0], "rb", buffering=0))  # noqa: SIM115
+            return file, int(offset, 16) + address - start
+    return None
+
+
+def _was_written(address: int, size: int) -> bool:
+    """A page that has been written to is the process's own copy."""
+    page = os.sysconf("SC_PAGE_SIZE")
+    first, last = address // page, (address + size - 1) // page
+    with _PAGES.open("rb", buffering=0) as pages:
+        entries = np.frombuffer(os.pread(pages.fileno(), 8 * (last - first + 1), 8 * first), np.uint64)
+    return bool(((entries & (_PRESENT | _SWAPPED) != 0) & (entries & _OF_A_FILE == 0)).any())

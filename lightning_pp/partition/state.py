@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_pp.errors import UnplannedError
 from lightning_pp.partition import cells
-from lightning_pp.partition.cells import Path, Reach
+from lightning_pp.partition.cells import Address, Reach
 from lightning_pp.partition.ghosts import Absent
 from lightning_pp.partition.guards import Guard
 from lightning_pp.partition.layers import METRICS, glue_modules
@@ -32,15 +32,15 @@ _LARGEST_BACKUP = 2**16  # elements. Running statistics are small, and masks and
 class Patch(NamedTuple):
     """What the step did to the module during a batch."""
 
-    contents: dict[Path, tuple[Any, Any]]
-    incomplete: list[Path]  # cells with contents that cannot be sent, such as hooks
-    data: dict[Path, Tensor]
+    contents: dict[Address, tuple[Any, Any]]
+    incomplete: list[Address]  # cells with contents that cannot be sent, such as hooks
+    data: dict[Address, Tensor]
 
 
 @dataclass
 class _View:
-    contents: dict[Path, Any] = field(default_factory=dict)
-    data: dict[Path, Tensor] = field(default_factory=dict)
+    contents: dict[Address, Any] = field(default_factory=dict)
+    data: dict[Address, Tensor] = field(default_factory=dict)
 
 
 class Outline:
@@ -51,7 +51,7 @@ class Outline:
         root: nn.Module,
         closed: Collection[str],
         watched: Collection[Attribute] | None,
-        layer_writes: Collection[Path] = (),
+        layer_writes: Collection[Address] = (),
     ) -> None:
         """With `watched=None`, look everywhere. Otherwise look at the glue's modules and the watched attributes."""
         self.modules = dict(root.named_modules())
@@ -62,7 +62,7 @@ class Outline:
         self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
         self.guards = {path: Guard(path, self.modules[path], layer_writes) for path in closed}
 
-    def walk(self) -> Iterator[tuple[Path, Any]]:
+    def walk(self) -> Iterator[tuple[Address, Any]]:
         yield _FLAGS, self.flags  # first, so that they are easily left out
         for name, module in self.visited.items():
             yield (name,), vars(module)
@@ -76,12 +76,12 @@ class Outline:
 class ModuleState:
     """The module as it stood when a batch began, and each chunk's changes since."""
 
-    def __init__(self, outline: Outline, written: Collection[Path] | None) -> None:
+    def __init__(self, outline: Outline, written: Collection[Address] | None) -> None:
         """`written` names the tensors that glue changes in place; None means all but the parameters."""
         self.modules, self.guards = outline.modules, outline.guards
         self._outline = outline
-        self._cells: dict[Path, tuple[Any, Any]] = {}
-        self.tensors: dict[Path, Tensor] = {}
+        self._cells: dict[Address, tuple[Any, Any]] = {}
+        self.tensors: dict[Address, Tensor] = {}
         seen: set[int] = set()
         for path, found in outline.walk():
             if isinstance(found, Tensor):
@@ -94,7 +94,7 @@ class ModuleState:
         metric_states = [
             path for path in self.tensors if isinstance(self.modules[path[0]], METRICS) and path[1] != PARAMETERS
         ]
-        self._data: dict[Path, tuple[Tensor, Tensor]] = {}
+        self._data: dict[Address, tuple[Tensor, Tensor]] = {}
         for path in sorted({*written, *metric_states}, key=repr):
             tensor = find_tensor(self.modules, path)
             if tensor is not None and id(tensor) not in seen and tensor.layout is torch.strided:
@@ -153,7 +153,7 @@ class ModuleState:
 
         return revisited
 
-    def _replace(self, contents: dict[Path, Any], data: list[tuple[Tensor, Tensor]]) -> None:
+    def _replace(self, contents: dict[Address, Any], data: list[tuple[Tensor, Tensor]]) -> None:
         self._show(_View({path: self._cells[path][1] for path in self._changes()} | contents))
         for tensor, values in data:
             tensor.data = values
@@ -177,7 +177,7 @@ class ModuleState:
         new = [cells.difference(self._cells[path][1], content)[1] for path, content in self._changes(True).items()]
         return reachable_tensors(new) + [tensor for tensor, _ in self._data.values()]
 
-    def rewritten(self) -> list[Path]:
+    def rewritten(self) -> list[Address]:
         """The tensors whose contents differ in the current view."""
         return [path for path, (tensor, data) in self._data.items() if not _same(tensor.data, data)]
 
@@ -220,7 +220,7 @@ class ModuleState:
             )
 
     @functools.cached_property
-    def _storages(self) -> dict[int, tuple[Path, Any]]:
+    def _storages(self) -> dict[int, tuple[Address, Any]]:
         registered = {
             (name, kind, key): tensor
             for name, module in self.modules.items()
@@ -233,7 +233,7 @@ class ModuleState:
         with unobserved():
             return {storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Absent)}
 
-    def _changes(self, but_flags: bool = False) -> dict[Path, Any]:
+    def _changes(self, but_flags: bool = False) -> dict[Address, Any]:
         """Reading the flags visits the whole model."""
         places = itertools.islice(self._cells.items(), but_flags, None)
         return {path: cells.read(cell) for path, (cell, base) in places if not cells.holds(cell, base)}
@@ -244,14 +244,14 @@ class ModuleState:
         for path, data in view.data.items():
             self._data[path][0].data = data
 
-    def _overwrite(self, changes: Mapping[Path, Tensor]) -> None:
+    def _overwrite(self, changes: Mapping[Address, Tensor]) -> None:
         for path, data in changes.items():
             if path in self._data:
                 tensor, original = self._data[path]
                 tensor.data = original.copy_(data) if original.shape == data.shape else data.clone()
 
 
-def find_tensor(modules: Mapping[str, nn.Module], path: Path) -> Tensor | None:
+def find_tensor(modules: Mapping[str, nn.Module], path: Address) -> Tensor | None:
     node: Any = modules[path[0]]
     for key in path[1:]:
         try:
@@ -261,7 +261,7 @@ def find_tensor(modules: Mapping[str, nn.Module], path: Path) -> Tensor | None:
     return node if isinstance(node, Tensor) and not isinstance(node, Absent) else None
 
 
-def tensor_name(path: Path) -> str:
+def tensor_name(path: Address) -> str:
     """The name that `named_parameters` or `named_buffers` would give."""
     return ".".join(str(key) for key in path if key not in ("", PARAMETERS, BUFFERS))
 

@@ -25,7 +25,7 @@ from lightning_pp.partition.probe import Findings, probe
 from lightning_pp.partition.rehearsal import Lessons, Rehearser
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.visits import TooLongError, chunks_of, meeting_places, merge_visits, segment_of, visits_of
-from lightning_pp.schedule.generators import SPLIT
+from lightning_pp.schedule.generators import SPLITTING_BACKWARD
 
 _MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
 
@@ -69,10 +69,14 @@ class Surveyor:
 
     def whole(self) -> Route:
         """The route of a step that the last stage runs alone."""
-        with self._on_trial():
-            findings = probe(self._work, self._interceptor, self._streams, {}, (), self._request)
+        findings = self.try_out()
         watched, written = frozenset(findings.watched), frozenset(findings.glue_writes)
         return Route((0,), (self._request.stages - 1,), watched=watched, glue_writes=written)
+
+    def try_out(self) -> Findings:
+        """Run the step, uncut and with no lasting effect."""
+        with self._on_trial():
+            return probe(self._work, self._interceptor, self._streams, {}, (), self._request)
 
     def _around_cuts(self) -> set[str]:
         targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
@@ -147,7 +151,7 @@ class Surveyor:
                 c for c, s in enumerate(segments) if self._request.recomputes(s) and torch.is_grad_enabled()
             ),
         )
-        chunks, split = chunks_of(findings.calls, route, old), plan.schedule in SPLIT
+        chunks, split = chunks_of(findings.calls, route, old), plan.schedule in SPLITTING_BACKWARD
         first_calls = [bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))]
         # With `bitwise`, a gradient is added up in autograd's own order.
         may_defer = split and route.is_cut and not route.bitwise and torch.is_grad_enabled()

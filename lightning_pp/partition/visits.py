@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
+import torch
 from torch import nn
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
@@ -24,10 +25,8 @@ def visits_of(root: nn.Module, plan: Plan, calls: list[str], most_visits: int) -
     if segments[-1] != len(plan.cuts):
         segments += (len(plan.cuts),)
     if len(segments) > most_visits * (len(plan.cuts) + 1):
-        raise TooLongError(
-            f"The step goes back and forth between the stages {len(segments)} times. Choose "
-            "`PPAlignStrategy(cuts=[...])` outside the loop that does this."
-        )
+        advice = " Choose `PPAlignStrategy(cuts=[...])` outside the loop that does this." * torch.is_grad_enabled()
+        raise TooLongError(f"The step goes back and forth between the stages {len(segments)} times.{advice}")
     return segments
 
 

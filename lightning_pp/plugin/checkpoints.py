@@ -1,7 +1,10 @@
 """What a run puts into a checkpoint, and takes from one. It is DDP's checkpoint, with one entry of ours."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch.plugins import CheckpointIO
@@ -11,6 +14,24 @@ from lightning_pp.plugin import formats, storage, transfer
 from lightning_pp.plugin.steps import Steps
 from lightning_pp.plugin.window import Window
 from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.whereabouts import is_library
+
+
+def _warning_users(method: Callable[..., Any]) -> Callable[..., Any]:
+    def read(*args: Any) -> Any:
+        if not is_library(sys._getframe(1)):
+            warnings.warn(
+                "This finds no optimizer state: when a large model resumes, it reaches the stages with the first "
+                "batch, and replaces what is there. Read or change it in `on_before_optimizer_step`.",
+                stacklevel=2,
+            )
+        return method(*args)
+
+    return read
+
+
+_READS = ("__contains__", "__getitem__", "__iter__", "__len__", "clear", "get", "items", "keys", "values")
+_AwaitedState = type("AwaitedState", (defaultdict,), {n: _warning_users(getattr(defaultdict, n)) for n in _READS})
 
 
 class Checkpoints:
@@ -56,10 +77,14 @@ class Checkpoints:
 
         def hand_out() -> None:
             self._waiting = ()
+            for optimizer in optimizers:
+                optimizer.state = defaultdict(dict)
             transfer.hand_out_state(saved, optimizers, self._pipeline)
 
         if weights.is_large and weights.plan is None:
             self._waiting, weights.after_planning = saved, hand_out
+            for optimizer in optimizers:
+                optimizer.state = _AwaitedState(dict)
         else:
             hand_out()
 

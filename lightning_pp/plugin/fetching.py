@@ -104,11 +104,11 @@ def _check(ranks: Ranks, everyone: list[_Fetched], error: Exception | None, repl
                     "hook that sets `trainer.should_stop` or ends an epoch must do so on every rank."
                 )
             )
-        model = rank % ranks.replicas if replicas_may_differ else 0
+        reference = rank % ranks.replicas if replicas_may_differ else 0
         if other.epoch_length != everyone[0].epoch_length:
             _out_of_step(ranks, {r: f"an epoch of {everyone[r].epoch_length} batches" for r in (0, rank)})
-        if other.what != everyone[model].what:
-            _out_of_step(ranks, {r: everyone[r].what for r in (model, rank)})
+        if other.what != everyone[reference].what:
+            _out_of_step(ranks, {r: everyone[r].what for r in (reference, rank)})
 
 
 def _out_of_step(ranks: Ranks, got: dict[int, str]) -> NoReturn:

@@ -8,7 +8,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_pp.plugin import private
+from lightning_pp.runtime.edits import Edits
 from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.wants import Want
 from lightning_pp.runtime.world import is_our_group
 from lightning_pp.torch_private import intercept_collectives
 
@@ -17,14 +20,14 @@ _LOOPS = ("train", "validation", "test", "predict")
 _BATCH_ENDS = frozenset(f"on_{loop}_batch_end" for loop in _LOOPS)
 _SELDOM = frozenset(
     f"on_{span}_{end}"
-    for span in (*_LOOPS, *(f"{loop}_epoch" for loop in _LOOPS), "sanity_check", "fit")
+    for span in (*_LOOPS, *(f"{loop}_epoch" for loop in _LOOPS), "sanity_check")
     for end in ("start", "end")
-)
+) | {"on_fit_start"}
 
 
 @contextlib.contextmanager
 def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline, settle: Callable[[], None]) -> Iterator[None]:
-    ranks, main_thread = pipeline.ranks, threading.get_ident()
+    ranks, edits, main_thread = pipeline.ranks, pipeline.lender.edits, threading.get_ident()
 
     def around(name: str, hook: Callable[[], Any]) -> Any:
         if ranks.in_batch or pipeline.weights.is_whole or not (name in _BATCH_ENDS or name in _SELDOM):
@@ -32,10 +35,10 @@ def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline, settle: Callable
         # No rank may run ahead into a hook that changes its weights, as averaging does around validation.
         if name in _SELDOM:
             ranks.wants.settle()
-        with ranks.wants.allowed(), pipeline.lender.lending(in_step=False), pipeline.lender.edits.in_order():
+        with ranks.wants.allowed(), pipeline.lender.lending(in_step=False), edits.in_order():
             result = hook()
         if name in _SELDOM:
-            ranks.wants.settle()
+            _settle_edits(edits, ranks)
         return result
 
     def before_collective(group: Any) -> None:
@@ -45,3 +48,10 @@ def weights_lent_to_hooks(trainer: Trainer, pipeline: Pipeline, settle: Callable
 
     with private.hooks_wrapped(trainer, around), intercept_collectives(before_collective):
         yield
+
+
+def _settle_edits(edits: Edits, ranks: Ranks) -> None:
+    everyone = ranks.wants.serve(edits.made())
+    all_here = all(type(other) is Want for other in everyone)  # if not, the next exchange says so
+    if all_here and (lost_edit := edits.compare([other.note for other in everyone])):
+        raise ranks.agree_on(lost_edit.as_error(None))

@@ -57,11 +57,8 @@ class Recorder:
             if first.metric is not None:
                 self._owners[owner].log(name, self._interceptor.metrics[first.metric], **options)  # type: ignore[arg-type]
                 continue
-            weights = [call.samples if (size := call.options.get("batch_size")) is None else size for call in same]
-            value, options["batch_size"] = weighted_mean(zip((call.value for call in same), weights, strict=True))
-            if reduction := _REDUCTIONS.get(str(options.get("reduce_fx")).lower()):
-                value = reduction(sorted(call.value for call in same))
-            elif not options["batch_size"]:
+            value, options["batch_size"] = merged(same)
+            if not options["batch_size"] and not _reduction_of(first):
                 continue
             if options.get("sync_dist") or len(calls) == 1:
                 options.update(sync_dist=True, sync_dist_group=MERGED)
@@ -82,6 +79,18 @@ class Recorder:
         else:
             what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"`self.log({name!r}, ...)` takes a number, a one-element tensor or a Metric, not {what}.")
+
+
+def merged(calls: list[LogCall]) -> tuple[float, float]:
+    """The value and the weight of plain calls with one name."""
+    weights = [call.samples if (size := call.options.get("batch_size")) is None else size for call in calls]
+    mean, weight = weighted_mean(zip((call.value for call in calls), weights, strict=True))
+    reduction = _reduction_of(calls[0])
+    return reduction(sorted(call.value for call in calls)) if reduction else mean, weight
+
+
+def _reduction_of(call: LogCall) -> Callable[[list[float]], float] | None:
+    return _REDUCTIONS.get(str(call.options.get("reduce_fx")).lower())
 
 
 def to_plain(notes: dict[tuple[int, int], list[LogCall]], samples: list[int]) -> list[LogCall]:

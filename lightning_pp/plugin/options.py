@@ -19,6 +19,7 @@ class Options:
     stages: int | None = None
     micro_batches: int | None = None
     micro_batch_size: int | None = None
+    evaluation_micro_batches: int | None = None
     schedule: str = "auto"
     chunks: int | None = None
     cuts: Sequence[str] | None = None
@@ -47,7 +48,7 @@ class Options:
         return Options(**given)
 
     def __post_init__(self) -> None:
-        for name in ("stages", "micro_batches", "micro_batch_size", "chunks"):
+        for name in ("stages", "micro_batches", "micro_batch_size", "evaluation_micro_batches", "chunks"):
             require_whole_number(name, getattr(self, name), or_none=True)
         if self.micro_batches is not None and self.micro_batch_size is not None:
             raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
@@ -106,6 +107,11 @@ class Options:
 
     def splitter(self, stages: int) -> Splitter:
         return Splitter(self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch)
+
+    def evaluation_splitter(self, stages: int) -> Splitter:
+        if (count := self.evaluation_micro_batches) is None:
+            return self.splitter(stages)
+        return Splitter(count, None, self.split_batch if count > 1 else None)
 
     def fewest_samples(self, has_batch_norm: bool) -> int:
         """In a micro-batch. The default count gives way, so that it never leaves batch norm a single sample."""

@@ -15,6 +15,7 @@ from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
 from lightning.pytorch.loops.utilities import _select_data_fetcher
+from lightning.pytorch.strategies.launchers import multiprocessing
 from lightning.pytorch.trainer import call
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -161,6 +162,11 @@ def layer_sync_of(strategy: Any) -> Any:
 
 def has_batch_norm_in_training(module: LightningModule) -> bool:
     return any(isinstance(inner, nn.modules.batchnorm._BatchNorm) and inner.training for inner in module.modules())
+
+
+def forking_without_cuda() -> AbstractContextManager[None]:
+    """Lightning refuses to fork from a fork of a process that has so much as asked for CUDA, even to run on CPUs."""
+    return shadowed([(multiprocessing, "_check_bad_cuda_fork", lambda: None)])
 
 
 def is_compiled_whole(module: LightningModule) -> bool:

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.ghosts import Absent, put_to_sleep, source_of, values_of, weight_of
+from lightning_pp.partition.ghosts import Absent, dormant, source_of, values_of, weight_of
 from lightning_pp.partition.trees import reachable_tensors
 from lightning_pp.plugin.formats import KEY, WEIGHTS, check_version
 from lightning_pp.runtime.ranks import Ranks
@@ -85,8 +85,7 @@ def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
     for place in checkpoint[KEY].pop("places"):
         name = ".".join(_path_in_shards(place))
         entry: Any = reader.read_metadata().state_dict_metadata[name]
-        tensor = torch.empty((), dtype=entry.properties.dtype).expand(entry.size)
-        put_to_sleep(tensor, functools.partial(reader.tensor, name), tensor.device, name)
+        tensor = dormant(entry.size, entry.properties.dtype, functools.partial(reader.tensor, name), name)
         functools.reduce(operator.getitem, place[:-1], checkpoint)[place[-1]] = tensor
     return checkpoint
 

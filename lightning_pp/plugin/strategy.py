@@ -23,11 +23,11 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.partition import construction, meta
 from lightning_pp.partition.plan import Plan, Request
 from lightning_pp.plugin import private, readiness, refusals, spelling, storage, transfer
+from lightning_pp.plugin.batch_norms import batch_norm_converted
 from lightning_pp.plugin.callbacks import callbacks_adapted
 from lightning_pp.plugin.collectives import Collectives
 from lightning_pp.plugin.fetching import AgreeingFetcher
 from lightning_pp.plugin.logs import MERGED
-from lightning_pp.plugin.norms import batch_norm_converted
 from lightning_pp.plugin.options import Options, loss_factors
 from lightning_pp.plugin.run import Run
 from lightning_pp.plugin.supervision import Supervisor
@@ -45,6 +45,8 @@ class PPAlignStrategy(DDPStrategy):
         stages: Ranks in a pipeline. By default all of them; the rest of the world becomes replicas.
         micro_batches: Pieces that a batch is cut into. By default 8, or twice the stages if that is more.
         micro_batch_size: Samples in a piece, in place of ``micro_batches``.
+        evaluation_micro_batches: Pieces of a validation, test or prediction batch. By default as in training, unless
+            that changes the step's results.
         schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``, or ``"auto"``
             for the fastest in a simulation.
         chunks: Pieces of the model on each stage.
@@ -75,6 +77,7 @@ class PPAlignStrategy(DDPStrategy):
         stages: int | None = None,
         micro_batches: int | None = None,
         micro_batch_size: int | None = None,
+        evaluation_micro_batches: int | None = None,
         schedule: str = "auto",
         chunks: int | None = None,
         cuts: list[str] | None = None,
@@ -114,6 +117,7 @@ class PPAlignStrategy(DDPStrategy):
             stages=stages,
             micro_batches=micro_batches,
             micro_batch_size=micro_batch_size,
+            evaluation_micro_batches=evaluation_micro_batches,
             schedule=schedule,
             chunks=chunks,
             cuts=cuts,
@@ -153,11 +157,8 @@ class PPAlignStrategy(DDPStrategy):
 
     def gradient_norm(self) -> Tensor:
         """The 2-norm of the whole model's gradient. Call it on every rank, as from ``on_before_optimizer_step``."""
-        run = self._current
         assert self.lightning_module is not None
-        assert self._supervisor is not None
-        self._supervisor.settle()
-        return run.pipeline.gradients.norm(self.lightning_module.parameters())
+        return self._current.pipeline.gradients.norm(self.lightning_module.parameters())
 
     @property
     def _current(self) -> Run:
@@ -264,6 +265,8 @@ class PPAlignStrategy(DDPStrategy):
         self.precision_plugin.convert_module(module)
         pipeline = Pipeline(module, ranks, request, lambda: self.optimizers)
         self._adjustments.enter_context(callbacks_adapted(trainer, pipeline))
+        for copy in pipeline.weights.copies:
+            readiness.give_values(copy, ranks, is_large)
         if plan is not None:
             pipeline.weights.take_over(plan)
         elif is_large:
@@ -300,9 +303,19 @@ class PPAlignStrategy(DDPStrategy):
     def predict_step(self, batch: Any, *rest: Any) -> Any:
         return self._current.steps.predict(batch, rest)
 
+    def _settle(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.settle()
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._settle()
+        return super().broadcast(obj, src)
+
     @override
     @waits_for("every rank to come to the barrier {name!r}")
     def barrier(self, name: str | None = None) -> None:
+        self._settle()
         if not self._out_of_step:
             super().barrier(name)
 
@@ -327,6 +340,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        self._settle()
         votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
         return bool(votes == self.world_size) if all else bool(votes)
 

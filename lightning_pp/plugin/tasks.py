@@ -16,6 +16,7 @@ from lightning_pp.plugin.losses import Score
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.signals import Signals
 from lightning_pp.plugin.window import Window
+from lightning_pp.runtime.task import TryOut
 
 
 class ReplicaSummary(NamedTuple):
@@ -43,8 +44,9 @@ class Evaluation:
         step_values: StepValues,
         signals: Signals,
         pipelined: bool = True,
+        examine: Callable[[TryOut, list[MicroBatch]], None] = lambda try_out, micro_batches: None,
     ) -> None:
-        self.name, self.split, self.seed, self.pipelined = name, split, seed, pipelined
+        self.name, self.split, self.seed, self.pipelined, self.examine = name, split, seed, pipelined, examine
         self._trainer, self._step, self._step_values, self._signals = trainer, step, step_values, signals
         self._samples: list[int] = []
         self._scores: dict[int, Score | None] = {}
@@ -102,9 +104,15 @@ class Training(Evaluation):
     training = True
 
     def __init__(
-        self, *args: Any, window: Window, closes_window: bool, factors: Mapping[str, float], delayed: bool
+        self,
+        *args: Any,
+        window: Window,
+        closes_window: bool,
+        factors: Mapping[str, float],
+        delayed: bool,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(*args)
+        super().__init__(*args, **kwargs)
         self.closes_window = closes_window
         self._window, self._factors, self._delayed = window, factors, delayed
         self._calibration: float | None = None

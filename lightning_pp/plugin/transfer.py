@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
-from lightning_pp.partition.ghosts import put_to_sleep, source_of, values_of
+from lightning_pp.partition.ghosts import dormant, source_of, values_of
 from lightning_pp.partition.pickling import put_together, take_apart
 from lightning_pp.plugin import formats, private, shards, storage
 from lightning_pp.runtime.pipeline import Pipeline
@@ -135,6 +135,4 @@ def _copied(entry: Any) -> Any:
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """For a weight that rank 0 hands out once there is a plan."""
-    stand_in = torch.empty((), dtype=dtype).expand(shape)
-    put_to_sleep(stand_in, lambda: torch.full(shape, torch.nan).to(dtype), stand_in.device)
-    return stand_in
+    return dormant(shape, dtype, lambda: torch.full(shape, torch.nan).to(dtype))

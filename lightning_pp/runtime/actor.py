@@ -3,16 +3,22 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_pp.partition.chunks import Packet, Worker
+from lightning_pp.runtime.batch_norms import BatchNorms
 from lightning_pp.runtime.failures import AbandonedError
-from lightning_pp.runtime.norms import Norms
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.sums import Sums
 from lightning_pp.schedule.actions import Action, Kind
 
 
 class Actor:
-    def __init__(self, chunks: Worker, micro_batches: int, ranks: Ranks, sums: Sums, norms: Norms) -> None:
-        self._chunks, self._last, self._ranks, self._sums, self._norms = chunks, micro_batches - 1, ranks, sums, norms
+    def __init__(self, chunks: Worker, micro_batches: int, ranks: Ranks, sums: Sums, batch_norms: BatchNorms) -> None:
+        self._chunks, self._last, self._ranks, self._sums, self._batch_norms = (
+            chunks,
+            micro_batches - 1,
+            ranks,
+            sums,
+            batch_norms,
+        )
 
     def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         kind, chunk, index = action
@@ -20,7 +26,7 @@ class Actor:
         if kind is Kind.WEIGHTS:
             self._chunks.weights(chunk, index)
             return []
-        with self._norms.during(action) as roots:
+        with self._batch_norms.during(action) as roots:
             try:
                 if kind is Kind.FORWARD:
                     return self._chunks.forward(chunk, index, inbox, targets)
@@ -33,17 +39,17 @@ class Actor:
     def sit_out(self, action: Action) -> None:
         """For a micro-batch that only other replicas have."""
         self._ranks.meetings.leave()
-        with self._norms.during(action):
+        with self._batch_norms.during(action):
             pass
 
     def abandon(self, action: Action) -> None:
         self._ranks.meetings.leave()
-        self._norms.abandon(action)
+        self._batch_norms.abandon(action)
         self._chunks.discard(action.chunk, action.micro_batch)
 
     def only_follows(self, error: Exception) -> bool:
         """Whether the error just echoes a peer's, in a batch that would be run again from its start."""
-        return isinstance(error, AbandonedError) and self._norms.are_synced
+        return isinstance(error, AbandonedError) and self._batch_norms.are_synced
 
     def follow_up(self, action: Action) -> None:
         """What can wait until the action's messages have left."""

@@ -6,15 +6,17 @@ borrower has not come to. So each stage counts the edits, and an owner makes one
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_pp.partition.functions import FREEZING, SET_DATA, writes_first_argument
-from lightning_pp.partition.ghosts import Absent, source_of, weight_of
+from lightning_pp.errors import PipelineError
+from lightning_pp.partition.functions import COPIES, FREEZING, SET_DATA, writes_first_argument
+from lightning_pp.partition.ghosts import Absent, aliases_of, source_of, weight_of
 from lightning_pp.partition.trees import tensors_in
+from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.wants import Want
 from lightning_pp.runtime.weights import Weights
@@ -31,6 +33,7 @@ class Edits(TorchFunctionMode):
         self._weights, self._ranks = weights, ranks
         self._hooks = 0
         self._by_storage: dict[int, Tensor] | None = None
+        self._edited: dict[int, Tensor] = {}  # by id
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
@@ -39,6 +42,26 @@ class Edits(TorchFunctionMode):
         self.note_new_memory()
         with self._from(self._hooks * _MOST_EDITS), self:
             yield
+
+    def made(self) -> set[str]:
+        """The names of the weights that hooks have edited on this rank since the last comparison."""
+        return (
+            {name for name, weight in self._weights.placed() if id(weight) in self._edited} if self._edited else set()
+        )
+
+    def compare(self, by_rank: Sequence[Set[str]]) -> Failure | None:
+        """Take what every rank has `made`. An edit counts only where the weight is held."""
+        ranks, self._edited = self._ranks, {}
+        for rank, names in enumerate(by_rank):
+            for name in sorted(names):
+                for stage in self._weights.holders_of(name):
+                    if name not in by_rank[ranks.rank_of(stage, rank % ranks.replicas)]:
+                        text = (
+                            f"`{name}` was changed on rank {rank}, but not on stage {stage}, which holds it. Change "
+                            "weights on every rank, and not under `if trainer.is_global_zero`."
+                        )
+                        return Failure(PipelineError, text, "in a hook", rank, 0)
+        return None
 
     def note_new_memory(self) -> None:
         self._by_storage = None
@@ -57,8 +80,13 @@ class Edits(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function == SET_DATA and isinstance(args[1], Absent) and not isinstance(args[0], Absent):
-            args = args[0], args[1][...].detach()  # type: ignore[index]  # torch would take its memory unasked
+        if function == SET_DATA and args[0] is not args[1]:
+            for alias in aliases_of(args[0]):
+                alias.alias_of = _borrowed(alias).detach()
+            if isinstance(args[1], Absent) and not isinstance(args[0], Absent):
+                args = args[0], _borrowed(args[1]).detach()  # torch would take its memory unasked
+        elif function in COPIES and self._weights.is_central and isinstance(args[0], Absent):
+            args = _borrowed(args[0]), *args[1:]  # any rank may come to hold the weight, and then need its copy
         in_place = writes_first_argument(function) and function not in FREEZING
         written = (args[:1] or kwargs.get("tensor")) if in_place else kwargs.get("out")
         if written is None or self.progress == math.inf:
@@ -69,6 +97,7 @@ class Edits(TorchFunctionMode):
             self._wait_for_turn()
         result = function(*args, **kwargs)
         self.progress += bool(edited)
+        self._edited.update((id(weight), weight) for weight in edited if self._weights.is_spread)
         if function == SET_DATA and edited and self._by_storage is not None:
             self._by_storage[storage_of(edited[0])] = edited[0]
         return result
@@ -88,3 +117,8 @@ class Edits(TorchFunctionMode):
         aside = [ranks.rank] if self._weights.is_central else ranks.holding([ranks.stage])
         others = (want for rank, want in enumerate(everyone) if rank not in aside and type(want) is Want)
         ranks.wants.horizon = min((want.progress for want in others), default=math.inf)
+
+
+def _borrowed(ghost: Any) -> Tensor:
+    """Any read brings its values."""
+    return ghost[...]

@@ -27,6 +27,8 @@ class Gradients:
 
         There is one place for each parameter, so a tied weight counts once, and the total is the same in any layout.
         """
+        if not self._ranks.in_batch:
+            self._ranks.wants.settle()
         given, named = set(map(id, gradients)), list(self._root.named_parameters())
         wide = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for _, p in named) else torch.float32
         norms = torch.zeros(len(named), dtype=wide, device=self._ranks.device)

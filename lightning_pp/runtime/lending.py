@@ -22,7 +22,7 @@ from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.wants import Want
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.whereabouts import waits_for
-from lightning_pp.torch_private import no_overrides, unobserved
+from lightning_pp.torch_private import is_in_a_graph, no_overrides, unobserved
 
 
 class Lender:
@@ -53,7 +53,7 @@ class Lender:
     @contextlib.contextmanager
     def for_survey(self) -> Iterator[None]:
         """Every weight looks real, to autograd too. Of a large model, few have memory at a time."""
-        pager, tensors = paging.Pager(), self._weights.tensors()
+        pager, tensors = paging.Pager(), self._weights.placed()
         absent = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Absent)}
         paged = {i for i, (_, t) in absent.items() if self._weights.is_large and paging.is_big_parameter(t)}
         try:
@@ -70,14 +70,14 @@ class Lender:
             self.return_all()
 
     def borrow_all(self, on_host: bool) -> None:
-        self._borrow([i for i, (_, t) in enumerate(self._weights.tensors()) if isinstance(t, Absent)], on_host)
+        self._borrow([i for i, (_, t) in enumerate(self._weights.placed()) if isinstance(t, Absent)], on_host)
 
     def return_all(self) -> None:
-        while self._borrowed:
-            self._return_oldest()
+        for key in list(self._borrowed):
+            self._return(key)
 
-    def _return_oldest(self) -> None:
-        tensor, name, source = self._borrowed.popitem(last=False)[1]
+    def _return(self, key: int) -> None:
+        tensor, name, source = self._borrowed.pop(key)
         if source:
             put_to_sleep(tensor, source, self._ranks.device, name)
         else:
@@ -85,7 +85,7 @@ class Lender:
 
     def _bring(self, in_step: bool, needed: list[Tensor]) -> bool:
         self.edits.note_new_memory()
-        indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.tensors())}
+        indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.placed())}
         absent = [tensor for tensor in needed if isinstance(tensor, Absent)]
         # A hook may go on to change a dormant weight, so there it wakes for good.
         if not all(id(tensor) in indices and (in_step or not source_of(tensor)) for tensor in absent):
@@ -95,15 +95,16 @@ class Lender:
             return True
         for key in (id(tensor) for tensor in needed if id(tensor) in self._borrowed):
             self._borrowed.move_to_end(key)
-        while (
-            len(self._borrowed) > len(needed) and sum(t.nbytes for t, _, _ in self._borrowed.values()) > paging.RESIDENT
-        ):
-            self._return_oldest()
+        size, kept = sum(tensor.nbytes for tensor, _, _ in self._borrowed.values()), set(map(id, needed))
+        for key, (tensor, _, _) in list(self._borrowed.items()):
+            if size > paging.RESIDENT and key not in kept and not is_in_a_graph(tensor):  # a backward would read it
+                size -= tensor.nbytes
+                self._return(key)
         self._borrow(sorted({indices[id(tensor)] for tensor in absent}))
         return True
 
     def _borrow(self, indices: list[int], on_host: bool = False) -> None:
-        tensors = self._weights.tensors()
+        tensors = self._weights.placed()
         with torch.inference_mode(False), torch.no_grad(), unobserved(), no_overrides():
             arrivals = self._fetch([index for index in indices if not source_of(tensors[index][1])])
             for index in indices:
@@ -124,7 +125,7 @@ class Lender:
 
     def _serve(self, wants: Mapping[int, Any]) -> None:
         """All ranks go through the wants in one order, so each blocking send meets its receive."""
-        ranks, tensors = self._ranks, self._weights.tensors()
+        ranks, tensors = self._ranks, self._weights.placed()
         for borrower, want in wants.items():
             for index in want.indices:
                 name, tensor = tensors[index]

@@ -1,7 +1,7 @@
 """Take a batch through the pipeline: share it, run the schedule, and agree on what came of it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,12 +17,12 @@ from lightning_pp.partition.plan import Request
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.runtime.actor import Actor
+from lightning_pp.runtime.batch_norms import BatchNorms
 from lightning_pp.runtime.bucket_sums import BucketSums
 from lightning_pp.runtime.executor import execute
 from lightning_pp.runtime.failures import AbandonedError, Failure
 from lightning_pp.runtime.gradients import Gradients
 from lightning_pp.runtime.lending import Lender
-from lightning_pp.runtime.norms import Norms
 from lightning_pp.runtime.ordered_sums import OrderedSums
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.router import Course, Router
@@ -45,6 +45,7 @@ class _Status(NamedTuple):
     summary: Any = None
     tally: Tally | None = None
     has_news: bool = False  # whether the last stage has an output or changed attributes for the others
+    edits: Set[str] = frozenset()  # of weights, by hooks before the batch
     has_samples: bool = True
 
 
@@ -95,7 +96,7 @@ class Pipeline:
         self.gradients = Gradients(root, ranks, self.weights)
         self._sums = (OrderedSums if request.bitwise else BucketSums)(root, ranks, self.weights)
         self._sums_in_lockstep = request.bitwise and ranks.replicas > 1
-        self._norms = Norms(root, ranks)
+        self._batch_norms = BatchNorms(root, ranks)
         self.router = Router(
             request,
             self.interceptor,
@@ -104,17 +105,18 @@ class Pipeline:
             self._transport,
             self.weights,
             self.lender,
-            self._norms,
+            self._batch_norms,
             optimizers,
         )
 
     def run(self, task: Task, batch: Any) -> Outcome:
         """Collective over the world. If any rank fails, all raise."""
+        self.weights.check_names()
         self.ranks.in_batch = True
         work = self._share(task, batch)
         work.slots = len(work.micro_batches)
-        self._norms.begin_batch()
-        if self._norms.are_synced or (task.training and self._sums_in_lockstep):
+        self._batch_norms.begin_batch()
+        if self._batch_norms.are_synced or (task.training and self._sums_in_lockstep):
             work.slots = max(self.ranks.exchange(work.slots))
         if task.name not in self.router.courses:
             statuses = self._compare(_Status(work.failure, has_samples=bool(work.micro_batches)))
@@ -156,6 +158,8 @@ class Pipeline:
             self._repair(work, statuses, sums)
             return None
         sums.collect([status.tally for status in statuses if status.tally])
+        if lost_edit := self.lender.edits.compare([status.edits for status in statuses]):
+            self._give_up(work, lost_edit)
         reports = [[status.report for status in statuses[replica::replicas]] for replica in range(replicas)]
         return Outcome(work.output, [status.summary for status in statuses[:replicas]], reports)
 
@@ -180,7 +184,7 @@ class Pipeline:
                 self._note_failure(work, error, "while merging the micro-batches' results")
                 repairable = False
             own = _Status(work.failure, repairable, report, summary, sums.tally(), work.news is not None)
-            statuses = self._compare(own)
+            statuses = self._compare(own._replace(edits=self.lender.edits.made()))
             if any(status.failure for status in statuses):
                 state.undo()
             else:
@@ -200,12 +204,12 @@ class Pipeline:
         """Run this stage's program. Return whether a survey might repair its failure."""
         ranks, task, route, failure = self.ranks, work.task, course.route, None
         worker = BitwiseChunks(chunks, route.homes, self.interceptor.root) if route.bitwise else chunks
-        parts = worker, len(work.micro_batches), ranks, sums, self._norms
+        parts = worker, len(work.micro_batches), ranks, sums, self._batch_norms
         actor = Actor(*parts) if self.stopwatch is None else TimedActor(self.stopwatch, *parts)
         if self.stopwatch is not None:
             self.stopwatch.samples = sum(micro_batch.samples for micro_batch in work.micro_batches)
         # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
-        with sums.adding(route, task.closes_window, must_undo=self._norms.are_synced), ranks.meetings.held():
+        with sums.adding(route, task.closes_window, must_undo=self._batch_norms.are_synced), ranks.meetings.held():
             task.begin(work.micro_batches)
             if work.slots:
                 program = course.program(work.slots, ranks.stage)
@@ -215,7 +219,7 @@ class Pipeline:
         error, action = failure
         self._note_failure(work, error, f"in the {action}", action.micro_batch)
         if isinstance(error, AbandonedError):
-            return route.is_cut and (action.kind is Kind.FORWARD or self._norms.are_synced)
+            return route.is_cut and (action.kind is Kind.FORWARD or self._batch_norms.are_synced)
         unplanned = isinstance(error, UnplannedError if task.training else CutError)
         return route.is_cut and action.kind is Kind.FORWARD and unplanned
 
@@ -239,7 +243,7 @@ class Pipeline:
     def _repair(self, work: _Batch, statuses: list[_Status], sums: Sums) -> None:
         if sums.drop():
             work.finished.clear()
-        self._norms.begin_batch()
+        self._batch_norms.begin_batch()
         cause = self._find_cause(work, statuses)
         assert cause is not None
         self._survey(work, cause.rank % self.ranks.replicas, cause)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import CutError
-from lightning_pp.partition.chunks import Start
+from lightning_pp.partition.chunks import SingleStep, Start
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.plan import Plan, Request, Route
@@ -19,11 +19,11 @@ from lightning_pp.partition.state import Outline
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
 from lightning_pp.partition.table import summarise
+from lightning_pp.runtime.batch_norms import BatchNorms
 from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.lending import Lender
-from lightning_pp.runtime.norms import Norms
 from lightning_pp.runtime.ranks import Ranks
-from lightning_pp.runtime.task import Task
+from lightning_pp.runtime.task import Task, Tried
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.schedule.generators import GENERATORS, Generator, forward_only
@@ -67,12 +67,12 @@ class Router:
         transport: Transport,
         weights: Weights,
         lender: Lender,
-        norms: Norms,
+        batch_norms: BatchNorms,
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self.courses: dict[str, Course] = {}
         self.surveying = False
-        self._lender, self._norms = lender, norms
+        self._lender, self._batch_norms = lender, batch_norms
         self._request, self._interceptor, self._streams = request, interceptor, streams
         self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
 
@@ -91,19 +91,21 @@ class Router:
         if ranks.rank == surveyor:
             self.surveying = True
             try:
-                with self._lender.for_survey(), self._norms.alone() as norms_called:
+                with self._lender.for_survey(), self._batch_norms.alone() as batch_norms_called:
+                    if cause is None:
+                        task.examine(self._try_out, micro_batches)
                     decision = self._decide(task, _Trial(task, micro_batches, index), *before, cause)
-                answer = *decision, task.calibration(), norms_called
+                answer = *decision, task.calibration(), batch_norms_called
             except Exception as error:
-                answer, own = Failure.of(error, f"in the trial run of `{task.name}`", ranks.rank), error
+                answer, own = Failure.of(error, _place(task, micro_batches, index), ranks.rank), error
             finally:
                 self.surveying = False
         ranks.wants.serve()
         answer = ranks.broadcast(answer, surveyor)
         if isinstance(answer, Failure):
             return answer, own
-        plan, route, calibration, norms_called = answer
-        self._norms.expect(norms_called)
+        plan, route, calibration, batch_norms_called = answer
+        self._batch_norms.expect(batch_norms_called)
         task.calibrate(calibration)
         if plan is not None:
             if weights.plan is None and ranks.rank == 0 and ranks.stages > 1:
@@ -117,6 +119,11 @@ class Router:
         generate = GENERATORS[plan.schedule] if task.training else forward_only
         self.courses[task.name] = Course(route, layers, route.outline(root), generate)
         return cause if (plan, route) == before else None, None
+
+    def _try_out(self, step: Callable[[Any], Any], data: Any, seed: int) -> Tried:
+        work = SingleStep(step, data, seed)
+        findings = Surveyor(work, self._interceptor, self._streams, self._request).try_out()
+        return Tried(work.output, findings.notes, findings.rounding)
 
     def _decide(
         self, task: Task, trial: "_Trial", plan: Plan | None, route: Route | None, cause: Failure | None
@@ -139,6 +146,11 @@ class Router:
             stacklevel=1,
         )
         return plan, surveyor.whole()
+
+
+def _place(task: Task, micro_batches: list[MicroBatch], index: int) -> str:
+    share = f"{micro_batches[index].samples} of the batch's {sum(each.samples for each in micro_batches)} samples"
+    return f"in the trial run of `{task.name}`, on {share}"
 
 
 @dataclass

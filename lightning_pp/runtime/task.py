@@ -7,6 +7,15 @@ from lightning_pp.partition.chunks import Start
 from lightning_pp.partition.microbatches import MicroBatch
 
 
+class Tried(NamedTuple):
+    output: Any
+    notes: list[Any]
+    rounding: float  # the machine epsilon of the coarsest type in use
+
+
+TryOut = Callable[[Callable[[Any], Any], Any, int], Tried]  # runs a step on data with a seed, with no lasting effect
+
+
 class Task(Protocol):
     """One batch of one kind of step."""
 
@@ -23,6 +32,9 @@ class Task(Protocol):
 
     def finish(self, index: int, output: Any) -> Start | None:
         """Take a micro-batch's output, on the last stage. Return what starts its backward, if it has one."""
+
+    def examine(self, try_out: TryOut, micro_batches: list[MicroBatch], /) -> None:
+        """Before the first survey, on the rank that does it."""
 
     def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         """The same in a survey, where nothing counts."""

@@ -19,6 +19,7 @@ class Want(NamedTuple):
 
     indices: tuple[int, ...] = ()
     progress: float = math.inf
+    note: Any = None  # for the others to read
 
 
 class Wants:
@@ -35,7 +36,7 @@ class Wants:
         while True:
             everyone = self._all_gather(item)
             wants = {rank: other for rank, other in enumerate(everyone) if type(other) is Want}
-            busy = {rank: want for rank, want in wants.items() if want != Want()}
+            busy = {rank: want for rank, want in wants.items() if want.indices or want.progress < math.inf}
             least = min((want.progress for want in busy.values()), default=0)
             hindmost = {rank: want for rank, want in busy.items() if want.progress == least}
             if borrowers := {rank: want for rank, want in hindmost.items() if want.indices}:
@@ -60,5 +61,5 @@ class Wants:
             self.serve()
 
     @waits_for("every rank to be done with the model's weights")
-    def serve(self) -> list[Any]:
-        return self.exchange(Want())
+    def serve(self, note: Any = None) -> list[Any]:
+        return self.exchange(Want(note=note))

@@ -5,7 +5,8 @@ a source for each big parameter, such as a recipe, a file or host memory, and th
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
 from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate, values_of
 from lightning_pp.partition.plan import Plan
+from lightning_pp.partition.sources import span_of
 from lightning_pp.partition.trees import named_tensors
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
@@ -33,6 +36,7 @@ class Weights:
         self.after_planning: Callable[[], None] | None = None
         self._root, self._ranks, self._transport = root, ranks, transport
         self._central: set[str] = set()
+        self._placed: dict[tuple[int, str], Tensor] = {}  # by copy and name, as they were when they were placed
 
     @property
     def is_central(self) -> bool:
@@ -46,26 +50,44 @@ class Weights:
     def tensors(self) -> list[tuple[str, Tensor]]:
         return [entry for m in (self._root, *self.copies) for entry in named_tensors(m)]
 
+    def placed(self) -> list[tuple[str, Tensor]]:
+        """Those that some rank may lack. The list is the same on every rank, whatever a hook has added or renamed."""
+        now = self._by_copy_and_name()
+        return [(key[1], now.get(key, tensor)) for key, tensor in self._placed.items()]
+
     def lendable(self) -> list[Tensor]:
         """Those that may be ghosts on some rank."""
         names = self._central or (self.plan.ghosted if self.plan else ())
-        return [tensor for name, tensor in self.tensors() if name in names]
+        return [tensor for name, tensor in self.placed() if name in names]
+
+    def check_names(self) -> None:
+        if self._placed:
+            now = dict(self._root.named_parameters(remove_duplicate=False))
+            for (copy, name), tensor in self._placed.items():
+                if not copy and name not in now and isinstance(tensor, nn.Parameter):
+                    raise PipelineError(
+                        f"The parameter `{name}` has been removed or renamed, as by pruning or a parametrization, "
+                        "while the model is spread over the stages. Do that between two calls of `fit`."
+                    )
 
     def centralise(self) -> None:
         """Before the module moves to the device, so that the big parameters stay behind."""
         self.is_large = True
+        sharing = set().union(*self._ranks.exchange(_sharing_memory(self._root)))  # sending would part them
         for name, tensor in self.tensors():
             source = source_of(tensor)
-            if paging.is_big_parameter(tensor):
+            if paging.is_big_parameter(tensor) and name not in sharing:
                 self._central.add(name)
                 if self._ranks.rank:
                     vacate(tensor, name, self._ranks.device)
                 elif source or tensor.device != self._ranks.device:
                     put_to_sleep(tensor, source or tensor.data.detach, self._ranks.device, name)
+        self._note_placed(self._central)
 
     def take_over(self, plan: Plan) -> None:
         """From a run that left the model spread out."""
         self.plan, self.is_spread, self.is_large = plan, True, True
+        self._note_placed(plan.holders)
 
     def start_alike(self) -> None:
         """Give every rank the weights of rank 0, as DDP does."""
@@ -90,6 +112,8 @@ class Weights:
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
         ranks = self._ranks
+        if self.plan is None:
+            self._follow_last_stage()
         for name, tensor in (entry for entry in self.tensors() if entry[0] in plan.holders):
             holders, before = plan.holders[name], self.holders_of(name)
             for stage in (stage for stage in holders if stage not in before):
@@ -103,6 +127,7 @@ class Weights:
                     optimizer.state.pop(tensor, None)
         self.plan, self.is_spread = plan, ranks.stages > 1
         self._decentralise(ranks.device)
+        self._note_placed(plan.holders)
         for name, tensor in self.tensors() if self.is_spread else ():
             if name in plan.ghosted and ranks.stage not in self.holders_of(name):
                 vacate(tensor, name, ranks.device)
@@ -115,7 +140,7 @@ class Weights:
     def reassemble(self) -> None:
         """Give every rank the whole model for good, on the host. Optimizer state and gradients stay where they are."""
         self._decentralise(torch.device("cpu"))
-        for name, tensor in self.tensors() if self.is_spread else ():
+        for name, tensor in self.placed() if self.is_spread else ():
             holders = self.holders_of(name)
             for stage in (stage for stage in range(self._ranks.stages) if stage not in holders):
                 self._copy(tensor, holders[0], stage, on_host=isinstance(tensor, Absent))
@@ -152,8 +177,20 @@ class Weights:
             self._transport.send_object(item, ranks.rank_of(target))
         return self._transport.receive_object(ranks.rank_of(source), on_host) if ranks.stage == target else None
 
+    def _by_copy_and_name(self) -> dict[tuple[int, str], Tensor]:
+        return {(n, name): t for n, model in enumerate((self._root, *self.copies)) for name, t in named_tensors(model)}
+
+    def _note_placed(self, names: Collection[str]) -> None:
+        self._placed = {key: tensor for key, tensor in self._by_copy_and_name().items() if key[1] in names}
+
+    def _follow_last_stage(self) -> None:
+        """Since the start, a hook may have changed parameters on rank 0 alone, or differently on each rank."""
+        if self._ranks.pipeline is not None:
+            own = [p.detach() for name, p in self._root.named_parameters() if name not in self._central]
+            broadcast_coalesced(self._ranks.pipeline, [p for p in own if p.device.type == self._ranks.device.type])
+
     def _decentralise(self, device: torch.device) -> None:
-        for name, tensor in (entry for entry in self.tensors() if entry[0] in self._central):
+        for name, tensor in self.placed() if self._central else ():
             values = self.hand_out(name, functools.partial(values_of, tensor))
             if values is None:
                 vacate(tensor, name, self._ranks.device)
@@ -166,3 +203,14 @@ class Weights:
         if data is not None:
             with torch.no_grad():
                 fill(tensor, data)
+
+
+def _sharing_memory(root: nn.Module) -> set[str]:
+    """The parameters that overlap another, as tied ones do after `load_state_dict(assign=True)`."""
+    real = [(n, p) for n, p in root.named_parameters() if not isinstance(p, Absent) and p.layout is torch.strided]
+    spans = sorted((p.data_ptr(), p.data_ptr() + span_of(p), name) for name, p in real if p.numel())
+    found: set[str] = set()
+    for position, (_, end, name) in enumerate(spans):
+        for _, _, other in itertools.takewhile(lambda span, end=end: span[0] < end, spans[position + 1 :]):  # type: ignore[misc]
+            found.update((name, other))
+    return found

@@ -35,14 +35,14 @@ def awaited(stack: Stack) -> str | None:
     for frame in own:
         if frame.f_code in _waits:
             return _waits[frame.f_code].format_map({name: _word(value) for name, value in frame.f_locals.items()})
-        if not _is_library(frame):
+        if not is_library(frame):
             break
     return f"other ranks, in the collective of `{own[0].f_code.co_name}`" if len(own) < len(stack) else None
 
 
 def position(stack: Stack) -> str:
     """The innermost line of the user's code, and the action of the schedule that it belongs to."""
-    frame, line = next((entry for entry in stack if not _is_library(entry[0])), stack[0])
+    frame, line = next((entry for entry in stack if not is_library(entry[0])), stack[0])
     text = f"{frame.f_code.co_filename}:{line} in `{frame.f_code.co_name}`"
     for frame, _ in stack:
         if frame.f_code.co_filename.startswith(_PACKAGE) and isinstance(action := frame.f_locals.get("action"), Action):
@@ -50,7 +50,7 @@ def position(stack: Stack) -> str:
     return text
 
 
-def _is_library(frame: FrameType) -> bool:
+def is_library(frame: FrameType) -> bool:
     name = frame.f_code.co_filename
     return name.startswith(_LIBRARIES) or name.endswith("contextlib.py")
 

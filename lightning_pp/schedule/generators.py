@@ -55,7 +55,7 @@ GENERATORS: dict[str, Generator] = {
     "zero_bubble": zero_bubble,
     "zero_bubble_v": zero_bubble,
 }
-SPLIT = ("zero_bubble", "zero_bubble_v")  # those that split the backward
+SPLITTING_BACKWARD = ("zero_bubble", "zero_bubble_v")  # those that split the backward
 
 
 def place(schedule: str, stages: int, chunks: int) -> Placement:

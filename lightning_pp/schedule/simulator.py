@@ -13,10 +13,6 @@ class Simulation:
     busy: tuple[float, ...]  # for each stage
     peak_activations: tuple[float, ...]
 
-    @property
-    def idle_share(self) -> float:
-        return 1 - sum(self.busy) / (self.time * len(self.busy)) if self.time else 0.0
-
 
 class Arrivals:
     """When each action's input is there. A chunk takes its micro-batches in order, so these are lists that grow."""

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.attention import encoders_in, unfused
+from lightning_pp.partition.chunks import SingleStep
 from lightning_pp.partition.costs import MACHINES
 from lightning_pp.partition.ghosts import Absent
-from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.probe import OpWatcher
+from lightning_pp.partition.intercept import Interceptor, OpWatcher
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
 from lightning_pp.partition.table import Summary, summarise
@@ -64,28 +65,11 @@ def plan(
         with torch.device("meta"):
             module.configure_model()
     silenced = [(part, "log", lambda *_, **__: None) for part in module.modules() if isinstance(part, LightningModule)]
-    with shadowed(silenced), _without_values(module), torch.enable_grad():
-        surveyor = Surveyor(_Step(module, split[0].data), Interceptor(module), Streams(torch.device("cpu")), request)
+    index = [0] * (len(inspect.signature(module.training_step).parameters) > 1)
+    work = SingleStep(lambda data: module.training_step(data, *index), split[0].data)
+    with shadowed(silenced), unfused(encoders_in(module)), _without_values(module), torch.enable_grad():
+        surveyor = Surveyor(work, Interceptor(module), Streams(torch.device("cpu")), request)
         return summarise(surveyor.sketch(), module)
-
-
-@dataclasses.dataclass
-class _Step:
-    module: LightningModule
-    micro_batch: Any
-
-    def data(self, index: int) -> Any:
-        return self.micro_batch
-
-    def seed(self, index: int) -> int:
-        return 0
-
-    def step(self, data: Any) -> Any:
-        takes_index = len(inspect.signature(self.module.training_step).parameters) > 1
-        return self.module.training_step(data, *[0] * takes_index)
-
-    def finish(self, index: int, output: Any) -> None:
-        return None
 
 
 @contextlib.contextmanager

@@ -53,7 +53,9 @@ def of_batching(parting: Parting, clues: Clues) -> str:
     if clues.has_batch_norm:
         found.append(
             "batch norm, which takes its statistics from each micro-batch. That is often acceptable: a larger "
-            "`micro_batch_size` brings it closer. Group norm and layer norm do not depend on the batch."
+            "`micro_batch_size` brings it closer. Group norm and layer norm do not depend on the batch. A "
+            "loss that mixes samples, such as a contrastive one, would be hidden behind this: verify once with batch "
+            "norm in eval mode."
         )
     return " Also: ".join(found) or (
         "a loss that mixes samples, such as a contrastive one, or a layer that does. Each micro-batch sees only its "
@@ -65,6 +67,11 @@ def of_batching(parting: Parting, clues: Clues) -> str:
 def of_pipeline(parting: Parting, clues: Clues) -> str:
     if clues.carries_state:
         return f"{_STATE} Each replica has its own state, and stages read theirs in the order of the schedule."
+    if parting.quantity == "buffer" and clues.has_batch_norm:
+        return (
+            "batch norm that a step calls twice, as a siamese network does. Its running statistics then take the "
+            "micro-batches in the order of the schedule, which changes no gradient."
+        )
     guess = {
         "loss": "a step that depends on its rank, the clock or state outside the module",
         "gradient": "a hook or a backward that depends on its rank, or on another stage's gradients",

@@ -1,5 +1,6 @@
 """Fit a few batches with a quiet Trainer that validates nothing and writes nothing."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import Strategy
 from torch.utils.data import DataLoader
 
+from lightning_pp.plugin import private
 from lightning_pp.tools.verification.job import Job
 
 
@@ -49,7 +51,8 @@ def fit(
         "use_distributed_sampler": False,
     }
     trainer = Trainer(strategy=strategy, devices=devices, max_epochs=1, limit_train_batches=job.batches, **flags)
-    trainer.fit(module, datamodule=data)
+    with private.forking_without_cuda() if flags["accelerator"] == "cpu" else contextlib.nullcontext():
+        trainer.fit(module, datamodule=data)
 
 
 def _listed(job: Job, flag: str) -> list[Any]:

@@ -59,7 +59,10 @@ class Result:
             f"The pipeline against the same micro-batches in one process: {self.pipeline}\n"
             f"Those micro-batches against whole batches: {self.micro_batching}"
         )
-        return f"{name}: {self.verdict}\n{textwrap.indent(body, '  ')}"
+        caveat = ", but whole batches were not compared" * (
+            self.micro_batching.verdict == "not compared" and bool(self)
+        )
+        return f"{name}: {self.verdict}{caveat}\n{textwrap.indent(body, '  ')}"
 
 
 @dataclass(frozen=True, repr=False)

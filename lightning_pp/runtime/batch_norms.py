@@ -18,7 +18,7 @@ from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.schedule.actions import Action, Kind
 
 
-class Norms:
+class BatchNorms:
     def __init__(self, root: nn.Module, ranks: Ranks) -> None:
         """Collective over the world."""
         self.are_synced = False  # in this batch. If so, all replicas must run one program.
