@@ -1,10 +1,13 @@
 """Steps whose results depend on how a batch is split, against a stock Trainer on whole batches."""
 
+import csv
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.testing import assert_close
 from torchmetrics.functional import auroc
@@ -92,6 +95,20 @@ def test_a_stated_count_holds_and_a_memory_limit_turns_the_change_into_a_warning
     record, said = validate(layout, lambda: Validated(STEPS["a count"]), labelled(), **options)
     assert set(record.module.sizes) == {size}
     assert ("`PPAlignStrategy(evaluation_micro_batches=1)`" in said) == (warns and record.trainer.is_global_zero)
+
+
+@on_ranks((2, 1))
+def test_trials_write_nothing_to_a_logger(layout):
+    class Draws(Stack):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.logger.experiment.log_metrics({"drawn": 1}, step=batch_idx)
+            return loss
+
+    run = layout.fit(Draws, labelled(1), flags={"logger": CSVLogger(layout.folder)}, schedule="1f1b")
+    if run.trainer.is_global_zero:
+        with Path(run.trainer.logger.log_dir, "metrics.csv").open() as file:
+            assert sum(bool(row["drawn"]) for row in csv.DictReader(file)) == 4
 
 
 LOSSES = {

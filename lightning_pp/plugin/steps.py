@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only, rank_zero_warn
 
 from lightning_pp.partition.attention import encoders_in, unfused
 from lightning_pp.partition.bitwise import casting_each_use
@@ -136,7 +136,9 @@ class Steps:
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
     ) -> Callable[[Any], Any]:
         def step(data: Any) -> Any:
-            with context(), casting_each_use() if self._options.bitwise else contextlib.nullcontext():
+            # Loggers do nothing on other ranks than 0, and a trial should leave no images or text behind.
+            muted = [(rank_zero_only, "rank", 1)] if self._pipeline.router.surveying else []
+            with context(), casting_each_use() if self._options.bitwise else contextlib.nullcontext(), shadowed(muted):
                 return getattr(self._module, hook)(data, *rest)
 
         return step
