@@ -21,3 +21,14 @@ def shadowed(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
                 vars(owner).pop(name, None)
             else:
                 vars(owner)[name] = value
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Unlike `shadowed`, this works on classes."""
+    before = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is None else setattr(owner, name, before)

@@ -20,6 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from lightning_pp.shadowing import patched
+
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
 
 make_wrapper_subclass, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
@@ -205,10 +207,10 @@ def intercept_functions(
     _handlers.append(handler)
     try:
         with (
-            _patched(_APPLY_OWNER, "apply", classmethod(_apply)),
-            _patched(BackwardCFunction, "__init__", begin_node),
-            _patched(torch.jit.ScriptFunction, "__call__", scripted),
-            _patched(apis, "vmap_impl", mapped),
+            patched(_APPLY_OWNER, "apply", classmethod(_apply)),
+            patched(BackwardCFunction, "__init__", begin_node),
+            patched(torch.jit.ScriptFunction, "__call__", scripted),
+            patched(apis, "vmap_impl", mapped),
         ):
             yield
     finally:
@@ -225,7 +227,7 @@ def intercept_checkpoints(around: Callable[[Any], AbstractContextManager[bool]])
         with around((args, kwargs)) as prepare:
             yield from original(*args, **kwargs) if prepare else [None]
 
-    with _patched(torch.utils.checkpoint, _CHECKPOINT, generator):
+    with patched(torch.utils.checkpoint, _CHECKPOINT, generator):
         yield
 
 
@@ -243,7 +245,7 @@ def intercept_collectives(before: Callable[[Any], None]) -> Iterator[None]:
     kind = torch.distributed.ProcessGroup
     with contextlib.ExitStack() as stack:
         for name in [name for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)]:
-            stack.enter_context(_patched(kind, name, announced(getattr(kind, name))))
+            stack.enter_context(patched(kind, name, announced(getattr(kind, name))))
         yield
 
 
@@ -251,14 +253,3 @@ def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:
     """From the group's first rank, packed into large messages as DDP does it."""
     if tensors:
         torch.distributed._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Unlike `shadowed`, this works on classes."""
-    before = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is None else setattr(owner, name, before)

@@ -28,13 +28,14 @@ SPELLINGS = {
     "a global, in C": lambda module: reverse_in_c,
     "an attribute": lambda module: module.own,
     "a class attribute": lambda module: module.shared,
+    "a static method": lambda module: module.static,
 }
 
 
 class Adversarial(Stack):
     """The reversal starts at zero strength, so the check at start-up cannot see a wrong gradient."""
 
-    shared = raw_apply(Reverse)
+    shared, static = raw_apply(Reverse), staticmethod(raw_apply(Reverse))
 
     def __init__(self, spell):
         super().__init__()
@@ -54,6 +55,19 @@ def test_a_reversed_gradient_crosses_the_cut(layout, spelling):
     module = layout.fit(make, labelled(), cuts=["blocks.2"]).module
     assert_close(module.state_dict(), one_process(make, labelled()).weights)
     assert (module.own, module.shared, reverse_in_c) == (raw_apply(Reverse),) * 3
+
+
+@on_ranks((2, 1))
+def test_an_alias_may_be_set_anew_between_batches(layout):
+    class Switches(Adversarial):
+        def __init__(self):
+            super().__init__(SPELLINGS["an attribute"])
+
+        def on_train_batch_end(self, *_):
+            self.own = torch.mul if self.global_step == 1 else raw_apply(Reverse)
+
+    module = layout.fit(Switches, labelled(), cuts=["blocks.2"]).module
+    assert_close(module.state_dict(), layout.alone(Switches, labelled()).module.state_dict())
 
 
 @on_ranks((2, 1))

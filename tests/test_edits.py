@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 from torch.testing import assert_close
 
 from large import Deep, small_pages
@@ -39,6 +39,32 @@ class LoadsOnRankZero(Stack):
 
 class LoadsAtTheStart(LoadsOnRankZero):
     on_train_start = LoadsOnRankZero.load
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].append(nn.BatchNorm1d(WIDTH).eval())
+
+
+class Flattens(Stack):
+    def on_train_batch_end(self, *_):
+        vector_to_parameters(0.9 * parameters_to_vector(self.parameters()).detach(), self.parameters())
+        for parameter in self.parameters():
+            parameter.data.clamp_(-0.2, 0.2)
+
+
+class MovesNowhere(Stack):
+    def on_train_batch_end(self, *_):
+        if self.trainer.is_global_zero:
+            self.blocks.to(self.device).float()
+
+
+class DropsItsTeacher(Stack):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+
+    def on_train_batch_end(self, *_):
+        self.teacher = None
 
 
 class KeepsAnAverage(Deep):
@@ -73,7 +99,9 @@ class ClipsAfterSampling(Stack):
 
 
 @on_ranks((2, 1))
-@pytest.mark.parametrize("make", [Swaps, LoadsAtTheStart, KeepsAnAverage, ClipsAfterSampling])
+@pytest.mark.parametrize(
+    "make", [Swaps, Flattens, MovesNowhere, DropsItsTeacher, LoadsAtTheStart, KeepsAnAverage, ClipsAfterSampling]
+)
 def test_a_hook_has_the_effect_that_it_has_in_one_process(layout, make):
     assert_as_alone(layout, make)
 
@@ -140,7 +168,7 @@ def test_pruning_in_a_hook_works_after_the_last_batch_and_is_refused_before(layo
                 prune.l1_unstructured(block[0], "weight", 0.5)
 
     assert_as_alone(layout, Prunes)
-    with pytest.raises(PipelineError, match=r"`blocks.0.0.weight` has been removed or renamed"):
+    with pytest.raises(PipelineError, match=r"`blocks.0.0.weight` has been renamed"):
         layout.fit(Prunes, labelled(1), flags={"max_epochs": 2})
 
 

@@ -133,13 +133,29 @@ def test_a_training_loss_that_depends_on_the_split_gets_a_warning(layout, name):
     assert all(module.training for module in run.module.modules())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@on_ranks((2, 1))
+def test_the_trial_in_eval_mode_leaves_a_scripted_layer_training(layout):
+    def make():
+        module = Stack()
+        module.blocks[3] = torch.jit.script(nn.BatchNorm1d(WIDTH))
+        return module
+
+    assert layout.fit(make, labelled(1, 16), cuts=["blocks.2"]).module.blocks[3].num_batches_tracked == 4
+
+
+class OwnEncoder(nn.TransformerEncoder):
+    def forward(self, hidden, src_key_padding_mask):
+        return 2 * super().forward(hidden, src_key_padding_mask=src_key_padding_mask)
+
+
 class Encodes(Module):
     """It pools over the padding too, where torch's fused path leaves zeros."""
 
     def __init__(self, norm):
         super().__init__()
         layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, dropout=0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 4, nn.LayerNorm(WIDTH) if norm else None)
+        self.encoder = OwnEncoder(layer, 4, nn.LayerNorm(WIDTH)) if norm else nn.TransformerEncoder(layer, 4)
         self.head = nn.Linear(WIDTH, CLASSES)
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=0.5)

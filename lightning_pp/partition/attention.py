@@ -4,29 +4,23 @@ On that path `nn.TransformerEncoder` also leaves the padding out, and so returns
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.shadowing import shadowed
+from lightning_pp.shadowing import patched
 
-
-def encoders_in(root: nn.Module) -> list[nn.TransformerEncoder]:
-    """Those that would leave the padding out."""
-    stock = (m for m in root.modules() if isinstance(m, nn.TransformerEncoder))
-    return [m for m in stock if type(m).forward is nn.TransformerEncoder.forward and m.use_nested_tensor]
+_STOCK = nn.TransformerEncoder.forward
 
 
 @contextlib.contextmanager
-def unfused(encoders: Sequence[nn.TransformerEncoder]) -> Iterator[None]:
+def unfused() -> Iterator[None]:
     was_enabled = torch.backends.mha.get_fastpath_enabled()
-    wrapped = [(m, "forward", functools.partial(_forward, m, m.forward)) for m in encoders if was_enabled]
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with shadowed(wrapped):
+        with patched(nn.TransformerEncoder, "forward", _forward) if was_enabled else contextlib.nullcontext():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_enabled)
@@ -34,18 +28,18 @@ def unfused(encoders: Sequence[nn.TransformerEncoder]) -> Iterator[None]:
 
 def _forward(
     encoder: nn.TransformerEncoder,
-    forward: Callable[..., Tensor],
-    /,
     src: Tensor,
     mask: Tensor | None = None,
     src_key_padding_mask: Tensor | None = None,
     is_causal: Any = None,
 ) -> Tensor:
-    output, first = forward(src, mask, src_key_padding_mask, is_causal), encoder.layers[0]
+    output, first = _STOCK(encoder, src, mask, src_key_padding_mask, is_causal), encoder.layers[0]
     if src_key_padding_mask is None or mask is not None or src.ndim != 3 or first.training:
         return output
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (src, *first.parameters()))
-    if needs_gradient or torch.is_autocast_enabled():
+    if needs_gradient or torch.is_autocast_enabled() or not getattr(encoder, "use_nested_tensor", False):
+        return output
+    if encoder.mask_check and torch.compiler.is_compiling():
         return output
     padding = src_key_padding_mask != 0
     if encoder.mask_check:  # only if all of it is at the ends

@@ -48,7 +48,8 @@ class Flags:
 
     def write(self, content: tuple[list[bool], list[bool]]) -> None:
         for module, training in zip(self._modules, content[0], strict=True):
-            vars(module)["training"] = training
+            if module.training != training:
+                module.training = training
         for parameter, requires_grad in zip(self._parameters, content[1], strict=True):
             parameter.requires_grad = requires_grad
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_pp import torch_private
-from lightning_pp.partition.aliases import late_bound_aliases
+from lightning_pp.partition.aliases import find_aliases, late_bound
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.trees import detached, fresh_copy, tensors_in
 from lightning_pp.shadowing import shadowed
@@ -52,14 +52,17 @@ class Interceptor:
         self.metrics = {path: module for path, module in root.named_modules() if isinstance(module, METRICS)}
         self.handler = _TRANSPARENT
         self._notes: list[Any] | None = None
-        self._aliases = late_bound_aliases(root)
+        self._aliases = find_aliases(root)
+
+    def look_for_aliases(self) -> None:
+        self._aliases = find_aliases(self.root)
 
     @contextlib.contextmanager
     def installed(
         self, layers: Mapping[str, nn.Module], tap: Callable[[str, Any], None] | None = None
     ) -> Iterator[None]:
         """`tap` is shown the result of each layer that really runs."""
-        replacements = list(self._aliases)
+        replacements = []
         for path, module in layers.items():
             # `forward`, not `__call__`: hooks then stay in the glue, where every pass sees them.
             name = torch_private.entry_point(module)
@@ -72,6 +75,7 @@ class Interceptor:
                 replacements.append((module, name, self._redirect("metric", f"{path}.{name}", method, method)))
         with (
             shadowed(replacements),
+            late_bound(self._aliases),
             torch_private.intercept_functions(
                 lambda *call: self.handler.function(*call), lambda name: self.handler.node(name)
             ),

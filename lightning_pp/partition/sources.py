@@ -45,14 +45,14 @@ class InFile:
             return None
 
     def __call__(self) -> Tensor:
-        if _stamp(self._file) != self._stamp:
+        data, done = torch.empty(self._size, dtype=torch.uint8, device="cpu"), 0
+        while count := os.preadv(self._file.fileno(), [data.numpy()[done:].data], self._offset + done):
+            done += count
+        if done < self._size or _stamp(self._file) != self._stamp:
             raise PipelineError(
                 f"{self._file.name} has been written to since weights were loaded from it, and reading them had been "
                 "put off to save memory. Save to another path."
             )
-        data, done = torch.empty(self._size, dtype=torch.uint8, device="cpu"), 0
-        while done < self._size:
-            done += os.preadv(self._file.fileno(), [data.numpy()[done:].data], self._offset + done)
         return data.view(self._dtype).as_strided(self._shape, self._strides).contiguous()
 
 
@@ -60,6 +60,13 @@ def span_of(tensor: Tensor) -> int:
     """In bytes, from its first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    if not all(tensor.layout is torch.strided and tensor.numel() for tensor in (first, second)):
+        return False
+    earlier, later = sorted((first, second), key=Tensor.data_ptr)
+    return later.data_ptr() < earlier.data_ptr() + span_of(earlier)
 
 
 def _stamp(file: BinaryIO) -> tuple[int, int]:

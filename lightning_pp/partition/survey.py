@@ -164,8 +164,16 @@ class Surveyor:
 
     @contextlib.contextmanager
     def _on_trial(self) -> Iterator[None]:
-        with self._streams.preserved(), torch.compiler.set_stance("force_eager"):
-            yield
+        # TorchScript keeps a module's buffers where the views of its state do not look.
+        scripted = (module for module in self._root.modules() if isinstance(module, torch.jit.ScriptModule))
+        backups = [(buffer, buffer.clone()) for module in scripted for buffer in module.buffers(recurse=False)]
+        try:
+            with self._streams.preserved(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for buffer, backup in backups:
+                if not torch.equal(buffer, backup):  # it may be an expanded constant
+                    buffer.data.copy_(backup)
 
 
 def _rehearse(rehearser: Rehearser, route: Route) -> tuple[Route, Lessons]:

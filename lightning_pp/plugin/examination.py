@@ -37,10 +37,16 @@ class Examination:
         self, root: nn.Module, factors: Mapping[str, float], try_out: TryOut, micro_batches: list[MicroBatch]
     ) -> None:
         def step(data: Any) -> Any:
-            for module in root.modules():  # no dropout, and no batch statistics. `eval` may be overridden to do more.
-                module.training = False
-            with torch.no_grad():
-                return self._step(data)
+            # No dropout, and no batch statistics. `eval` may be overridden to do more.
+            training = [module for module in root.modules() if module.training]
+            try:
+                for module in training:
+                    module.training = False
+                with torch.no_grad():
+                    return self._step(data)
+            finally:
+                for module in training:
+                    module.training = True
 
         def results(tries: Sequence[Tried], samples: list[int]) -> dict[str, Any]:
             values = [float(losses.trained_loss(tried.output, factors)) for tried in tries]
@@ -80,7 +86,8 @@ class Examination:
 
     def _some_of(self, micro_batches: list[MicroBatch], most: int) -> tuple[MicroBatch, list[MicroBatch]]:
         if len(micro_batches) <= most:
-            return MicroBatch(self._batch, sum(part.samples for part in micro_batches)), micro_batches
+            (whole,) = Splitter(1, None, self._custom).split(self._batch)  # raises if `split_batch` leaves no whole
+            return whole, micro_batches
         whole = Splitter(len(micro_batches) // most, None, self._custom).split(self._batch)[0]
         return whole, Splitter(most, None, self._custom).split(whole.data)
 

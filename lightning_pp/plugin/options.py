@@ -111,7 +111,7 @@ class Options:
     def evaluation_splitter(self, stages: int) -> Splitter:
         if (count := self.evaluation_micro_batches) is None:
             return self.splitter(stages)
-        return Splitter(count, None, self.split_batch if count > 1 else None)
+        return Splitter(count, None, self.split_batch)
 
     def fewest_samples(self, has_batch_norm: bool) -> int:
         """In a micro-batch. The default count gives way, so that it never leaves batch norm a single sample."""

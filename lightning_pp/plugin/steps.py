@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only, rank_zero_warn
 
-from lightning_pp.partition.attention import encoders_in, unfused
+from lightning_pp.partition.attention import unfused
 from lightning_pp.partition.bitwise import casting_each_use
 from lightning_pp.partition.microbatches import MicroBatch, Splitter
 from lightning_pp.partition.streams import derive_seed
@@ -47,7 +47,6 @@ class Steps:
         self._recorder = Recorder(pipeline.interceptor, self._ranks.device)
         self._step_values = StepValues(pipeline.interceptor.metrics.values())
         self._timeline = Timeline(trainer, pipeline) if options.timeline else None
-        self._encoders = encoders_in(self._module)
         self._buffers_differ = self._warned_of_batch_norm = False
 
     def train(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> dict[str, Any] | None:
@@ -108,9 +107,10 @@ class Steps:
             outcome = self._run(task, batch)
         except NeedsWholeBatchesError as error:  # every rank gets it, before the step has had any effect
             rank_zero_info(f"{error} So its batches are not split.")
-            self._splitters[name] = Splitter(1)
+            self._splitters[name] = Splitter(1, None, options.split_batch)
             return self._run_evaluation(name, step, seed, batch)
-        if pipelined and self._ranks.stages > 1 and not must_split and not pipeline.router.courses[name].route.is_cut:
+        is_our_choice = not (must_split or options.micro_batches or options.micro_batch_size or options.split_batch)
+        if is_our_choice and pipelined and self._ranks.stages > 1 and not pipeline.router.courses[name].route.is_cut:
             self._splitters[name] = Splitter(1)  # on one stage, splitting would only slow it down
         return outcome
 
@@ -147,7 +147,7 @@ class Steps:
         if task.training or self._buffers_differ:
             self._pipeline.weights.follow_first_replica()
         self._buffers_differ = task.training
-        with shadowed(self._recorder.replacements() + self._step_values.replacements()), unfused(self._encoders):
+        with shadowed(self._recorder.replacements() + self._step_values.replacements()), unfused():
             outcome = self._pipeline.run(task, batch)
         calls = [[call for report in reports for call in report.calls] for reports in outcome.reports]
         # A replica with no samples shows another's values, or a callback that monitors one would fail there alone.

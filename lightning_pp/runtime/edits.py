@@ -6,15 +6,17 @@ borrower has not come to. So each stage counts the edits, and an owner makes one
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.functions import COPIES, FREEZING, SET_DATA, writes_first_argument
 from lightning_pp.partition.ghosts import Absent, aliases_of, source_of, weight_of
+from lightning_pp.partition.sources import overlap
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.ranks import Ranks
@@ -32,7 +34,7 @@ class Edits(TorchFunctionMode):
         self.progress = math.inf
         self._weights, self._ranks = weights, ranks
         self._hooks = 0
-        self._by_storage: dict[int, Tensor] | None = None
+        self._by_storage: dict[int, list[Tensor]] | None = None
         self._edited: dict[int, Tensor] = {}  # by id
 
     @contextlib.contextmanager
@@ -44,7 +46,7 @@ class Edits(TorchFunctionMode):
             yield
 
     def made(self) -> set[str]:
-        """The names of the weights that hooks have edited on this rank since the last comparison."""
+        """The names of the parameters that hooks have edited on this rank since the last comparison."""
         return (
             {name for name, weight in self._weights.placed() if id(weight) in self._edited} if self._edited else set()
         )
@@ -80,7 +82,9 @@ class Edits(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function == SET_DATA and args[0] is not args[1]:
+        if function == SET_DATA and args[0] is args[1]:  # as in `module.to`, when there is nothing to do
+            return function(*args, **kwargs)
+        if function == SET_DATA:
             for alias in aliases_of(args[0]):
                 alias.alias_of = _borrowed(alias).detach()
             if isinstance(args[1], Absent) and not isinstance(args[0], Absent):
@@ -91,24 +95,33 @@ class Edits(TorchFunctionMode):
         written = (args[:1] or kwargs.get("tensor")) if in_place else kwargs.get("out")
         if written is None or self.progress == math.inf:
             return function(*args, **kwargs)
-        edited = [weight for tensor in tensors_in(written, []) if (weight := self._weight_under(tensor)) is not None]
+        edited = [weight for tensor in tensors_in(written, []) for weight in self._weights_under(tensor)]
+        if function == SET_DATA:  # it changes no memory
+            edited = [weight for weight in edited if weight is args[0]]
         has_values = any(not isinstance(weight, Absent) or source_of(weight) for weight in edited)
         if has_values and self.progress >= self._ranks.wants.horizon:
             self._wait_for_turn()
         result = function(*args, **kwargs)
         self.progress += bool(edited)
-        self._edited.update((id(weight), weight) for weight in edited if self._weights.is_spread)
+        self._edited.update((id(weight), weight) for weight in edited if self._is_compared(weight))
         if function == SET_DATA and edited and self._by_storage is not None:
-            self._by_storage[storage_of(edited[0])] = edited[0]
+            self._by_storage[storage_of(edited[0])].append(edited[0])
         return result
 
-    def _weight_under(self, tensor: Tensor) -> Tensor | None:
+    def _is_compared(self, weight: Tensor) -> bool:
+        """Buffers are not, since a mere call of the model in training mode changes them."""
+        return self._weights.is_spread and isinstance(weight, nn.Parameter)
+
+    def _weights_under(self, tensor: Tensor) -> list[Tensor]:
         if isinstance(tensor, Absent):
-            return weight_of(tensor)
+            return [] if (weight := weight_of(tensor)) is None else [weight]
         if self._by_storage is None:
-            self._by_storage = {storage_of(w): w for w in self._weights.lendable() if not isinstance(w, Absent)}
-        weight = self._by_storage.get(storage := storage_of(tensor))
-        return weight if weight is not None and storage_of(weight) == storage else None
+            self._by_storage = defaultdict(list)
+            for weight in (weight for weight in self._weights.lendable() if not isinstance(weight, Absent)):
+                self._by_storage[storage_of(weight)].append(weight)
+        # All the weights of a mapped file have one storage.
+        neighbours = self._by_storage.get(storage_of(tensor), ())
+        return [w for w in neighbours if w is tensor or (not isinstance(w, Absent) and overlap(w, tensor))]
 
     @waits_for("the other ranks to come as far in their hooks, so that it can edit a weight that they may read")
     def _wait_for_turn(self) -> None:

@@ -84,6 +84,7 @@ class Router:
         Return the failure that remains, and on the rank that did the survey the exception that it met.
         """
         ranks, weights = self._ranks, self._weights
+        self._interceptor.look_for_aliases()  # a hook may have added one
         index = cause.micro_batch if cause else 0
         before = weights.plan, self.courses[task.name].route if task.name in self.courses else None
         surveyor, own = ranks.rank_of(ranks.last_stage, replica), None

@@ -61,14 +61,18 @@ class Weights:
         return [tensor for name, tensor in self.placed() if name in names]
 
     def check_names(self) -> None:
-        if self._placed:
-            now = dict(self._root.named_parameters(remove_duplicate=False))
-            for (copy, name), tensor in self._placed.items():
-                if not copy and name not in now and isinstance(tensor, nn.Parameter):
-                    raise PipelineError(
-                        f"The parameter `{name}` has been removed or renamed, as by pruning or a parametrization, "
-                        "while the model is spread over the stages. Do that between two calls of `fit`."
-                    )
+        now = dict(self._root.named_parameters(remove_duplicate=False)) if self._placed else {}
+        for (copy, name), tensor in self._placed.items():
+            if (
+                not copy
+                and name not in now
+                and isinstance(tensor, nn.Parameter)
+                and id(tensor) in map(id, now.values())
+            ):
+                raise PipelineError(
+                    f"The parameter `{name}` has been renamed, as by pruning or a parametrization, while the model is "
+                    "spread over the stages. Do that between two calls of `fit`."
+                )
 
     def centralise(self) -> None:
         """Before the module moves to the device, so that the big parameters stay behind."""
@@ -184,10 +188,18 @@ class Weights:
         self._placed = {key: tensor for key, tensor in self._by_copy_and_name().items() if key[1] in names}
 
     def _follow_last_stage(self) -> None:
-        """Since the start, a hook may have changed parameters on rank 0 alone, or differently on each rank."""
-        if self._ranks.pipeline is not None:
-            own = [p.detach() for name, p in self._root.named_parameters() if name not in self._central]
-            broadcast_coalesced(self._ranks.pipeline, [p for p in own if p.device.type == self._ranks.device.type])
+        """Since the start, a hook may have changed weights on rank 0 alone, or differently on each rank."""
+        ranks = self._ranks
+        if ranks.pipeline is None:
+            return
+        own = {
+            (name, tensor.shape, tensor.dtype): tensor.detach()
+            for name, tensor in named_tensors(self._root)
+            if not isinstance(tensor, Absent) and name not in self._central and tensor.device.type == ranks.device.type
+        }
+        everyone = ranks.exchange(list(own))
+        shared = set(own).intersection(*everyone)
+        broadcast_coalesced(ranks.pipeline, [own[key] for key in everyone[0] if key in shared])
 
     def _decentralise(self, device: torch.device) -> None:
         for name, tensor in self.placed() if self._central else ():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.attention import encoders_in, unfused
+from lightning_pp.partition.attention import unfused
 from lightning_pp.partition.chunks import SingleStep
 from lightning_pp.partition.costs import MACHINES
 from lightning_pp.partition.ghosts import Absent
@@ -67,7 +67,7 @@ def plan(
     silenced = [(part, "log", lambda *_, **__: None) for part in module.modules() if isinstance(part, LightningModule)]
     index = [0] * (len(inspect.signature(module.training_step).parameters) > 1)
     work = SingleStep(lambda data: module.training_step(data, *index), split[0].data)
-    with shadowed(silenced), unfused(encoders_in(module)), _without_values(module), torch.enable_grad():
+    with shadowed(silenced), unfused(), _without_values(module), torch.enable_grad():
         surveyor = Surveyor(work, Interceptor(module), Streams(torch.device("cpu")), request)
         return summarise(surveyor.sketch(), module)
 
