@@ -5,6 +5,7 @@ has met an exception sounds the alarm, each thread gives an account of its rank,
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import re
@@ -102,7 +103,10 @@ class Watchdog:
     def _call_the_roll(self) -> Verdict:
         store, size, deadline = self._store, self._ranks.size, time.monotonic() + _ROLL_CALL
         store.set("alarm", "")
-        while time.monotonic() < deadline and not store.check(["verdict"]):
+        for polls in itertools.count():
+            # If the whole machine has stood still past the deadline, the others have not had their turn yet.
+            if store.check(["verdict"]) or (time.monotonic() > deadline and polls * _QUICK_POLL > 2 * _POLL):
+                break
             store.set(str(self._ranks.rank), pickle.dumps(self._account()))
             self._accounts = {r: pickle.loads(store.get(str(r))) for r in range(size) if store.check([str(r)])}
             states = {account.state for account in self._accounts.values()}
