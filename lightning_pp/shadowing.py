@@ -1,7 +1,7 @@
-"""Replace attributes for a while. `unittest.mock.patch.object` is too slow to do that for each layer and batch."""
+"""Replace attributes and settings for a while. `unittest.mock.patch.object` is too slow for each layer and batch."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _MISSING = object()
@@ -32,3 +32,14 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         delattr(owner, name) if before is None else setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def switched(read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> Iterator[Any]:
+    """For a global setting behind a getter and a setter. Yields what it was."""
+    before = read()
+    write(value)
+    try:
+        yield before
+    finally:
+        write(before)

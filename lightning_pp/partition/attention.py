@@ -10,20 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.shadowing import patched
+from lightning_pp.shadowing import patched, switched
 
 _STOCK = nn.TransformerEncoder.forward
 
 
 @contextlib.contextmanager
 def unfused() -> Iterator[None]:
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with patched(nn.TransformerEncoder, "forward", _forward) if was_enabled else contextlib.nullcontext():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
+    with (
+        switched(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False) as was_fused,
+        patched(nn.TransformerEncoder, "forward", _forward) if was_fused else contextlib.nullcontext(),
+    ):
+        yield
 
 
 def _forward(

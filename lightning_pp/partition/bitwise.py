@@ -7,7 +7,7 @@ round differently for different strides and alignments, tensors keep both.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from lightning_pp.errors import CutError
 from lightning_pp.partition.chunks import Chunks, Packet, Root
 from lightning_pp.partition.ghosts import Absent
+from lightning_pp.partition.sources import span_of
+from lightning_pp.shadowing import switched
 
 _ALIGNMENT = 64  # bytes, that of a new tensor
 _Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
@@ -63,15 +65,9 @@ class BitwiseChunks:
         self._chunks.discard(chunk, index)
 
 
-@contextlib.contextmanager
-def casting_each_use() -> Iterator[None]:
+def casting_each_use() -> contextlib.AbstractContextManager[object]:
     """Autocast would cast a weight once for all its uses in a pass, which depend on the cuts. Enter this inside it."""
-    caching = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(caching)
+    return switched(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, False)
 
 
 def _flattened(packet: Packet) -> Packet:
@@ -85,7 +81,7 @@ def _flattened(packet: Packet) -> Packet:
             continue
         start = int(tensor.storage_offset())
         offset = start % max(1, _ALIGNMENT // tensor.element_size())
-        length = offset + 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        length = offset + span_of(tensor) // tensor.element_size()
         geometries.append((offset, tuple(tensor.shape), tensor.stride()))
         stretches.append(tensor.as_strided((length,), (1,), start - offset))
     return Packet((packet.header, tuple(geometries)), stretches)

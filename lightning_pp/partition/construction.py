@@ -19,6 +19,7 @@ from lightning_pp.partition import paging
 from lightning_pp.partition.ghosts import put_to_sleep
 from lightning_pp.partition.sources import InFile, Source
 from lightning_pp.partition.trees import tensors_in
+from lightning_pp.shadowing import switched
 from lightning_pp.torch_private import storage_of, tree_map_only, written_arguments
 
 _numbers = itertools.count()
@@ -64,7 +65,7 @@ class _Recipe:
                 )
                 if random_state is not None:
                     torch.set_rng_state(random_state)
-                with _by_default(default_type):
+                with switched(torch.get_default_dtype, torch.set_default_dtype, default_type):
                     memories[number] = op(*args, **kwargs).untyped_storage()
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(memories[self.memory])
 
@@ -157,13 +158,3 @@ def sparing_memory() -> Iterator[None]:
             yield
     finally:
         writer.put_parameters_to_sleep()
-
-
-@contextlib.contextmanager
-def _by_default(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
