@@ -9,6 +9,14 @@ class PipelineError(RuntimeError):
     """The module, its data or the options cannot be pipelined as they are."""
 
 
+class NoRoomError(PipelineError):
+    """No plan fits in the memory that the user has allowed."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail  # a clause with the figures
+
+
 class CutError(PipelineError):
     """The cut step would not do what the uncut step does."""
 

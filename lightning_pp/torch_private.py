@@ -17,7 +17,12 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd.function import BackwardCFunction, Function, FunctionMeta, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils._pytree import tree_map_only
 
 from lightning_pp.shadowing import patched
@@ -119,6 +124,16 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     ]
 
 
+def without_dropout(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """The arguments that switch an operator's own dropout off, as in attention, if it has any."""
+    names = [argument.name for argument in op._schema.arguments]
+    rates = {"p"} if op is torch.ops.aten.native_dropout.default else {"dropout_p", "dropout"}
+    if not rates.intersection(names):
+        return None
+    positional = [0.0 if name in rates else value for name, value in zip(names, args, strict=False)]
+    return positional, {name: 0.0 if name in rates else value for name, value in kwargs.items()}
+
+
 def entry_point(module: nn.Module) -> str:
     """Where to intercept a call of the module: before the compiler, and before backward hooks are set up around it."""
     if module._compiled_call_impl is not None:
@@ -164,6 +179,11 @@ def call_without(mode: TorchFunctionMode, function: Callable[..., Any], args: An
         return function(*args, **kwargs)
     finally:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def without_dispatch_mode(mode: TorchDispatchMode) -> AbstractContextManager[Any]:
+    """Take `mode` off the stack, unless the user has stacked another mode on it. Those beneath it stay."""
+    return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else contextlib.nullcontext()
 
 
 def raw_apply(function: Any) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.batch_draws import BatchDraws
 from lightning_pp.partition.cuts import Row
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.layers import find_layers
@@ -25,13 +26,14 @@ CPU = torch.device("cpu")
 class Work:
     def __init__(self, module, batch):
         self.step, self.data = lambda data: module(data).square().mean(), lambda index: batch
-        self.seed, self.finish = lambda index: 0, lambda index, output: None
+        self.seed, self.finish = lambda index: 0, lambda *_: None
+        self.batch_seed = 0
 
 
 def plan_of(module, batch, stages=2, **options):
     layers, streams = find_layers(module, ()), Streams(CPU)
     with streams.preserved():
-        findings = probe(Work(module, batch), Interceptor(module), streams, layers, (), Request(stages))
+        findings = probe(Work(module, batch), Interceptor(module), streams, layers, (), Request(stages), BatchDraws())
     return Planner(Row(layers, (), findings), Request(stages, **options)).plan(module)
 
 

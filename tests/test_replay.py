@@ -121,10 +121,11 @@ class Program(nn.Module):
 class Work:
     def __init__(self, module, batch, seed):
         self.step, self.data, self.seed = module, lambda index: batch, lambda index: seed
+        self.batch_seed = seed
 
-    def finish(self, index, output):
+    def finish(self, index, output, share):
         self.loss = output.detach()
-        return Start(output, lambda loss: loss.backward())
+        return Start(lambda: output, lambda loss: loss.backward())
 
 
 @contextlib.contextmanager

@@ -30,10 +30,10 @@ def test_private_names_stand_in_modules_of_their_own():
 
 
 # Each may import those before it, and the modules at the top of the package.
-ORDER = ["batchnorm", "schedule", "partition", "data", "runtime", "plugin", "tools"]
+ORDER = ["batchnorm", "schedule", "partition", "microbatch", "data", "runtime", "plugin", "tools"]
 FOREIGN = {
     "schedule": {"lightning", "torch"},
-    **{name: {"lightning"} for name in ("batchnorm", "partition", "runtime")},
+    **{name: {"lightning"} for name in ("batchnorm", "partition", "microbatch", "runtime")},
 }
 
 

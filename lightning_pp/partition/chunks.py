@@ -12,15 +12,17 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import UnplannedError
+from lightning_pp.partition.batch_draws import Seeding
 from lightning_pp.partition.crossing import Receipt, copy_with_memory
 from lightning_pp.partition.deferral import Deferral
 from lightning_pp.partition.intercept import Handler, Interceptor
+from lightning_pp.partition.joins import Share
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.replay import Handover, Pass
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.tape import Tape, ValueKey
-from lightning_pp.partition.trees import detached, fresh_copy
+from lightning_pp.partition.trees import fresh_copy
 from lightning_pp.partition.values import Delivery, Offer
 from lightning_pp.shadowing import shadowed
 
@@ -33,12 +35,13 @@ class Packet(NamedTuple):
 
 
 Root = tuple[Tensor, Tensor]  # a tensor, and a gradient for it that comes from no message
+_Ending = tuple[Handover | None, Any, Share | None]  # of a pass; in the middle stands the step's output
 
 
 class Start(NamedTuple):
     """How a micro-batch's backward begins: with `run(loss)`."""
 
-    loss: Tensor
+    loss: Callable[[], Tensor | None]  # it may not be known until the other micro-batches' forwards have run
     run: Callable[[Tensor], None]
 
 
@@ -52,28 +55,13 @@ class _Manifest(NamedTuple):
 class Work(Protocol):
     """The micro-batches of a batch, and what to do with them."""
 
+    @property
+    def batch_seed(self) -> int: ...
     def data(self, index: int) -> Any: ...
     def seed(self, index: int) -> int: ...
     def step(self, data: Any, /) -> Any: ...
-    def finish(self, index: int, output: Any) -> Start | None:
+    def finish(self, index: int, output: Any, share: Share | None) -> Start | None:
         """Take the step's output. Return what starts its backward, if it has one."""
-
-
-class SingleStep:
-    """Work with one micro-batch and no backward."""
-
-    def __init__(self, step: Callable[[Any], Any], data: Any, seed: int = 0) -> None:
-        self.step, self._data, self._seed = step, data, seed
-        self.output: Any = None
-
-    def data(self, index: int) -> Any:
-        return self._data
-
-    def seed(self, index: int) -> int:
-        return self._seed
-
-    def finish(self, index: int, output: Any) -> None:
-        self.output = detached(output)
 
 
 class Worker(Protocol):
@@ -119,12 +107,14 @@ class Chunks:
         else:
             notes = self.notes[index, chunk] = []
             run = functools.partial(self._run, chunk, index, tape, position, deliveries, notes)
+            if (joins := self._route.joins) and not joins.only_logs:  # each sees the module as the whole batch would
+                self._state.restart(chunk, like=chunk, within=joins.split_metrics)
             with self._state.view(chunk, self._carried(chunk)):
-                handover, output = (
+                handover, output, share = (
                     self._forgetfully(run, chunk, index, inbox) if chunk in self._route.recomputed else run()
                 )
             if chunk == self._last:
-                pending.start = self._work.finish(index, output)
+                pending.start = self._work.finish(index, output, share)
         for receipts in pending.receipts.values():
             for receipt in receipts:
                 receipt.data = None
@@ -146,8 +136,8 @@ class Chunks:
         if self._route.defers:
             run = self._deferrals.setdefault((chunk, index), Deferral()).backward
         with self._state.view(chunk, self._carried(chunk), in_backward=True):
-            if pending.start is not None:
-                _start(pending.start, roots, run)
+            if pending.start is not None and (loss := pending.start.loss()) is not None:
+                _start(loss, pending.start, roots, run)
             elif edges:
                 run(edges, gradients)
         packets = []
@@ -190,20 +180,18 @@ class Chunks:
         position: list[Tensor],
         deliveries: dict[ValueKey, Delivery],
         notes: list[Any],
-    ) -> tuple[Handover | None, Any]:
+    ) -> _Ending:
         data = fresh_copy(self._work.data(index))
-        self._streams.seed(self._work.seed(index))
-        if not self._route.is_cut:
-            with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None):
-                return None, self._work.step(data)
-        current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams)
+        seeding = Seeding(self._streams, self._route.batch_draws, self._work.seed(index), self._work.batch_seed)
+        if not self._route.is_followed:
+            with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None), seeding.watching():
+                return None, self._work.step(data), None
+        current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._streams, seeding)
         with self._interceptor.handled_by(current, notes), self._around(chunk, current):
             output = current.run(self._work.step, data)
-        return current.handover, output
+        return current.handover, output, current.share if self._route.joins else None
 
-    def _forgetfully(
-        self, run: Callable[[], tuple[Handover | None, Any]], chunk: int, index: int, inbox: Mapping[int, Packet]
-    ) -> tuple[Handover | None, Any]:
+    def _forgetfully(self, run: Callable[[], _Ending], chunk: int, index: int, inbox: Mapping[int, Packet]) -> _Ending:
         """Keep only the messages. The backward runs the pass again, on the module as it was, for what it needs."""
         first, revisited = [run], self._state.moment()
 
@@ -242,9 +230,9 @@ class Chunks:
         return Packet(_Manifest(labels, None), tensors)
 
 
-def _start(start: Start, roots: Sequence[Root], run: Callable[[Any, Any], None]) -> None:
+def _start(loss: Tensor, start: Start, roots: Sequence[Root], run: Callable[[Any, Any], None]) -> None:
     """The user may have overridden the module's `backward`. A plain `loss.backward()` in it is ours to `run`."""
-    loss = sum(((root * gradient).sum() for root, gradient in roots), start.loss)
+    loss = sum(((root * gradient).sum() for root, gradient in roots), loss)
 
     def backward(*args: Any, **kwargs: Any) -> None:
         Tensor.backward(loss, *args, **kwargs) if args or kwargs or not loss.requires_grad else run([loss], [None])

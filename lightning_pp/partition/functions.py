@@ -4,10 +4,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_pp import torch_private
+from lightning_pp.partition.trees import tensors_in
 
 
 def _getters(names: str) -> set[Any]:
@@ -38,6 +41,26 @@ BOOKKEEPING = (
 ALIASES, COPIES = _getters("data") | _methods("detach"), _methods("clone")
 LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")
 DRAWS = _methods("normal_ uniform_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_")
+HOOKS = frozenset({Tensor.register_hook, Tensor.register_post_accumulate_grad_hook})
+DIFFERENTIATION = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
+NORMS = frozenset({F.batch_norm, F.instance_norm})  # these update their statistics without advancing a version counter
+# These bring a tensor's values to Python.
+READS = _methods(
+    "item tolist numpy equal allclose is_nonzero __bool__ __int__ __float__ __complex__ __index__ __array__ "
+    "__contains__ __format__ __repr__ __reduce_ex__ __dlpack__"
+)
+# These take only the shape, type or device of the argument at that position.
+TEMPLATES = dict.fromkeys(
+    LOOKALIKES | _methods("rand_like randn_like randint_like new_empty new_zeros new_ones new_full new_tensor"), 0
+) | dict.fromkeys(_methods("to type_as expand_as view_as reshape_as"), 1)
+INDEXING = _methods(
+    "__getitem__ __setitem__ gather index_select take take_along_dim index_add index_add_ index_put index_put_ "
+    "index_copy index_copy_ scatter scatter_ scatter_add scatter_add_"
+) | {F.embedding}
+REARRANGING = _methods("__getitem__ chunk split tensor_split narrow cat concat concatenate stack repeat tile")
+# These move or normalise elements along a dimension, which is the argument at that position or named `dim` or `dims`.
+_ALONG = dict.fromkeys(_methods("flip sort argsort cumsum cumprod cummax cummin logcumsumexp softmax log_softmax"), 1)
+_ALONG |= {F.softmax: 1, F.log_softmax: 1, F.normalize: 2} | dict.fromkeys(_methods("roll"), 2)
 _AUGMENTED = re.compile("__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__")
 
 
@@ -45,3 +68,20 @@ def writes_first_argument(function: Callable[..., Any]) -> bool:
     name = getattr(function, "__name__", "")
     in_place = name.endswith("_") and not name.endswith("__")
     return in_place or bool(_AUGMENTED.fullmatch(name)) or name == "__setitem__" or function == SET_DATA
+
+
+def written_by(function: Callable[..., Any], inputs: list[Tensor], kwargs: Any) -> list[Tensor]:
+    """The tensors that a call changes in place."""
+    written = inputs[:1] if writes_first_argument(function) or kwargs.get("inplace") else []
+    if function in NORMS and kwargs.get("training"):
+        written += inputs[1:3]
+    return written + tensors_in((kwargs.get("out"),), [])
+
+
+def dims_moved(function: Any, args: Any, kwargs: Any) -> set[int]:
+    """The dimensions of the first argument along which a call's result depends on other elements than its own."""
+    if function not in _ALONG or not args:
+        return set()
+    given = kwargs.get("dim", kwargs.get("dims", args[_ALONG[function] :][:1]))
+    dims = [dim for item in (given if isinstance(given, (tuple, list)) else [given]) for dim in np.ravel(item)]
+    return {int(dim) % args[0].ndim for dim in dims if isinstance(dim, np.integer) and args[0].ndim}

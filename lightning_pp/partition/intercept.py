@@ -55,7 +55,9 @@ class Interceptor:
         self._aliases = find_aliases(root)
 
     def look_for_aliases(self) -> None:
-        self._aliases = find_aliases(self.root)
+        """A place that has held one may do so again."""
+        places = {(id(owner), name): (owner, name) for owner, name in (*self._aliases, *find_aliases(self.root))}
+        self._aliases = list(places.values())
 
     @contextlib.contextmanager
     def installed(

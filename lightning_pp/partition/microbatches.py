@@ -1,12 +1,13 @@
 """Split a batch into micro-batches.
 
 A batch does not say which of its entries run over the samples, so we look for the one number of samples that
-explains every entry. Where none does, or two readings are possible, we refuse: a wrong guess would train silently.
+explains every entry. Where none does, or two readings are possible, the batch cannot be split.
 """
 
+import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,13 +38,23 @@ class _Length(NamedTuple):
 class SplitError(PipelineError):
     """An entry that does not fit the number of samples being tried."""
 
+    @property
+    def reason(self) -> str:
+        """A clause without the advice."""
+        return str(self).removeprefix("Cannot split the batch: ").removesuffix(f". {_DECLARE}")
+
 
 class Splitter:
     """Splits the batches of one loader."""
 
-    def __init__(self, count: int, size: int | None = None, custom: SplitBatch | None = None) -> None:
-        """Into at most `count` pieces or, if it is given, into pieces of `size` samples."""
-        self._count, self._size, self._custom = count, size, custom
+    def __init__(
+        self, count: int, size: int | None = None, custom: SplitBatch | None = None, wary: bool = False
+    ) -> None:
+        """Into at most `count` pieces or, if it is given, into pieces of `size` samples.
+
+        A `wary` one does not split a batch that may be a single row, beside entries that describe the row's parts.
+        """
+        self._count, self._size, self._custom, self._wary = count, size, custom, wary
         # Earlier batches tell whether a list runs over samples, for the day when its length does not.
         self._per_sample: dict[str, bool] = {}
 
@@ -53,6 +64,8 @@ class Splitter:
             return []
         try:
             samples, paths = self._read(batch)
+            if self._wary and self._custom is None and samples > 1:
+                _refuse_single_row(batch, paths)
         except SplitError:
             if self._custom is None and (self._count > 1 or self._size):
                 raise
@@ -76,6 +89,42 @@ class Splitter:
         starts = [min(samples, index * size + min(index, longer)) for index in range(count + 1)]
         return [MicroBatch(_take(batch, "batch", paths, slice(a, b)), b - a) for a, b in itertools.pairwise(starts)]
 
+    def into(self, count: int, size: int | None = None) -> "Splitter":
+        """One that reads batches as this one does, and makes other pieces."""
+        other = copy.copy(self)
+        other._count, other._size = count, size
+        return other
+
+    def split_in_one(self, batch: Any) -> list[MicroBatch]:
+        """The batch as it is, with its number of samples."""
+        try:
+            return [] if is_empty(batch) else [MicroBatch(batch, sum(piece.samples for piece in self.split(batch)))]
+        except PipelineError:
+            return [MicroBatch(batch, 1)]
+
+    def excerpt(
+        self, batch: Any, micro_batches: Sequence[MicroBatch], indices: Sequence[int]
+    ) -> tuple[Any, Sequence[MicroBatch]]:
+        """A batch of just these micro-batches, and its parts. Of the user's own pieces only neighbours can be had."""
+        if len(indices) == len(micro_batches):
+            return batch, micro_batches
+        if self._custom is not None:
+            groups = Splitter(math.ceil(len(micro_batches) / len(indices)), None, self._custom).split(batch)
+            whole = groups[indices[-1] * len(groups) // len(micro_batches)].data
+            return whole, Splitter(len(indices), None, self._custom).split(whole)
+        starts = [0, *itertools.accumulate(piece.samples for piece in micro_batches)]
+        rows = [row for index in indices for row in range(starts[index], starts[index + 1])]
+        return _take(batch, "batch", self._read(batch)[1], rows), [micro_batches[index] for index in indices]
+
+    def has_two_readings(self, batch: Any) -> bool:
+        """Whether an entry that would be cut might have its samples in its second dimension, as position ids may."""
+        if self._custom is not None:
+            return False
+        samples, paths = self._read(batch)
+        arrays = _arrays(batch, "batch")
+        is_square = (array.shape[:2] == (samples, samples) and array.ndim > 2 for p, array in arrays if p in paths)
+        return any(is_square)
+
     def _read(self, batch: Any) -> tuple[int, set[str]]:
         """The number of samples, and the paths of the entries that run over them."""
         witnesses: dict[int, str] = {}
@@ -92,7 +141,9 @@ class Splitter:
             if paths:
                 self._per_sample.update(lists)
                 return samples, paths
-        raise first or SplitError(f"The batch, a {type(batch).__name__}, has no tensor or list to split. {_DECLARE}")
+        raise first or SplitError(
+            f"Cannot split the batch: it is a {type(batch).__name__}, and has no tensor or list. {_DECLARE}"
+        )
 
     def _explain(self, node: Any, path: str, samples: int, witness: str, lists: dict[str, bool]) -> set[str]:
         def misfit(length: int) -> SplitError:
@@ -201,9 +252,32 @@ def _extend(path: str, node: Any, key: Any) -> str:
     return f"{path}[{key!r}]" if isinstance(node, (dict, list, tuple)) else f"{path}.{key}"
 
 
-def _take(node: Any, path: str, paths: set[str], span: slice) -> Any:
+def _arrays(node: Any, path: str) -> Iterator[tuple[str, Tensor | np.ndarray]]:
+    if isinstance(node, (Tensor, np.ndarray)):
+        yield path, node
+    for key, child in (data_children(node) or {}).items():
+        yield from _arrays(child, _extend(path, node, key))
+
+
+def _refuse_single_row(batch: Any, paths: set[str]) -> None:
+    """An entry of one row is taken to serve all samples only if another has the same length in each of its rows."""
+    arrays = dict(_arrays(batch, "batch"))
+    cut = [array for path, array in arrays.items() if any(path.startswith(start) for start in paths)]
+    widths = {size for array in cut for size in array.shape[1:]} - {1}
+    for path, array in arrays.items():
+        is_row = (
+            array.ndim > 1 and array.shape[0] == 1 and max(array.shape) > 1 and not any(array is own for own in cut)
+        )
+        if is_row and (not widths.intersection(array.shape) or all(own.shape[1:2] in ((), (1,)) for own in cut)):
+            raise SplitError(
+                f"Cannot split the batch: {path} has one row, so it is not clear whether {min(paths)} runs over "
+                f"samples or over the parts of that row. {_DECLARE}"
+            )
+
+
+def _take(node: Any, path: str, paths: set[str], span: slice | list[int]) -> Any:
     if path in paths:
-        return node[span]
+        return type(node)(node[row] for row in span) if _is_sequence(node) and isinstance(span, list) else node[span]
     entries = data_children(node)
     if entries is None:
         return node

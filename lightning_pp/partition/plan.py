@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from torch import nn
 
+from lightning_pp.partition.batch_draws import BatchDraws
 from lightning_pp.partition.cells import Address
+from lightning_pp.partition.joins import Joins, Timing
 from lightning_pp.partition.state import Attribute, Outline
 from lightning_pp.partition.tape import ValueKey
 from lightning_pp.schedule.actions import Cost, Edge, Placement
@@ -98,6 +100,8 @@ class Route:
     recomputed: frozenset[int] = frozenset()  # the chunks that run again for their backward
     defers: bool = False  # whether its backwards leave weight gradients for later
     has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made
+    joins: Joins | None = None  # None if each micro-batch is a batch of its own
+    batch_draws: BatchDraws = field(default_factory=BatchDraws)
 
     @property
     def shortcuts(self) -> set[Edge]:
@@ -110,6 +114,16 @@ class Route:
     @property
     def is_cut(self) -> bool:
         return len(self.segments) > 1
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether its calls go on a tape."""
+        return self.is_cut or self.joins is not None
+
+    @property
+    def waits_for_all(self) -> bool:
+        """Whether every forward must come before the first backward."""
+        return self.joins is not None and self.joins.timing is Timing.LATE
 
     def outline(self, root: nn.Module) -> Outline:
         return Outline(root, self.closed, self.watched, self.layer_writes)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import NoRoomError, PipelineError
 from lightning_pp.partition.balance import balance, level
 from lightning_pp.partition.cuts import Row
 from lightning_pp.partition.plan import Forecast, Plan, Request
@@ -173,7 +173,10 @@ class Planner:
             "smaller micro-batches or `recompute=True`"
         )
         if self._request.memory_limit:
-            raise PipelineError(f"{message}, or raise `memory_limit`.")
+            detail = (
+                f"a stage would need about {max(best.forecast.memory) / 2**20:,.1f} of {self._limit / 2**20:,.1f} MiB"
+            )
+            raise NoRoomError(f"{message}, or raise `memory_limit`.", detail)
         warnings.warn(f"{message}.", stacklevel=1)
 
 

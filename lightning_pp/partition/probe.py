@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import cells
+from lightning_pp.partition.batch_draws import BatchDraws, Seeding
 from lightning_pp.partition.cells import Address, Reach
 from lightning_pp.partition.chunks import Work
 from lightning_pp.partition.costs import MACHINES, Meter, Profile
@@ -40,8 +41,8 @@ class Findings:
     glue_writes: set[Address] = field(default_factory=set)
     layer_writes: set[Address] = field(default_factory=set)
     unshared: set[str] = field(default_factory=set)  # parameters that one call of one layer uses
-    notes: list[Any] = field(default_factory=list)  # only of a probe that is given no layers
     rounding: float = 0.0  # the machine epsilon of the coarsest type in use
+    largest: int = 0  # bytes of the largest result of an operator
 
 
 def probe(
@@ -51,18 +52,19 @@ def probe(
     layers: Mapping[str, nn.Module],
     opened: Collection[str],
     request: Request,
+    draws: BatchDraws,
 ) -> Findings:
     """The module is left as it was found."""
     with interceptor.installed(layers):
         state = ModuleState(Outline(interceptor.root, (), None), None)
         data = fresh_copy(work.data(0))
-        streams.seed(work.seed(0))
+        seeding = Seeding(streams, draws, work.seed(0), work.batch_seed)
         with state.view(0):
             watcher = _Probe(state, layers, opened, request)
             try:
-                with watcher.watching(), interceptor.handled_by(watcher, []):
+                with watcher.watching(), interceptor.handled_by(watcher, []), seeding.watching():
                     output = work.step(data)
-                work.finish(0, output)  # for what it learns from the output; the probe has no backward
+                work.finish(0, output, None)  # for what it learns from the output; the probe has no backward
             finally:
                 written = watcher.undo_writes()
             return watcher.conclude(written)
@@ -149,9 +151,7 @@ class _Probe(Handler):
         return method(*args, **kwargs)
 
     def note(self, content: Any) -> Any:
-        if not self._layers:  # a copy would count as a layer's work
-            self._findings.notes.append(super().note(content))
-        return None
+        return None  # a copy would count as a layer's work
 
     def undo_writes(self) -> set[Address]:
         """Restore the parameters, and return the paths of all tensors that the step wrote to."""
@@ -230,6 +230,8 @@ class _Probe(Handler):
         defers = self._defers and self._region is None and not (call and call.is_compiled)
         self._meter.count(op, inputs, outputs, (args, kwargs, result), call is None, defers)
         for tensor in outputs:
+            if not (tensor.is_nested or storage_of(tensor) in self._users):
+                self._findings.largest = max(self._findings.largest, tensor.numel() * tensor.element_size())
             if tensor.is_floating_point():
                 self._findings.rounding = max(self._findings.rounding, torch.finfo(tensor.dtype).eps)
         return result

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from lightning_pp.partition.bitwise import BitwiseChunks
 from lightning_pp.partition.chunks import Chunks, Packet, Start, Work, Worker
 from lightning_pp.partition.fingerprints import Fingerprint
 from lightning_pp.partition.intercept import Interceptor, OpWatcher
+from lightning_pp.partition.joins import Share
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.replay import Handover, Pass
@@ -81,7 +82,7 @@ class Rehearser:
             for path in route.glue_writes | {path for path in route.watched if (0, path) not in route.carried}
             if not isinstance(modules[path[0]], METRICS)
         }
-        if not suspects:
+        if not suspects or (route.joins and not route.joins.only_logs):  # joined micro-batches all start alike
             return []
         try:
             expected, actual = (self._run(each, forwards=2)[0] for each in (_uncut(route), route))
@@ -97,7 +98,7 @@ class Rehearser:
                 with no_overrides():
                     impression.layers.setdefault(f"the output of `{path}`", Fingerprint.of(result))
 
-        with self.interceptor.installed(self.layers, tap), _own_gradients(root, route.unshared) as folded:
+        with self.interceptor.installed(self.layers, tap), own_gradients(root, route.unshared) as folded:
             state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
             rehearsal = _Rehearsal(route, _Observed(self.work, impression), self.interceptor, state, self.streams)
             # With every home in chunk 0, each gradient takes the longest way that it could.
@@ -143,13 +144,16 @@ def _side_effects(state: ModuleState, route: Route) -> dict[str, Fingerprint]:
 
 
 @contextlib.contextmanager
-def _own_gradients(root: nn.Module, unshared: Collection[str]) -> Iterator[dict[nn.Parameter, Fingerprint]]:
+def own_gradients(
+    root: nn.Module, unshared: Collection[str], around: Callable[[], Any] = contextlib.nullcontext
+) -> Iterator[dict[nn.Parameter, Fingerprint]]:
     """Set the gradients aside. New ones of `unshared` become fingerprints at once, since all may not fit."""
     before = {parameter: parameter.grad for parameter in root.parameters()}
     folded: dict[nn.Parameter, Fingerprint] = defaultdict(Fingerprint)
 
     def fold(parameter: nn.Parameter) -> None:
-        folded[parameter], parameter.grad = folded[parameter].plus(Fingerprint.of(parameter.grad)), None
+        with around(), torch.autocast(parameter.device.type, enabled=False):
+            folded[parameter], parameter.grad = folded[parameter].plus(Fingerprint.of(parameter.grad)), None
 
     trained = [p for name, p in root.named_parameters() if p.requires_grad and name in unshared]
     hooks = [parameter.register_post_accumulate_grad_hook(fold) for parameter in trained]
@@ -165,7 +169,7 @@ def _own_gradients(root: nn.Module, unshared: Collection[str]) -> Iterator[dict[
 
 
 def _uncut(route: Route) -> Route:
-    return dataclasses.replace(route, segments=(0,), placement=(0,), defers=False, recomputed=frozenset())
+    return dataclasses.replace(route, segments=(0,), placement=(0,), defers=False, recomputed=frozenset(), joins=None)
 
 
 class _Observed:
@@ -173,11 +177,12 @@ class _Observed:
 
     def __init__(self, work: Work, impression: _Impression) -> None:
         self.data, self.seed, self.step = work.data, work.seed, work.step
+        self.batch_seed = work.batch_seed
         self._work, self._impression = work, impression
 
-    def finish(self, index: int, output: Any) -> Start | None:
+    def finish(self, index: int, output: Any, share: Share | None) -> Start | None:
         self._impression.results["its output"] = Fingerprint.of(output)
-        start = self._work.finish(index, output)
+        start = self._work.finish(index, output, share)
         return start and Start(start.loss, lambda loss: loss.backward())
 
 

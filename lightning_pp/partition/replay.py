@@ -5,34 +5,41 @@ answered from the tape. From there they are real, and go on the tape. At a later
 """
 
 import contextlib
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import CutError, UnplannedError
+from lightning_pp.partition.batch_draws import Seeding
+from lightning_pp.partition.branches import ReadWatcher
 from lightning_pp.partition.crossing import refuse_gradient_across_cut
-from lightning_pp.partition.functions import FREEZING, METADATA, SET_DATA, writes_first_argument
+from lightning_pp.partition.functions import (
+    DIFFERENTIATION,
+    FREEZING,
+    HOOKS,
+    METADATA,
+    NORMS,
+    SET_DATA,
+    writes_first_argument,
+    written_by,
+)
 from lightning_pp.partition.guards import Filled
 from lightning_pp.partition.intercept import Call, Handler
+from lightning_pp.partition.joins import Share, keep
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.tape import CallKey, Tape, ValueKey
+from lightning_pp.partition.tape import CallKey, CallKeys, Tape, ValueKey
 from lightning_pp.partition.trees import detached, fresh_copy, reachable_tensors, tensors_in
 from lightning_pp.partition.values import Delivery, Offer, Values, numbers_in
 from lightning_pp.torch_private import CompilerSwitch, call_without
-
-_HOOKS = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
-_DIFFERENTIATION = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_NORMS = (F.batch_norm, F.instance_norm)  # these update their statistics without advancing the version counter
 
 
 class Handover(NamedTuple):
@@ -68,20 +75,20 @@ class Pass(TorchFunctionMode, Handler):
         deliveries: Mapping[ValueKey, Delivery],
         state: ModuleState,
         streams: Streams,
+        seeding: Seeding,
     ) -> None:
         super().__init__()
         self.values = Values(chunk, tape, deliveries, state.modules)
         self.on_read: Callable[[Tensor], None] = self.values.require
         self.handover: Handover | None = None
         self.stray: str | None = None  # the first call that was given a stray tensor
+        self.share = Share()  # it is complete only in the last chunk, and only if the route has joins
         self._route, self._chunk, self._tape, self._position = route, chunk, tape, position
-        self._state, self._streams = state, streams
+        self._state, self._streams, self._seeding = state, streams, seeding
         self._last = chunk == len(route.segments) - 1
         self._replaying = chunk > 0
         self._replayed = 0
-        self._anchor: Any = None
-        self._layer_calls: Counter[str] = Counter()
-        self._site_calls: dict[str, int] = {}
+        self._keys = CallKeys()
         self._inside: str | None = None  # the kind of taped call that is running; calls within it are its own affair
         self._region: _Region | None = None
         self._metric_arguments: list[Any] = []
@@ -120,7 +127,8 @@ class Pass(TorchFunctionMode, Handler):
             return function(*args, **kwargs)
         self._inside = "op"
         try:
-            return self._op(function, args, kwargs)
+            key = self._keys.of_op(function)
+            return self._call(key, function, args, kwargs, lambda: self._op(key, function, args, kwargs))
         finally:
             self._inside = None
 
@@ -130,9 +138,7 @@ class Pass(TorchFunctionMode, Handler):
             return self._within("layer", self._compiler.call_with, forward, *args, **kwargs)
         if self._inside:
             return forward(*args, **kwargs)
-        self._layer_calls[path] += 1
-        self._anchor, self._site_calls = (path, self._layer_calls[path]), {}
-        key = (self._anchor, f"`{path}`", 0)
+        key = self._keys.of_layer(path)
         self._within("layer", self._arrive, path, key, (args, kwargs))
         if path in self._route.opened:
             return forward(*args, **kwargs)
@@ -141,9 +147,9 @@ class Pass(TorchFunctionMode, Handler):
     def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
         if self._inside or self.handover:
             return apply(*args, **kwargs)
-        key = self._key(name)
+        key = self._keys.named(name)
         with self._undivided(key, (args, kwargs)):
-            return self._within("function", self._taped, key, lambda: apply(*args, **kwargs), args, kwargs)
+            return self._within("function", self._opaque, key, "function", lambda: apply(*args, **kwargs), args, kwargs)
 
     def node(self, name: str) -> None:
         if not (self._inside or self.handover):
@@ -157,7 +163,7 @@ class Pass(TorchFunctionMode, Handler):
         if self._inside or self.handover:
             yield True
         else:
-            with self._undivided(self._key("checkpoint"), inputs):
+            with self._undivided(self._keys.named("checkpoint"), inputs):
                 yield not self._replaying
 
     def metric(self, name: str, method: Call, args: Any, kwargs: Any) -> Any:
@@ -176,7 +182,7 @@ class Pass(TorchFunctionMode, Handler):
             return method(*args, **kwargs), kept
 
         def taped() -> Any:
-            result, kept = self._taped(self._key(f"`{name}`"), call, args, kwargs)
+            result, kept = self._opaque(self._keys.named(f"`{name}`"), "metric", call, args, kwargs)
             if kept is not None and self._last:
                 self._read(reachable_tensors(kept))
                 method(*kept[0], **kept[1])
@@ -192,23 +198,47 @@ class Pass(TorchFunctionMode, Handler):
         return None if self._replaying or self.handover else self._within("note", keep)
 
     def _closed_layer(self, path: str, key: CallKey, forward: Call, args: Any, kwargs: Any) -> Any:
-        def call() -> Any:
-            return self._compiler.call_with(self._state.guards[path].call, forward, args, kwargs, not self._last)
+        joins = self._route.joins
+        watcher = ReadWatcher() if joins and path in joins.reading_layers else None
 
-        result = self._taped(key, call, args, kwargs)
+        def call() -> Any:
+            guard, replayed_later = self._state.guards[path], not self._last or joins is not None
+            with watcher or contextlib.nullcontext():
+                return self._compiler.call_with(guard.call, forward, args, kwargs, replayed_later)
+
+        result = self._opaque(key, "layer", call, args, kwargs)
+        if watcher:
+            reads = self._taped((key[0], f"the reads of {key[1]}", 0), lambda: dict(watcher.reads), (), {})
+            self.share.inner_reads.update({(key[0], line): values for line, values in reads.items()})
         if type(result) is not Filled:
             return result
         if self._replaying:
             result.repeat_on([*args, *kwargs.values()])
         return result.result
 
-    def _op(self, function: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(function, "__name__", "a call")
-        key = self._key(function.__self__.__name__ if name in ("__get__", "__set__") else name)
+    def _opaque(self, key: CallKey, kind: str, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """A layer, an autograd Function or a metric: one entry of the tape, whatever happens inside."""
+        return self._call(key, kind, args, kwargs, lambda: self._taped(key, call, args, kwargs))
+
+    def _call(self, key: CallKey, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """Every call with a key comes through here, so that its share of the joins can be kept."""
+        joins, share = self._route.joins, self.share
+        with self._seeding.at(key[1]):
+            result = run()
+        if joins is None:
+            return result
+        share.note(key, function, args, kwargs, result)
+        if key in joins.joined:
+            join = key[0], f"the join of {key[1]}", key[2]
+            # The share holds it until the cut, so it is on offer to the last chunk.
+            share.kept[key] = self._taped(join, lambda: keep(joins, key, function, args, kwargs, result), (), {})
+        return result
+
+    def _op(self, key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
         inputs = tensors_in(kwargs.values(), tensors_in(args, []))
         if self._replaying:
             if (entry := self._upcoming()) and entry.key == key:
-                if function not in _HOOKS:
+                if function not in HOOKS:
                     return self._replay(key, inputs, [*args, *kwargs.values()])
                 self._replayed += 1
                 return RemovableHandle(OrderedDict())
@@ -219,14 +249,14 @@ class Pass(TorchFunctionMode, Handler):
             return result
         if self.values.all_free(inputs):
             return self._free_op(key, function, inputs, args, kwargs)
-        if function in _DIFFERENTIATION:
+        if function in DIFFERENTIATION:
             refuse_gradient_across_cut(function, args, kwargs, self.values.made_here)
-        if function in _HOOKS and self.values.made_earlier(args[0]):
+        if function in HOOKS and self.values.made_earlier(args[0]):
             raise CutError(
                 f"{call_site()} puts a hook on a tensor of an earlier chunk, where it would see only a part of the "
                 "gradient. Register the hook as soon as the tensor is made, before the next layer is called."
             )
-        writes = inputs[1:3] if function in _NORMS and kwargs.get("training") else []
+        writes = inputs[1:3] if function in NORMS and kwargs.get("training") else []
         if inputs and writes_first_argument(function):
             self._allow_writes(inputs[:1])
             # No version counter shows these writes.
@@ -240,8 +270,7 @@ class Pass(TorchFunctionMode, Handler):
         if kwargs.get("generator") is None and all(map(torch.equal, position, self._streams.position())):
             self.values.add_free(tensors_in((result,), []))
             return result
-        writes = inputs[:1] if writes_first_argument(function) or kwargs.get("inplace") else []
-        writes += tensors_in((kwargs.get("out"),), [])
+        writes = written_by(function, inputs, kwargs)
         return self.values.record(key, inputs, [*args, *kwargs.values()], lambda: result, writes)[0]
 
     def _taped(self, key: CallKey, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
@@ -271,11 +300,6 @@ class Pass(TorchFunctionMode, Handler):
 
     def _upcoming(self) -> Any:
         return self._tape.entries[self._replayed] if self._replayed < len(self._tape.entries) else None
-
-    def _key(self, name: str) -> CallKey:
-        site = f"{name} at {call_site()}"
-        count = self._site_calls[site] = self._site_calls.get(site, -1) + 1
-        return self._anchor, site, count
 
     def _within(self, kind: str, function: Call, /, *args: Any, **kwargs: Any) -> Any:
         outer, self._inside = self._inside, kind
@@ -354,7 +378,10 @@ class Pass(TorchFunctionMode, Handler):
             self._diverge((None, "the end of the step", 0))
         results = reachable_tensors(output)
         if self._last:
-            self._read(results + self._state.changed_tensors())
+            self._read(results + self._state.changed_tensors() + reachable_tensors(self.share.kept))
+            if self._route.joins is not None:
+                self._read([self._state.modules[""].get_parameter(name) for name in self._route.joins.parameters])
+                self.share.entries = {entry.key: entry for entry in (*self._tape.entries, *self.values.entries)}
         else:
             self._hand_over(len(self._route.segments) - 1, None, self._streams.position(), results)
 

@@ -23,6 +23,10 @@ def call_site() -> str:
     return _names[position]
 
 
+def is_users_file(filename: str) -> bool:
+    return not _is_passed_over(filename)
+
+
 def is_our_own(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
 

@@ -19,7 +19,7 @@ from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Address, Reach
 from lightning_pp.partition.ghosts import Absent
 from lightning_pp.partition.guards import Guard
-from lightning_pp.partition.layers import METRICS, glue_modules
+from lightning_pp.partition.layers import METRICS, glue_modules, lineage
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.trees import reachable_tensors
 from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES, storage_of, unobserved
@@ -137,6 +137,16 @@ class ModuleState:
                 elif carried(path[:2]):
                     view.contents[path] = content
 
+    def restart(self, chunk: int, like: int, within: Collection[str]) -> None:
+        """Make a chunk's view that of the batch's start, but for the modules `within`, which it sees as `like` does."""
+        other = self._views.get(like, _View())
+
+        def stays(path: Address) -> bool:
+            return any(name in within for name in lineage(path[0]))
+
+        data = {p: (other.data.get(p, own) if stays(p) else own).clone() for p, (_, own) in self._data.items()}
+        self._views[chunk] = _View({path: content for path, content in other.contents.items() if stays(path)}, data)
+
     def moment(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """In a view: a way to see the module as it is now once more, and to change it with no lasting effect."""
         contents = self._changes()
@@ -180,6 +190,11 @@ class ModuleState:
     def rewritten(self) -> list[Address]:
         """The tensors whose contents differ in the current view."""
         return [path for path, (tensor, data) in self._data.items() if not _same(tensor.data, data)]
+
+    def rewritten_by_layers(self) -> list[str]:
+        """The names of the tensors that closed layers have changed in place."""
+        changed = {id(t) for t, backup in self._backups if t.layout is torch.strided and not _same(t.data, backup)}
+        return sorted(tensor_name(p) for p in self._outline.layer_writes if id(find_tensor(self.modules, p)) in changed)
 
     def patch(self, chunk: int, can_send: Callable[[Any], bool]) -> Patch:
         """The last chunk's changes, for the other stages."""

@@ -39,12 +39,25 @@ class Streams:
             torch.cuda.init()
             self._generators.append(torch.cuda.default_generators[device.index or 0])
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int, host_seed: int | None = None) -> None:
+        """`host_seed` is for Python's and NumPy's generators, if they are to have another."""
+        host = seed if host_seed is None else host_seed
         # Every pass repeats the glue's draws from Python and NumPy, so all of them take the same branches.
-        random.seed(seed)
-        np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])  # without the third word it would draw what Python draws
+        random.seed(host)
+        np.random.seed([host & 0xFFFFFFFF, host >> 32, 1])  # without the third word it would draw what Python draws
         for generator in self._generators:
             generator.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def forked(self, seed: int) -> Iterator[None]:
+        """Let torch draw from another stream for a while."""
+        position = self.position()
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            self.move_to(position)
 
     def position(self) -> list[Tensor]:
         """Where torch's generators stand. This travels with the activations."""

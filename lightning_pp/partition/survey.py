@@ -9,15 +9,18 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_pp.errors import CutError
+from lightning_pp.partition.batch_draws import BatchDraws
 from lightning_pp.partition.chunks import Work
 from lightning_pp.partition.cuts import Row, canonical_path
 from lightning_pp.partition.holders import assign_holders, find_homes
 from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.joins import Joins
 from lightning_pp.partition.layers import find_layers, is_sealed, lineage
 from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.planner import Planner
@@ -27,22 +30,41 @@ from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.visits import TooLongError, chunks_of, meeting_places, merge_visits, segment_of, visits_of
 from lightning_pp.schedule.generators import SPLITTING_BACKWARD
 
-_MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
+MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
+
+
+class Joining(NamedTuple):
+    """What a route needs in order to give the whole batch's results. By default micro-batches stay apart."""
+
+    joins: Joins | None = None
+    draws: BatchDraws = BatchDraws()
+    opened: frozenset[str] = frozenset()  # the keys of the joins hold only while just these layers are open
+    recomputes: bool = False  # whether all chunks must, so that every micro-batch can wait for its backward
+
+
+class Exploration(NamedTuple):
+    plan: Plan
+    opened: set[str]
+    findings: Findings
 
 
 class Surveyor:
     """Needs the whole model. Leaves it, and the random generators, as it found them."""
 
-    def __init__(self, work: Work, interceptor: Interceptor, streams: Streams, request: Request) -> None:
+    def __init__(
+        self, work: Work, interceptor: Interceptor, streams: Streams, request: Request, joining: Joining | None = None
+    ) -> None:
         self._work, self._interceptor, self._streams, self._request = work, interceptor, streams, request
-        self._root = interceptor.root
+        self._root, self._joining = interceptor.root, joining or Joining()
+        if self._joining.recomputes:
+            self._request = dataclasses.replace(request, recompute=True)
 
-    def cut(self, plan: Plan | None, route: Route | None, most_visits: int = _MOST_VISITS) -> tuple[Plan, Route]:
-        opened = set(route.opened if route else plan.opened if plan else self._around_cuts())
+    def cut(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> tuple[Plan, Route]:
+        opened = self._opened_so_far(plan, route)
         # A layer may leak in a way that the probe cannot see. With every op on the tape, none can.
         everything = self._openable(dict(self._root.named_modules()))
         errors = []
-        with self._on_trial():
+        with on_trial(self._root, self._streams):
             for tried in (opened, everything):
                 try:
                     return self._attempt(plan, route, tried, most_visits)
@@ -52,10 +74,10 @@ class Surveyor:
                     errors.append(error)
         raise errors[0]
 
-    def sketch(self) -> Plan:
-        """The plan alone. It is not rehearsed, so the weights need no values."""
-        with self._on_trial():
-            return self._explore(None, self._around_cuts(), _MOST_VISITS)[0]
+    def explore(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> Exploration:
+        """What probes alone can tell. Nothing is rehearsed, so the weights need no values."""
+        with on_trial(self._root, self._streams):
+            return self._explore(plan, self._opened_so_far(plan, route), most_visits)
 
     def repair(self, plan: Plan, route: Route) -> tuple[Plan, Route]:
         """After a micro-batch has left the route. If it keeps to it in a survey, trade speed for generality."""
@@ -69,14 +91,16 @@ class Surveyor:
 
     def whole(self) -> Route:
         """The route of a step that the last stage runs alone."""
-        findings = self.try_out()
+        with on_trial(self._root, self._streams):
+            findings = self._probe({}, set())
         watched, written = frozenset(findings.watched), frozenset(findings.glue_writes)
         return Route((0,), (self._request.stages - 1,), watched=watched, glue_writes=written)
 
-    def try_out(self) -> Findings:
-        """Run the step, uncut and with no lasting effect."""
-        with self._on_trial():
-            return probe(self._work, self._interceptor, self._streams, {}, (), self._request)
+    def _probe(self, layers: Mapping[str, nn.Module], opened: set[str]) -> Findings:
+        return probe(self._work, self._interceptor, self._streams, layers, opened, self._request, self._joining.draws)
+
+    def _opened_so_far(self, plan: Plan | None, route: Route | None) -> set[str]:
+        return set(route.opened if route else plan.opened if plan else self._around_cuts()) | self._joining.opened
 
     def _around_cuts(self) -> set[str]:
         targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
@@ -86,11 +110,11 @@ class Surveyor:
         modules = dict(self._root.named_modules())
         return {path for path in paths if path and not any(is_sealed(modules[p]) for p in lineage(path))}
 
-    def _explore(self, plan: Plan | None, opened: set[str], most_visits: int) -> tuple[Plan, set[str], Findings]:
+    def _explore(self, plan: Plan | None, opened: set[str], most_visits: int) -> Exploration:
         """Probe until no more layers need opening."""
         while True:
             layers = find_layers(self._root, opened)
-            findings = probe(self._work, self._interceptor, self._streams, layers, opened, self._request)
+            findings = self._probe(layers, opened)
             if plan is not None:
                 visits_of(self._root, plan, findings.calls, most_visits)
             more = self._openable(findings.leaks) - opened
@@ -100,7 +124,7 @@ class Surveyor:
                     plan = Planner(row, self._request).plan(self._root)
             if not more:
                 assert plan is not None
-                return plan, opened, findings
+                return Exploration(plan, opened, findings)
             opened = opened | more
 
     def _attempt(self, plan: Plan | None, old: Route | None, opened: set[str], most_visits: int) -> tuple[Plan, Route]:
@@ -108,7 +132,7 @@ class Surveyor:
         layers, visits = find_layers(self._root, opened), visits_of(self._root, plan, findings.calls, most_visits)
         old = old or Route(visits, ())
         route = self._draft(plan, old, merge_visits(old.segments, visits), opened, layers, findings)
-        if not route.is_cut:
+        if not route.is_followed:
             return plan, route
         rehearser = Rehearser(self._work, self._interceptor, self._streams, layers, findings.rounding)
         route, lessons = _rehearse(rehearser, route)
@@ -150,8 +174,11 @@ class Surveyor:
             recomputed=frozenset(
                 c for c, s in enumerate(segments) if self._request.recomputes(s) and torch.is_grad_enabled()
             ),
+            joins=self._joining.joins,
+            batch_draws=self._joining.draws,
         )
-        chunks, split = chunks_of(findings.calls, route, old), plan.schedule in SPLITTING_BACKWARD
+        chunks = chunks_of(findings.calls, route, old)
+        split = plan.schedule in SPLITTING_BACKWARD and not route.waits_for_all
         first_calls = [bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))]
         # With `bitwise`, a gradient is added up in autograd's own order.
         may_defer = split and route.is_cut and not route.bitwise and torch.is_grad_enabled()
@@ -162,18 +189,19 @@ class Surveyor:
             defers=may_defer and (old.defers or not old.placement),
         )
 
-    @contextlib.contextmanager
-    def _on_trial(self) -> Iterator[None]:
-        # TorchScript keeps a module's buffers where the views of its state do not look.
-        scripted = (module for module in self._root.modules() if isinstance(module, torch.jit.ScriptModule))
-        backups = [(buffer, buffer.clone()) for module in scripted for buffer in module.buffers(recurse=False)]
-        try:
-            with self._streams.preserved(), torch.compiler.set_stance("force_eager"):
-                yield
-        finally:
-            for buffer, backup in backups:
-                if not torch.equal(buffer, backup):  # it may be an expanded constant
-                    buffer.data.copy_(backup)
+
+@contextlib.contextmanager
+def on_trial(root: nn.Module, streams: Streams) -> Iterator[None]:
+    # TorchScript keeps a module's buffers where the views of its state do not look.
+    scripted = (module for module in root.modules() if isinstance(module, torch.jit.ScriptModule))
+    backups = [(buffer, buffer.clone()) for module in scripted for buffer in module.buffers(recurse=False)]
+    try:
+        with streams.preserved(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for buffer, backup in backups:
+            if not torch.equal(buffer, backup):  # it may be an expanded constant
+                buffer.data.copy_(backup)
 
 
 def _rehearse(rehearser: Rehearser, route: Route) -> tuple[Route, Lessons]:

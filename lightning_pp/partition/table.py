@@ -31,6 +31,8 @@ class Summary:
     speed_up: float  # over one device
     stages: tuple[Stage, ...]
     _spans: tuple[str, ...]
+    rung: int | None = None  # 1 to 4, or None if the step has not been checked or its micro-batches stay apart
+    _verdict: str = ""
 
     def __str__(self) -> str:
         rows = [("stage", "layers", "parameters", "work", "sends", "memory")]
@@ -53,10 +55,10 @@ class Summary:
         )
         if self.speed_up < 1:
             lines.append("Each pass has so little work that one device would be faster. Try larger micro-batches.")
-        return "\n".join([title, *lines])
+        return "\n".join([title, *[self._verdict] * bool(self._verdict), *lines])
 
 
-def summarise(plan: Plan, root: nn.Module) -> Summary:
+def summarise(plan: Plan, root: nn.Module, rung: int | None = None, verdict: str = "") -> Summary:
     forecast, by_segment = plan.forecast, defaultdict(list)
     for path, segment in plan.segment_of.items():
         if segment is not None:
@@ -82,6 +84,8 @@ def summarise(plan: Plan, root: nn.Module) -> Summary:
         forecast.alone / forecast.time,
         tuple(stages),
         tuple(spans),
+        rung,
+        verdict,
     )
 
 

@@ -1,17 +1,42 @@
 """The record of what earlier chunks did for a micro-batch."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_pp.partition.ghosts import Spec
 from lightning_pp.partition.pickling import take_apart
+from lightning_pp.partition.sites import call_site
 
 # A call is known by the layer call before it, its site, and how often that site has come up since. A position on the
 # tape would shift whenever a branch changed.
 CallKey = tuple[Any, str, int]
 # The n-th tensor that a call returned or, if n is negative, a tensor from outside that it took in.
 ValueKey = tuple[CallKey, int]
+
+
+class CallKeys:
+    """Gives the calls of one run of a step their keys."""
+
+    def __init__(self) -> None:
+        self._anchor: Any = None
+        self._layer_calls: Counter[str] = Counter()
+        self._site_calls: dict[str, int] = {}
+
+    def of_layer(self, path: str) -> CallKey:
+        self._layer_calls[path] += 1
+        self._anchor, self._site_calls = (path, self._layer_calls[path]), {}
+        return self._anchor, f"`{path}`", 0
+
+    def of_op(self, function: Any) -> CallKey:
+        name = getattr(function, "__name__", "a call")
+        return self.named(function.__self__.__name__ if name in ("__get__", "__set__") else name)
+
+    def named(self, name: str) -> CallKey:
+        site = f"{name} at {call_site()}"
+        count = self._site_calls[site] = self._site_calls.get(site, -1) + 1
+        return self._anchor, site, count
 
 
 class Made(NamedTuple):

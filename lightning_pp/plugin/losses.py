@@ -15,11 +15,17 @@ WEIGHT = "loss_weight"
 
 
 class Score(NamedTuple):
-    """The raw losses of one micro-batch."""
+    """The raw losses of one micro-batch. Where micro-batches are joined, `trained` is the whole batch's."""
 
     weight: float
     losses: dict[str, Any]  # detached tensors until the batch ends, then floats
     trained: Any = None  # the loss that was trained on
+    of_batch: dict[str, Any] | None = None  # the whole batch's losses, where micro-batches are joined
+
+    @property
+    def counting(self) -> dict[str, Any]:
+        """The losses that go into means."""
+        return self.losses if self.of_batch is None else self.of_batch
 
 
 def is_loss(value: Any) -> bool:
@@ -78,11 +84,13 @@ def with_total_weight(merged: Any, outputs: Iterable[Any]) -> Any:
 
 def to_floats(scores: list[Score | None]) -> tuple[list[Score | None], torch.dtype]:
     """Also the type in which to report them: at least float32."""
-    tensors = [v for s in scores if s for v in (*s.losses.values(), s.trained) if isinstance(v, Tensor)]
+    tensors = [v for s in scores if s for v in (*s.counting.values(), s.trained) if isinstance(v, Tensor)]
     dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
     plain = [
         s._replace(
-            losses={n: float(v) for n, v in s.losses.items()}, trained=None if s.trained is None else float(s.trained)
+            losses={n: float(v) for n, v in s.losses.items()},
+            trained=None if s.trained is None else float(s.trained),
+            of_batch=None if s.of_batch is None else {n: float(v) for n, v in s.of_batch.items()},
         )
         if s
         else None
@@ -101,5 +109,5 @@ def weighted_mean(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
 def means(scores: Iterable[Score | None]) -> dict[str, tuple[float, float]]:
     """Each loss's mean and total weight, over the micro-batches that have it."""
     present = [score for score in scores if score]
-    names = dict.fromkeys(name for score in present for name in score.losses)
-    return {name: weighted_mean((s.losses[name], s.weight) for s in present if name in s.losses) for name in names}
+    names = dict.fromkeys(name for score in present for name in score.counting)
+    return {name: weighted_mean((s.counting[name], s.weight) for s in present if name in s.counting) for name in names}

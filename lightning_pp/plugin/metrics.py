@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_pp.partition.layers import lineage
 from lightning_pp.partition.trees import detached
 from lightning_pp.plugin import private
 from lightning_pp.shadowing import shadowed
@@ -53,8 +54,9 @@ class _Sync:
 class StepValues:
     """A metric remembers the value of its last call, which is one micro-batch's. A twin finds the batch's."""
 
-    def __init__(self, metrics: Iterable[Any]) -> None:
-        self._metrics = [metric for metric in metrics if isinstance(metric, Metric)]
+    def __init__(self, metrics: Mapping[str, Any]) -> None:
+        self._metrics = [metric for metric in metrics.values() if isinstance(metric, Metric)]
+        self._paths = {id(metric): path for path, metric in metrics.items()}
         self._twins: dict[int, Metric] = {}
         self._calls: list[tuple[Metric, Any, Any]] = []
         self._fed: dict[int, Metric] = {}
@@ -70,9 +72,11 @@ class StepValues:
     def begin_pass(self) -> None:
         self._calls = []
 
-    def count_pass(self) -> None:
-        """Take the calls of a last chunk's pass, which makes every call once."""
+    def count_pass(self, within: Collection[str] | None = None) -> None:
+        """Take the calls of a last chunk's pass, which makes every call once: all, or those of the metrics `within`."""
         for metric, args, kwargs in self._calls:
+            if within is not None and not any(path in within for path in lineage(self._paths[id(metric)])):
+                continue
             if id(metric) not in self._twins:
                 self._twins[id(metric)] = _twin(metric)
             self._twins[id(metric)].update(*detached(args), **detached(kwargs))

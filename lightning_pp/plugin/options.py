@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.errors import PipelineError, require_whole_number
+from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.partition.microbatches import SplitBatch, Splitter
 from lightning_pp.partition.plan import Request
 from lightning_pp.plugin import spelling
@@ -33,6 +34,8 @@ class Options:
     state_dict_type: str = "full"
     reassemble: bool = True
     timeline: bool = False
+    whole_batch: bool = True
+    is_aligned: bool = False  # whether the data comes from an AlignedDataModule
 
     @staticmethod
     def as_typed(**given: Any) -> "Options":
@@ -52,7 +55,14 @@ class Options:
             require_whole_number(name, getattr(self, name), or_none=True)
         if self.micro_batches is not None and self.micro_batch_size is not None:
             raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
-        for name in ("log_micro_batch_losses", "delay_loss_scaling", "bitwise", "reassemble", "timeline"):
+        for name in (
+            "log_micro_batch_losses",
+            "delay_loss_scaling",
+            "bitwise",
+            "reassemble",
+            "timeline",
+            "whole_batch",
+        ):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         chosen = self.recompute
@@ -90,7 +100,7 @@ class Options:
                 f"The strategy has `micro_batches={self.micro_batches}`, but the AlignedDataModule gives each of "
                 f"{replicas} replicas {count} micro-batches of {size} samples. Leave `micro_batches` out."
             )
-        return replace(self, micro_batches=None, micro_batch_size=size)
+        return replace(self, micro_batches=None, micro_batch_size=size, is_aligned=True)
 
     def request(self, stages: int, accelerator: str, device_memory: float = math.inf) -> Request:
         return Request(
@@ -106,12 +116,30 @@ class Options:
         )
 
     def splitter(self, stages: int) -> Splitter:
-        return Splitter(self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch)
+        return Splitter(
+            self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch, self._is_wary
+        )
 
     def evaluation_splitter(self, stages: int) -> Splitter:
         if (count := self.evaluation_micro_batches) is None:
             return self.splitter(stages)
-        return Splitter(count, None, self.split_batch)
+        return Splitter(count, None, self.split_batch, self._is_wary)
+
+    @property
+    def _is_wary(self) -> bool:
+        return self.whole_batch and not self.bitwise and not self.is_aligned
+
+    @property
+    def training_policy(self) -> Policy:
+        if not self.whole_batch or self.bitwise:
+            return Policy.WARNED if self.whole_batch else Policy.APART
+        return Policy.STATED if self.micro_batches or self.micro_batch_size or self.split_batch else Policy.FREE
+
+    @property
+    def evaluation_policy(self) -> Policy:
+        if not self.whole_batch:
+            return Policy.APART
+        return Policy.STATED if self.evaluation_micro_batches else Policy.FREE
 
     def fewest_samples(self, has_batch_norm: bool) -> int:
         """In a micro-batch. The default count gives way, so that it never leaves batch norm a single sample."""

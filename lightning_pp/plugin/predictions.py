@@ -1,16 +1,18 @@
-"""Split a batch for prediction only if the micro-batches' outputs are known to join into the whole batch's output."""
+"""Prediction steps. Micro-batches that stay apart are used only if their outputs join into the whole batch's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.chunks import Start
-from lightning_pp.partition.microbatches import MicroBatch, SplitBatch, Splitter
+from lightning_pp.microbatch.verdict import Policy
+from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.trees import data_children
-from lightning_pp.plugin.outputs import lists_samples
+from lightning_pp.plugin.losses import Score
+from lightning_pp.plugin.outputs import lists_samples, merge
 from lightning_pp.plugin.tasks import Evaluation
 
 
@@ -18,38 +20,39 @@ class UnjoinableError(PipelineError):
     """Some part of the output is not one row for each sample."""
 
 
+@dataclass
+class Experience:
+    """What a loader's earlier batches have shown, where micro-batches stay apart."""
+
+    has_been_uneven: bool = False
+    is_unjoinable: bool = False
+
+
+@dataclass(kw_only=True)
 class Prediction(Evaluation):
-    def finish(self, index: int, output: Any) -> Start | None:
-        self._keep(index, output, None)
-        return None
-
-    def conclude(self, can_send: Callable[[Any], bool]) -> tuple[Any, Any, Any]:
-        parts = [self._outputs[index] for index in range(len(self._samples))]
-        if len(parts) > 1 and not _is_by_sample(parts, self._samples):
-            raise UnjoinableError
-        return super().conclude(can_send)
-
-
-class PredictionSplitter:
-    """With equal micro-batches an output may have their length by chance. So a loader's first ones are unequal."""
-
-    def __init__(self, usual: Splitter, custom: SplitBatch | None) -> None:
-        self._usual, self._custom = usual, custom
-        self._has_been_uneven = False
+    experience: Experience
 
     def split(self, batch: Any) -> list[MicroBatch]:
-        micro_batches = self._usual.split(batch)
-        if self._has_been_uneven or len(micro_batches) <= 1:
+        """With equal micro-batches an output may have their length by chance. So the first ones are unequal."""
+        experience, splitter = self.experience, self.splitter
+        micro_batches = splitter.split_in_one(batch) if experience.is_unjoinable else splitter.split(batch)
+        if self.policy is Policy.FREE or experience.has_been_uneven or len(micro_batches) <= 1:
             return micro_batches
         samples = sum(micro_batch.samples for micro_batch in micro_batches)
         if _are_equal(micro_batches):
             size = next((size for size in range(micro_batches[0].samples, samples) if samples % size), samples)
-            micro_batches = Splitter(1, size, self._custom).split(batch)
-        self._has_been_uneven = not _are_equal(micro_batches)
-        return micro_batches if self._has_been_uneven else Splitter(1).split(batch)
+            micro_batches = splitter.into(1, size).split(batch)
+        experience.has_been_uneven = not _are_equal(micro_batches)
+        return micro_batches if experience.has_been_uneven else splitter.split_in_one(batch)
 
-    def stop_splitting(self) -> None:
-        self._usual = Splitter(1)
+    def _losses_in(self, output: Any) -> None:
+        return None
+
+    def _merged(self) -> tuple[Any, list[Score | None]]:
+        parts = [self._outputs[index] for index in range(len(self._samples))]
+        if len(parts) > 1 and not _is_by_sample(parts, self._samples):
+            raise UnjoinableError
+        return merge(parts, self._samples), [None] * len(parts)
 
 
 def _are_equal(micro_batches: list[MicroBatch]) -> bool:

@@ -66,14 +66,17 @@ class BatchLosses:
                     logger.experiment.add_histogram_raw(tag, **_histogram(finite), global_step=step)  # type: ignore[attr-defined]
 
     def warn_if_not_finite(self, where: str) -> None:
-        found = [
-            f"{name!r} is {value} in micro-batch {index} of replica {replica}"
-            for replica, summary in enumerate(self._summaries)
-            for index, score in enumerate(summary.scores)
-            if score and score.weight
-            for name, value in score.losses.items()
-            if not math.isfinite(value)
-        ]
+        found = list(
+            dict.fromkeys(
+                f"{name!r} is {value} in {'the batch' if score.of_batch else f'micro-batch {index}'} "
+                f"of replica {replica}"
+                for replica, summary in enumerate(self._summaries)
+                for index, score in enumerate(summary.scores)
+                if score and score.weight
+                for name, value in score.counting.items()
+                if not math.isfinite(value)
+            )
+        )
         if found:
             more = f", and {len(found) - 4} more" if len(found) > 4 else ""
             rank_zero_warn(f"A loss is not finite in {where}: {', '.join(found[:4])}{more}.", category=RuntimeWarning)

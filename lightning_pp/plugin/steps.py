@@ -1,7 +1,6 @@
 """The training, validation, test and prediction steps of one run of the Trainer."""
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,18 +8,18 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
+from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.partition.attention import unfused
 from lightning_pp.partition.bitwise import casting_each_use
-from lightning_pp.partition.microbatches import MicroBatch, Splitter
+from lightning_pp.partition.microbatches import Splitter
 from lightning_pp.partition.streams import derive_seed
 from lightning_pp.plugin import private
-from lightning_pp.plugin.examination import Examination, NeedsWholeBatchesError
 from lightning_pp.plugin.logs import Recorder
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.options import Options
-from lightning_pp.plugin.predictions import Prediction, PredictionSplitter, UnjoinableError
+from lightning_pp.plugin.predictions import Experience, Prediction, UnjoinableError
 from lightning_pp.plugin.reporting import BatchLosses
 from lightning_pp.plugin.signals import Signals
 from lightning_pp.plugin.tasks import Evaluation, Training
@@ -41,13 +40,11 @@ class Steps:
         self.seed: int = self._ranks.broadcast(torch.initial_seed(), 0)
         self._training_splitter = options.splitter(self._ranks.stages)
         self._splitters: dict[str, Splitter] = defaultdict(lambda: options.evaluation_splitter(self._ranks.stages))
-        self._prediction_splitters: dict[str, PredictionSplitter] = defaultdict(
-            lambda: PredictionSplitter(options.evaluation_splitter(self._ranks.stages), options.split_batch)
-        )
+        self._experiences: dict[str, Experience] = defaultdict(Experience)
         self._recorder = Recorder(pipeline.interceptor, self._ranks.device)
-        self._step_values = StepValues(pipeline.interceptor.metrics.values())
+        self._step_values = StepValues(pipeline.interceptor.metrics)
         self._timeline = Timeline(trainer, pipeline) if options.timeline else None
-        self._buffers_differ = self._warned_of_batch_norm = False
+        self._buffers_differ = False
 
     def train(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> dict[str, Any] | None:
         trainer, ranks, window, options = self._trainer, self._ranks, self._window, self._options
@@ -56,14 +53,22 @@ class Steps:
             in_window = position_of(window.own_micro_batches + index, ranks.replica, ranks.replicas)
             return derive_seed(self.seed, trainer.global_step, in_window)
 
-        step = self._step("training_step", rest, trainer.precision_plugin.train_step_context)
         task = Training(
-            *("training_step", trainer, step, self._split_for_training, seed, self._step_values, self._signals),
-            window=window,
+            "training_step",
+            trainer,
+            self._step("training_step", rest, trainer.precision_plugin.train_step_context),
+            self._training_splitter,
+            options.training_policy,
+            seed,
+            derive_seed(self.seed, trainer.global_step, "batch", len(window.scores)),
+            self._step_values,
+            self._signals,
+            fewest_samples=options.fewest_samples(private.has_batch_norm_in_training(self._module)),
+            pools=options.is_aligned and ranks.replicas > 1 and options.training_policy is Policy.STATED,
             closes_window=private.closes_window(trainer),
+            window=window,
             factors=factors,
             delayed=options.delay_loss_scaling,
-            examine=functools.partial(Examination(batch, step, options.split_batch).of_training, self._module, factors),
         )
         with self._timeline.measuring() if self._timeline else contextlib.nullcontext():
             outcome = self._run(task, batch)
@@ -81,11 +86,10 @@ class Steps:
         trainer, ranks, plugin = self._trainer, self._ranks, self._trainer.precision_plugin
         batch_index, loader = private.evaluation_position(trainer)
         name = hook + (f" on loader {loader}" if loader else "")
-        seed = self._evaluation_seed(name, batch_index)
         prefix, context = (
             ("test", plugin.test_step_context) if hook == "test_step" else ("val", plugin.val_step_context)
         )
-        outcome = self._run_evaluation(name, self._step(hook, rest, context), seed, batch)
+        outcome = self._run(self._evaluation(name, self._step(hook, rest, context), batch_index), batch)
         losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
         losses.warn_if_not_finite(f"batch {batch_index} of `{name}` at step {trainer.global_step}")
         losses.log_evaluation(prefix)
@@ -93,26 +97,15 @@ class Steps:
         deciding = outcome.summaries if outcome.output is None else [outcome.summaries[ranks.replica]]
         return losses.add_to(outcome.output) if any(summary.returns_dict for summary in deciding) else outcome.output
 
-    def _run_evaluation(self, name: str, step: Callable[[Any], Any], seed: Callable[[int], int], batch: Any) -> Outcome:
-        trainer, options, pipeline = self._trainer, self._options, self._pipeline
-        # Until training has made the plan, the sanity check runs whole: it is no basis for cutting the model.
-        pipelined = trainer.state.fn is not TrainerFn.FITTING or pipeline.weights.plan is not None
-        route_name, split = name if pipelined else f"{name} before training", self._splitters[name].split
-        task = Evaluation(route_name, trainer, step, split, seed, self._step_values, self._signals, pipelined)
-        if options.evaluation_micro_batches is not None:
-            return self._run(task, batch)
-        must_split = pipeline.weights.is_large or options.memory_limit is not None or options.bitwise
-        task.examine = functools.partial(Examination(batch, step, options.split_batch).of_evaluation, name, must_split)
-        try:
-            outcome = self._run(task, batch)
-        except NeedsWholeBatchesError as error:  # every rank gets it, before the step has had any effect
-            rank_zero_info(f"{error} So its batches are not split.")
-            self._splitters[name] = Splitter(1, None, options.split_batch)
-            return self._run_evaluation(name, step, seed, batch)
-        is_our_choice = not (must_split or options.micro_batches or options.micro_batch_size or options.split_batch)
-        if is_our_choice and pipelined and self._ranks.stages > 1 and not pipeline.router.courses[name].route.is_cut:
-            self._splitters[name] = Splitter(1)  # on one stage, splitting would only slow it down
-        return outcome
+    def _evaluation(self, name: str, step: Callable[[Any, bool], Any], batch_index: int) -> Evaluation:
+        options, weights = self._options, self._pipeline.weights
+        task = Evaluation(*self._common(name, step, batch_index))
+        # Until training has made the plan, the last stage runs the sanity check alone: it is no basis for cuts.
+        if self._trainer.state.fn is TrainerFn.FITTING and weights.plan is None:
+            task.name, task.pipelined = f"{name} before training", False
+            if task.policy is Policy.FREE and not weights.is_large and options.memory_limit is None:
+                task.splitter = task.splitter.into(1)
+        return task
 
     def predict(self, batch: Any, rest: tuple[Any, ...], loader: int | None = None) -> Any:
         trainer = self._trainer
@@ -120,25 +113,33 @@ class Steps:
         loader = own_loader if loader is None else loader
         name = "predict_step" + (f" on loader {loader}" if loader else "")
         step = self._step("predict_step", rest, trainer.precision_plugin.predict_step_context)
-        splitter, seed = self._prediction_splitters[name], self._evaluation_seed(name, batch_index)
-        task = Prediction(name, trainer, step, splitter.split, seed, self._step_values, self._signals)
+        task = Prediction(*self._common(name, step, batch_index), experience=self._experiences[name])
         with contextlib.suppress(UnjoinableError):  # every rank gets it, and the step's side effects are undone
             return self._run(task, batch).output
         rank_zero_info(f"The output of `{name}` is not one row for each sample, so its batches are not split.")
-        splitter.stop_splitting()
+        task.experience.is_unjoinable = True
         return self._run(task, batch).output
 
-    def _evaluation_seed(self, name: str, batch_index: int) -> Callable[[int], int]:
-        ranks, batch = self._ranks, (name, self._trainer.global_step, batch_index)
-        return lambda index: derive_seed(self.seed, *batch, position_of(index, ranks.replica, ranks.replicas))
+    def _common(self, name: str, step: Callable[[Any, bool], Any], batch_index: int) -> tuple[Any, ...]:
+        """The fields that the tasks of evaluation and prediction share."""
+        ranks, batch = self._ranks, (self.seed, name, self._trainer.global_step, batch_index)
+
+        def seed(index: int) -> int:
+            return derive_seed(*batch, position_of(index, ranks.replica, ranks.replicas))
+
+        how = self._splitters[name], self._options.evaluation_policy, seed, derive_seed(*batch, "batch")
+        return name, self._trainer, step, *how, self._step_values, self._signals
 
     def _step(
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
-    ) -> Callable[[Any], Any]:
-        def step(data: Any) -> Any:
-            # Loggers do nothing on other ranks than 0, and a trial should leave no images or text behind.
-            muted = [(rank_zero_only, "rank", 1)] if self._pipeline.router.surveying else []
-            with context(), casting_each_use() if self._options.bitwise else contextlib.nullcontext(), shadowed(muted):
+    ) -> Callable[[Any, bool], Any]:
+        def step(data: Any, muted: bool) -> Any:
+            # Loggers do nothing on other ranks than 0.
+            with (
+                context(),
+                casting_each_use() if self._options.bitwise else contextlib.nullcontext(),
+                shadowed([(rank_zero_only, "rank", 1)] * muted),
+            ):
                 return getattr(self._module, hook)(data, *rest)
 
         return step
@@ -149,7 +150,15 @@ class Steps:
         self._buffers_differ = task.training
         with shadowed(self._recorder.replacements() + self._step_values.replacements()), unfused():
             outcome = self._pipeline.run(task, batch)
-        calls = [[call for report in reports for call in report.calls] for reports in outcome.reports]
+        counting = [reports[:1] if reports[0].is_whole else reports for reports in outcome.reports]
+        calls = [[call for report in reports for call in report.calls] for reports in counting]
+        for key in sorted(
+            {call.name for own in calls for call in own if call.metric is None} if outcome.has_rough_logs else ()
+        ):
+            message = (
+                f"`{task.name}` logs {key!r} as a mean over micro-batches, which may not be the whole batch's value."
+            )
+            self._pipeline.router.warn(task, message)
         # A replica with no samples shows another's values, or a callback that monitors one would fail there alone.
         candidates = [self._ranks.replica, *range(self._ranks.replicas)]
         self._recorder.log(calls, next((r for r in candidates if outcome.summaries[r].scores), 0))
@@ -157,14 +166,3 @@ class Steps:
         self._trainer.should_stop = any(report.should_stop for report in everyone)
         self._signals.agree(report.signals for report in everyone)
         return outcome
-
-    def _split_for_training(self, batch: Any) -> list[MicroBatch]:
-        normalises = private.has_batch_norm_in_training(self._module)
-        micro_batches = self._training_splitter.split(batch, self._options.fewest_samples(normalises))
-        if normalises and len(micro_batches) > 1 and not self._warned_of_batch_norm:
-            self._warned_of_batch_norm = True
-            rank_zero_warn(
-                f"Batch norm takes its statistics from micro-batches of {micro_batches[0].samples} samples, not from "
-                "the whole batch. Set `PPAlignStrategy(micro_batch_size=...)` to give it more."
-            )
-        return micro_batches

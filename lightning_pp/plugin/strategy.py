@@ -45,8 +45,10 @@ class PPAlignStrategy(DDPStrategy):
         stages: Ranks in a pipeline. By default all of them; the rest of the world becomes replicas.
         micro_batches: Pieces that a batch is cut into. By default 8, or twice the stages if that is more.
         micro_batch_size: Samples in a piece, in place of ``micro_batches``.
-        evaluation_micro_batches: Pieces of a validation, test or prediction batch. By default as in training, unless
-            that changes the step's results.
+        evaluation_micro_batches: Pieces of a validation, test or prediction batch. By default as in training, where
+            that gives the whole batch's results.
+        whole_batch: Whether a step gives its whole batch's loss, logs and side effects. With ``False`` each
+            micro-batch is a batch of its own, as under gradient accumulation.
         schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``, or ``"auto"``
             for the fastest in a simulation.
         chunks: Pieces of the model on each stage.
@@ -78,6 +80,7 @@ class PPAlignStrategy(DDPStrategy):
         micro_batches: int | None = None,
         micro_batch_size: int | None = None,
         evaluation_micro_batches: int | None = None,
+        whole_batch: bool = True,
         schedule: str = "auto",
         chunks: int | None = None,
         cuts: list[str] | None = None,
@@ -118,6 +121,7 @@ class PPAlignStrategy(DDPStrategy):
             micro_batches=micro_batches,
             micro_batch_size=micro_batch_size,
             evaluation_micro_batches=evaluation_micro_batches,
+            whole_batch=whole_batch,
             schedule=schedule,
             chunks=chunks,
             cuts=cuts,

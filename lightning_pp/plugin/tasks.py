@@ -1,6 +1,7 @@
 """One batch of a LightningModule's step, as a task for the pipeline."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,15 +9,16 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.microbatch.joined_batch import JoinedBatch
+from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.partition.chunks import Start
-from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.partition.microbatches import MicroBatch, Splitter
 from lightning_pp.partition.trees import detached
 from lightning_pp.plugin import logs, losses, outputs, precision
 from lightning_pp.plugin.losses import Score
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.signals import Signals
 from lightning_pp.plugin.window import Window
-from lightning_pp.runtime.task import TryOut
 
 
 class ReplicaSummary(NamedTuple):
@@ -27,43 +29,69 @@ class ReplicaSummary(NamedTuple):
 
 class StageReport(NamedTuple):
     calls: list[logs.LogCall]
+    is_whole: bool  # whether they are those of a whole pass
     should_stop: bool
     signals: tuple[int, ...]
 
 
+@dataclass
 class Evaluation:
-    training = closes_window = False
+    name: str
+    trainer: Trainer
+    run_step: Callable[[Any, bool], Any]
+    splitter: Splitter
+    policy: Policy
+    seed: Callable[[int], int]
+    batch_seed: int
+    step_values: StepValues
+    signals: Signals
+    pipelined: bool = True
+    fewest_samples: int = 1  # in a micro-batch
+    pools: bool = False
+    closes_window: bool = False
+    training = False
 
-    def __init__(
-        self,
-        name: str,
-        trainer: Trainer,
-        step: Callable[[Any], Any],
-        split: Callable[[Any], list[MicroBatch]],
-        seed: Callable[[int], int],
-        step_values: StepValues,
-        signals: Signals,
-        pipelined: bool = True,
-        examine: Callable[[TryOut, list[MicroBatch]], None] = lambda try_out, micro_batches: None,
-    ) -> None:
-        self.name, self.split, self.seed, self.pipelined, self.examine = name, split, seed, pipelined, examine
-        self._trainer, self._step, self._step_values, self._signals = trainer, step, step_values, signals
+    def __post_init__(self) -> None:
         self._samples: list[int] = []
         self._scores: dict[int, Score | None] = {}
         self._outputs: dict[int, Any] = {}
 
-    def step(self, data: Any) -> Any:
-        self._step_values.begin_pass()
-        return self._step(data)
+    def split(self, batch: Any) -> list[MicroBatch]:
+        return self.splitter.split(batch, self.fewest_samples)
+
+    def pieces_to_check(self, batch: Any, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        return self.splitter.into(2).split(batch) if self.pools and len(micro_batches) == 1 else micro_batches
+
+    def step(self, data: Any, muted: bool = True) -> Any:
+        self.step_values.begin_pass()
+        return self.run_step(data, muted)
 
     def begin(self, micro_batches: list[MicroBatch]) -> None:
         self._samples, self._scores, self._outputs = [micro_batch.samples for micro_batch in micro_batches], {}, {}
-        self._step_values.begin_batch()
+        self.step_values.begin_batch()
 
     def finish(self, index: int, output: Any) -> Start | None:
-        # A bare tensor from an evaluation step may be anything, so it is no loss.
-        self._keep(index, output, losses.losses_in(output) if isinstance(output, Mapping) else None)
+        self._keep(index, output, self._losses_in(output))
         return None
+
+    def score(self, index: int, output: Any, split_metrics: Collection[str]) -> None:
+        self.step_values.count_pass(split_metrics)
+        self._scores[index] = Score(self._samples[index], detached(self._losses_in(output) or {}))
+
+    def loss(self, output: Any) -> Tensor | None:
+        return None
+
+    def objective(self, output: Any) -> Tensor | None:
+        return None
+
+    def backward(self, loss: Tensor) -> None:
+        raise NotImplementedError
+
+    def stated_weight(self, output: Any) -> float | None:
+        return losses.stated_weight(output)
+
+    def logged(self, notes: list[logs.LogCall]) -> dict[str, Any]:
+        return {call.name: call.value for call in notes if call.metric is None}
 
     def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         return None
@@ -74,83 +102,115 @@ class Evaluation:
     def calibrate(self, calibration: Any) -> None:
         pass
 
-    def conclude(self, can_send: Callable[[Any], bool]) -> tuple[Any, Any, Any]:
-        order = range(len(self._samples))
-        if len(order) > 1:
-            self._step_values.end_batch()
-        parts = [self._outputs[index] for index in order]
-        output = sendable = losses.with_total_weight(outputs.merge(parts, self._samples), parts)
+    def conclude(self, can_send: Callable[[Any], bool], joined: JoinedBatch | None) -> tuple[Any, Any, Any]:
+        self.step_values.end_batch()
+        output, scores = self._merged() if joined is None else self._joined(joined)
+        sendable = output
         if output is not None and not can_send(output):
             sendable = {k: v for k, v in output.items() if can_send(v)} if isinstance(output, Mapping) else None
-        scores, dtype = losses.to_floats([self._scores[index] for index in order])
-        return output, sendable, ReplicaSummary(scores, dtype, isinstance(output, Mapping))
+        return output, sendable, ReplicaSummary(*losses.to_floats(scores), isinstance(output, Mapping))
 
-    def report(self, notes: dict[tuple[int, int], list[Any]]) -> StageReport:
-        return StageReport(logs.to_plain(notes, self._samples), self._trainer.should_stop, self._signals.received)
+    def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> StageReport:
+        if whole_notes is None:
+            calls = logs.to_plain(notes, self._samples)
+        else:
+            calls = logs.to_plain({(0, 0): whole_notes}, [sum(self._samples)])
+        return StageReport(calls, whole_notes is not None, self.trainer.should_stop, self.signals.received)
+
+    def _merged(self) -> tuple[Any, list[Score | None]]:
+        order = range(len(self._samples))
+        parts = [self._outputs[index] for index in order]
+        output = losses.with_total_weight(outputs.merge(parts, self._samples), parts)
+        return output, [self._scores[index] for index in order]
+
+    def _joined(self, joined: JoinedBatch) -> tuple[Any, list[Score | None]]:
+        """Each micro-batch keeps its own losses to show, and counts with the whole batch's."""
+        assert joined.whole is not None
+        output = joined.whole.output
+        counting = output if joined.pooled_output is None else joined.pooled_output
+        named, trained, stated = self._losses_in(counting), self.loss(counting), losses.stated_weight(output)
+        scale = 1.0 if stated is None else stated / sum(self._samples)
+        scores = [
+            Score(score.weight * scale, score.losses, detached(trained), detached(named))
+            if score and named is not None
+            else None
+            for score in map(self._scores.get, range(len(self._samples)))
+        ]
+        return detached(self._rest_of(output)), scores
+
+    def _losses_in(self, output: Any) -> dict[str, Any] | None:
+        # A bare tensor from an evaluation step may be anything, so it is no loss.
+        return losses.losses_in(output) if isinstance(output, Mapping) else None
+
+    def _rest_of(self, output: Any) -> Any:
+        """What the hooks get beside the losses."""
+        return output
 
     def _keep(self, index: int, output: Any, named: dict[str, Any] | None, trained: Tensor | None = None) -> float:
         """Return the micro-batch's weight."""
         if len(self._samples) > 1:
-            self._step_values.count_pass()
+            self.step_values.count_pass()
         stated = losses.stated_weight(output)
         weight = float(self._samples[index]) if stated is None else stated
-        score = None if named is None else Score(weight, detached(named), detached(trained))
-        self._scores[index] = score
-        self._outputs[index] = detached(output)
+        self._scores[index] = None if named is None else Score(weight, detached(named), detached(trained))
+        self._outputs[index] = detached(self._rest_of(output))
         return weight
 
 
+@dataclass(kw_only=True)
 class Training(Evaluation):
+    window: Window
+    factors: Mapping[str, float]
+    delayed: bool
     training = True
 
-    def __init__(
-        self,
-        *args: Any,
-        window: Window,
-        closes_window: bool,
-        factors: Mapping[str, float],
-        delayed: bool,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self.closes_window = closes_window
-        self._window, self._factors, self._delayed = window, factors, delayed
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._calibration: float | None = None
 
     def finish(self, index: int, output: Any) -> Start | None:
-        if output is None:
-            self._keep(index, None, None)
-            return None
-        loss, named = losses.trained_loss(output, self._factors), losses.losses_in(output, self._factors)
-        if not self._delayed and losses.stated_weight(output) is not None:
+        loss = self.loss(output)
+        if not self.delayed and losses.stated_weight(output) is not None:
             raise PipelineError(
                 "`loss_weight` needs the division at the end of the window. Set `delay_loss_scaling=True`, or do not "
                 "return a `loss_weight`."
             )
-        rest = {k: v for k, v in output.items() if k not in named} if isinstance(output, Mapping) else {}
-        weight = self._keep(index, rest or None, named, loss)
-        if not weight:  # its loss may well be NaN
+        weight = self._keep(index, output, self._losses_in(output), loss)
+        if loss is None or not weight:  # with no weight, its loss may well be NaN
             return None
-        assert self._window.unit is not None
-        divisor = self._window.unit if self._delayed else sum(self._samples) * self._trainer.accumulate_grad_batches
-        plugin, module, optimizer = (
-            self._trainer.precision_plugin,
-            self._trainer.lightning_module,
-            self._trainer.optimizers[0],
-        )
-        scaled = precision.scaled(plugin, loss if weight == divisor else loss * (weight / divisor))
-        return Start(scaled, lambda root: plugin.backward(root, module, optimizer))
+        scaled = self._scaled(loss, weight)
+        return Start(lambda: scaled, self.backward)
+
+    def loss(self, output: Any) -> Tensor | None:
+        return None if output is None else losses.trained_loss(output, self.factors)
+
+    def objective(self, output: Any) -> Tensor | None:
+        loss = self.loss(output)
+        return None if loss is None else self._scaled(loss, sum(self._samples))
+
+    def backward(self, loss: Tensor) -> None:
+        self.trainer.precision_plugin.backward(loss, self.trainer.lightning_module, self.trainer.optimizers[0])
 
     def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         stated = losses.stated_weight(output)
         self._calibration = stated or micro_batch.samples
-        if output is None or stated == 0:
-            return None
-        loss = losses.trained_loss(output, self._factors)
-        return Start(loss, Tensor.backward) if loss.requires_grad else None
+        loss = None if stated == 0 else self.loss(output)
+        return Start(lambda: loss, Tensor.backward) if loss is not None and loss.requires_grad else None
 
     def calibration(self) -> Any:
         return self._calibration
 
     def calibrate(self, calibration: Any) -> None:
-        self._window.calibrate(calibration)
+        self.window.calibrate(calibration)
+
+    def _scaled(self, loss: Tensor, weight: float) -> Tensor:
+        assert self.window.unit is not None
+        divisor = self.window.unit if self.delayed else sum(self._samples) * self.trainer.accumulate_grad_batches
+        return precision.scaled(self.trainer.precision_plugin, loss if weight == divisor else loss * (weight / divisor))
+
+    def _losses_in(self, output: Any) -> dict[str, Any] | None:
+        return None if output is None else losses.losses_in(output, self.factors)
+
+    def _rest_of(self, output: Any) -> Any:
+        named = self._losses_in(output) or {}
+        return ({k: v for k, v in output.items() if k not in named} if isinstance(output, Mapping) else {}) or None

@@ -1,22 +1,28 @@
 """Take a batch through the pipeline: share it, run the schedule, and agree on what came of it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.errors import CutError, PipelineError, UnplannedError
+from lightning_pp.microbatch.doubts import Doubt
+from lightning_pp.microbatch.trial import WHOLE
+from lightning_pp.microbatch.verdict import Policy, Verdict, does_not_fit, unsplit
 from lightning_pp.partition.bitwise import BitwiseChunks
-from lightning_pp.partition.chunks import Chunks, Packet, Start
+from lightning_pp.partition.chunks import Chunks
 from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.microbatches import MicroBatch
-from lightning_pp.partition.plan import Request
+from lightning_pp.partition.joins import Timing
+from lightning_pp.partition.microbatches import SplitError
+from lightning_pp.partition.plan import Request, Route
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.runtime.actor import Actor
+from lightning_pp.runtime.batch_gradient import BatchGradient
 from lightning_pp.runtime.batch_norms import BatchNorms
 from lightning_pp.runtime.bucket_sums import BucketSums
 from lightning_pp.runtime.executor import execute
@@ -24,6 +30,7 @@ from lightning_pp.runtime.failures import AbandonedError, Failure
 from lightning_pp.runtime.gradients import Gradients
 from lightning_pp.runtime.lending import Lender
 from lightning_pp.runtime.ordered_sums import OrderedSums
+from lightning_pp.runtime.pooling import Pooling
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.router import Course, Router
 from lightning_pp.runtime.sharing import Sharing
@@ -33,6 +40,7 @@ from lightning_pp.runtime.timeline import Stopwatch, TimedActor
 from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.whereabouts import waits_for
+from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.actions import Kind
 
 
@@ -46,36 +54,12 @@ class _Status(NamedTuple):
     tally: Tally | None = None
     has_news: bool = False  # whether the last stage has an output or changed attributes for the others
     edits: Set[str] = frozenset()  # of weights, by hooks before the batch
-    has_samples: bool = True
-
-
-@dataclass
-class _Batch:
-    """The work of one batch, over as many attempts as it takes."""
-
-    task: Task
-    micro_batches: list[MicroBatch] = field(default_factory=list)
-    failure: Failure | None = None
-    error: Exception | None = None
-    finished: set[int] = field(default_factory=set)
-    slots: int = 0  # micro-batches in the schedule
-    output: Any = None
-    news: Packet | None = None
-
-    def data(self, index: int) -> Any:
-        return self.micro_batches[index].data
-
-    def seed(self, index: int) -> int:
-        return self.task.seed(index)
-
-    def step(self, data: Any) -> Any:
-        return self.task.step(data)
-
-    def finish(self, index: int, output: Any) -> Start | None:
-        # A second attempt repeats every forward, since their side effects were undone, but no finished backward.
-        start, repeated = self.task.finish(index, output), index in self.finished
-        self.finished.add(index)
-        return None if repeated else start
+    pieces: int = 0  # micro-batches that a check could be given
+    refusal: Verdict | None = None  # why the batch could not be split
+    backwards: int = 0  # micro-batches that have added to the gradients
+    can_drop: bool = True  # whether those gradients lie apart from the window's earlier ones
+    factor: float = 1.0  # by which they must be multiplied
+    has_rough_logs: bool = False
 
 
 class Pipeline:
@@ -113,21 +97,19 @@ class Pipeline:
         """Collective over the world. If any rank fails, all raise."""
         self.weights.check_names()
         self.ranks.in_batch = True
-        work = self._share(task, batch)
-        work.slots = len(work.micro_batches)
-        self._batch_norms.begin_batch()
-        if self._batch_norms.are_synced or (task.training and self._sums_in_lockstep):
-            work.slots = max(self.ranks.exchange(work.slots))
-        if task.name not in self.router.courses:
-            statuses = self._compare(_Status(work.failure, has_samples=bool(work.micro_batches)))
-            self._find_cause(work, statuses)
-            replica = next((rank for rank, status in enumerate(statuses) if status.has_samples), None)
-            if replica is None:
-                message = "The first batch has no samples to plan from. Drop empty batches in the loader."
-                self._give_up(work, Failure(PipelineError, message, f"in `{task.name}`", 0, 0))
-            self._survey(work, replica, None)
-        while (outcome := self._attempt(work)) is None:
-            pass
+        try:
+            standing = self.router.standings[task.name]
+            work = BatchWork(task, batch)
+            self._share(work, standing.is_whole)
+            is_checked = task.pipelined and task.policy is not Policy.APART
+            if task.name not in self.router.courses or (is_checked and standing.is_due):
+                self._survey_ahead(work)
+            while (outcome := self._attempt(work)) is None:
+                pass
+        except BaseException as error:
+            self.ranks.in_batch = error is not self.ranks.agreed
+            raise
+        standing.batches += 1
         self.ranks.in_batch = False
         return outcome
 
@@ -135,61 +117,152 @@ class Pipeline:
     def _compare(self, own: _Status) -> list[_Status]:
         return self.ranks.exchange(own)
 
-    def _share(self, task: Task, batch: Any) -> _Batch:
+    def _share(self, work: BatchWork, whole: bool) -> None:
         """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth."""
-        work, packet = _Batch(task), None
-        if not self.ranks.is_last:
-            work.micro_batches = self._sharing.receive_batch(task.name, batch)
-            return work
-        try:
-            micro_batches = task.split(batch)
-            work.micro_batches, packet = micro_batches, self._sharing.wrap_batch(micro_batches)
-        except Exception as error:
-            self._note_failure(work, error, "while splitting the batch")
-        self._sharing.send(task.name, "batch", packet)
-        return work
+        task, packet, work.is_whole = work.task, None, whole
+        if self.ranks.is_last:
+            try:
+                work.micro_batches = self._split(work)
+                packet = self._sharing.wrap_batch(work.micro_batches)
+            except Exception as error:
+                work.micro_batches = []
+                self._note_failure(work, error, "while splitting the batch")
+            self._sharing.send(task.name, "batch", packet)
+        else:
+            work.micro_batches = self._sharing.receive_batch(task.name, work.batch)
+        work.slots = len(work.micro_batches)
+        self._batch_norms.begin_batch()
+        if self._batch_norms.are_synced or (task.training and self._sums_in_lockstep):
+            work.slots = max(self.ranks.exchange(work.slots))
 
-    def _attempt(self, work: _Batch) -> Outcome | None:
-        """None if the route had to be repaired, and the batch must be run again."""
-        sums, replicas = self._sums if work.task.training else Sums(), self.ranks.replicas
-        statuses = self._run_route(work, self.router.courses[work.task.name], sums)
+    def _split(self, work: BatchWork) -> list[Any]:
+        task = work.task
+        try:
+            return task.splitter.split_in_one(work.batch) if work.is_whole else task.split(work.batch)
+        except SplitError as error:
+            if task.policy in (Policy.APART, Policy.WARNED):
+                raise
+            work.refusal = unsplit(error)
+            return task.splitter.split_in_one(work.batch)
+
+    def _survey_ahead(self, work: BatchWork) -> None:
+        """Plan the step's first batch, or check a batch that is due, on the replica that has the most to show."""
+        task, ranks = work.task, self.ranks
+        pieces = (
+            task.pieces_to_check(work.batch, work.micro_batches)
+            if ranks.is_last and not work.refusal
+            else work.micro_batches
+        )
+        statuses = self._compare(_Status(work.failure, pieces=min(2, len(pieces))))
+        self._find_cause(work, statuses)
+        replica = max(range(ranks.replicas), key=lambda replica: statuses[replica].pieces)
+        is_new = task.name not in self.router.courses
+        if is_new and not statuses[replica].pieces:
+            message = "The first batch has no samples to plan from. Drop empty batches in the loader."
+            self._give_up(work, Failure(PipelineError, message, f"in `{task.name}`", 0, 0))
+        if (is_new or statuses[replica].pieces > 1) and self._survey(work, replica, None):
+            self._transport.finish()
+            self._share(work, whole=True)
+
+    def _attempt(self, work: BatchWork) -> Outcome | None:
+        """None if the route or the joins had to be mended, and the batch must be run again."""
+        task, replicas = work.task, self.ranks.replicas
+        course, sums = self.router.courses[task.name], self._sums if task.training else Sums()
+        joins = course.route.joins if task.training and not work.is_whole else None
+        has_late_factor = joins is not None and joins.timing is Timing.UP_TO_A_FACTOR
+        gradient = BatchGradient(self.interceptor.root, has_late_factor) if joins else None
+        statuses = self._run_route(work, course, sums, gradient, task.closes_window and not has_late_factor)
         self._transport.finish()
         if any(status.failure for status in statuses):
-            self._repair(work, statuses, sums)
+            self._repair(work, course, statuses, sums, gradient)
             return None
-        sums.collect([status.tally for status in statuses if status.tally])
+        tallies = [status.tally for status in statuses]
+        if gradient is not None and has_late_factor:
+            gradient.add(statuses[self.ranks.replica].factor)
+            with sums.adding(course.route, task.closes_window, must_undo=False):  # each replica has its own factor
+                pass
+            tallies = self.ranks.exchange(sums.tally())
+        sums.collect([tally for tally in tallies if tally])
         if lost_edit := self.lender.edits.compare([status.edits for status in statuses]):
             self._give_up(work, lost_edit)
+        if refusal := next((status.refusal for status in statuses if status.refusal), None):
+            self.router.say_batch_is_whole(task, refusal)
         reports = [[status.report for status in statuses[replica::replicas]] for replica in range(replicas)]
-        return Outcome(work.output, [status.summary for status in statuses[:replicas]], reports)
+        summaries = [status.summary for status in statuses[:replicas]]
+        return Outcome(work.output, summaries, reports, any(status.has_rough_logs for status in statuses))
 
-    def _run_route(self, work: _Batch, course: Course, sums: Sums) -> list[_Status]:
+    def _run_route(
+        self, work: BatchWork, course: Course, sums: Sums, gradient: BatchGradient | None, sums_up: bool
+    ) -> list[_Status]:
         """The step's side effects last only if no rank has failed."""
-        route = course.route
-        own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == self.ranks.stage), default=0)
+        route, ranks = self._route_for(work, course.route), self.ranks
+        own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
+        pools = course.route.joins is not None and course.route.joins.pooling and not work.is_whole
+        pooling = Pooling(ranks) if pools and not work.is_taking_back else None
         with (
             self._lent_if(not route.is_cut and not self.weights.is_whole),
             self.interceptor.installed(course.layers),
             self._streams.preserved(),
         ):
             state = ModuleState(course.outline, route.glue_writes)
+            if not work.is_taking_back:
+                work.joins, work.joined = route.joins, None
+                if ranks.is_last and route.joins and work.micro_batches:
+                    work.join(route, state, self.interceptor, self._streams, pooling.gather if pooling else None)
             chunks = Chunks(route, work, self.interceptor, state, self._streams)
-            repairable = self._execute(work, course, chunks, sums)
-            summary = report = work.output = work.news = None
-            try:
-                if self.ranks.is_last and len(work.finished) == len(work.micro_batches) and not work.failure:
-                    summary = self._conclude(work, state, own_chunk)
-                report = work.task.report(chunks.notes)
-            except Exception as error:
-                self._note_failure(work, error, "while merging the micro-batches' results")
-                repairable = False
-            own = _Status(work.failure, repairable, report, summary, sums.tally(), work.news is not None)
-            statuses = self._compare(own._replace(edits=self.lender.edits.made()))
-            if any(status.failure for status in statuses):
+            # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
+            with (
+                sums.adding(route, sums_up, must_undo=self._batch_norms.are_synced),
+                ranks.meetings.held(),
+                pooling.held() if pooling else contextlib.nullcontext(),
+            ):
+                repairable = self._execute(work, course, route, chunks, sums)
+            view = WHOLE if ranks.is_last and work.is_joined else own_chunk
+            own = (
+                _Status(work.failure, repairable)
+                if work.is_taking_back
+                else self._status(work, state, view, chunks, repairable)
+            )
+            can_drop = gradient is not None and gradient.is_separate
+            statuses = self._compare(own._replace(tally=sums.tally(), can_drop=can_drop))
+            if work.is_taking_back or any(status.failure for status in statuses):
                 state.undo()
             else:
-                self._commit(work, state, own_chunk, statuses[self.ranks.rank_of(self.ranks.last_stage)].has_news)
+                self._commit(work, state, view, statuses[ranks.rank_of(ranks.last_stage)].has_news)
         return statuses
+
+    def _route_for(self, work: BatchWork, route: Route) -> Route:
+        """A single micro-batch is the whole batch, unless it is to be joined with other replicas'."""
+        if work.is_taking_back:
+            is_joined = work.joins is not None
+        else:
+            is_pooled = route.joins is not None and route.joins.pooling and not work.is_whole
+            is_joined = len(work.micro_batches) > 1 or bool(is_pooled and work.micro_batches)
+        return route if is_joined or route.joins is None else dataclasses.replace(route, joins=None)
+
+    def _status(self, work: BatchWork, state: ModuleState, view: int, chunks: Chunks, repairable: bool) -> _Status:
+        summary = report = work.output = work.news = None
+        joined, is_done = work.joined, len(work.finished) == len(work.micro_batches) and not work.failure
+        whole = joined.whole if joined else None
+        try:
+            if self.ranks.is_last and is_done:
+                summary = self._conclude(work, state, view)
+            report = work.task.report({} if work.is_joined else chunks.notes, whole.notes if whole else None)
+        except Exception as error:
+            self._note_failure(work, error, "while merging the micro-batches' results")
+            repairable = False
+        return _Status(
+            work.failure,
+            repairable,
+            report,
+            summary,
+            has_news=work.news is not None,
+            edits=self.lender.edits.made(),
+            refusal=work.refusal,
+            backwards=work.backwards,
+            factor=joined.factor if joined else 1.0,
+            has_rough_logs=self.ranks.is_last and work.joins is not None and whole is None,
+        )
 
     @contextlib.contextmanager
     def _lent_if(self, needed: bool) -> Iterator[None]:
@@ -200,55 +273,87 @@ class Pipeline:
                 stack.enter_context(self.lender.lending(in_step=True))
             yield
 
-    def _execute(self, work: _Batch, course: Course, chunks: Chunks, sums: Sums) -> bool:
+    def _execute(self, work: BatchWork, course: Course, route: Route, chunks: Chunks, sums: Sums) -> bool:
         """Run this stage's program. Return whether a survey might repair its failure."""
-        ranks, task, route, failure = self.ranks, work.task, course.route, None
+        ranks, task, failure = self.ranks, work.task, None
         worker = BitwiseChunks(chunks, route.homes, self.interceptor.root) if route.bitwise else chunks
         parts = worker, len(work.micro_batches), ranks, sums, self._batch_norms
         actor = Actor(*parts) if self.stopwatch is None else TimedActor(self.stopwatch, *parts)
         if self.stopwatch is not None:
             self.stopwatch.samples = sum(micro_batch.samples for micro_batch in work.micro_batches)
-        # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
-        with sums.adding(route, task.closes_window, must_undo=self._batch_norms.are_synced), ranks.meetings.held():
-            task.begin(work.micro_batches)
-            if work.slots:
-                program = course.program(work.slots, ranks.stage)
-                failure = execute(program, actor, len(work.micro_batches), self._transport, task.name)
+        task.begin(work.micro_batches)
+        if work.slots:
+            program = course.program(work.slots, ranks.stage)
+            failure = execute(program, actor, len(work.micro_batches), self._transport, task.name)
         if failure is None:
             return False
         error, action = failure
+        why_whole = work.refusal or (self.router.standings[task.name].why_whole if work.is_whole else None)
+        if isinstance(error, torch.OutOfMemoryError) and why_whole:
+            error.add_note(does_not_fit(task.name, why_whole, "the device has run out of memory"))
         self._note_failure(work, error, f"in the {action}", action.micro_batch)
         if isinstance(error, AbandonedError):
-            return route.is_cut and (action.kind is Kind.FORWARD or self._batch_norms.are_synced)
-        unplanned = isinstance(error, UnplannedError if task.training else CutError)
-        return route.is_cut and action.kind is Kind.FORWARD and unplanned
+            return route.is_followed and (action.kind is Kind.FORWARD or self._batch_norms.are_synced)
+        if isinstance(error, PipelineError):
+            is_mendable = isinstance(error, (Doubt, UnplannedError if task.training else CutError))
+        else:  # it may work on the whole batch
+            is_mendable = work.is_joined and not isinstance(error, (torch.OutOfMemoryError, MemoryError))
+        return route.is_followed and action.kind is Kind.FORWARD and is_mendable and not work.is_taking_back
 
-    def _conclude(self, work: _Batch, state: ModuleState, chunk: int) -> Any:
+    def _conclude(self, work: BatchWork, state: ModuleState, view: int) -> Any:
         """On the last stage. Return the task's summary."""
-        with state.view(chunk):
-            work.output, sendable, summary = work.task.conclude(self._sharing.can_send)
+        with state.view(view):
+            joined = work.joined if work.is_joined else None
+            work.output, sendable, summary = work.task.conclude(self._sharing.can_send, joined)
         if self.ranks.stages > 1:
-            work.news = self._sharing.wrap_news(sendable, state.patch(chunk, self._sharing.can_send))
+            work.news = self._sharing.wrap_news(sendable, state.patch(view, self._sharing.can_send))
         return summary
 
-    def _commit(self, work: _Batch, state: ModuleState, chunk: int, has_news: bool) -> None:
+    def _commit(self, work: BatchWork, state: ModuleState, view: int, has_news: bool) -> None:
         if self.ranks.is_last:
             if has_news:
                 self._sharing.send(work.task.name, "news", work.news)
-            state.commit(chunk)
+            state.commit(view)
         elif has_news:
             work.output, patch = self._sharing.receive_news(work.task.name)
-            state.apply(patch, chunk)
+            state.apply(patch, view)
 
-    def _repair(self, work: _Batch, statuses: list[_Status], sums: Sums) -> None:
-        if sums.drop():
-            work.finished.clear()
+    def _repair(
+        self, work: BatchWork, course: Course, statuses: list[_Status], sums: Sums, gradient: BatchGradient | None
+    ) -> None:
+        is_dropped = sums.drop()
+        # Only micro-batches that are batches of their own have gradients that will still be right in the next attempt.
+        is_stale = gradient is not None and not (course.route.joins and course.route.joins.only_logs)
+        if is_stale and all(status.can_drop for status in statuses):
+            assert gradient is not None
+            gradient.drop()
+            is_dropped = True
         self._batch_norms.begin_batch()
         cause = self._find_cause(work, statuses)
         assert cause is not None
-        self._survey(work, cause.rank % self.ranks.replicas, cause)
+        needs_whole_batch = self._survey(work, cause.rank % self.ranks.replicas, cause)
+        is_stale = gradient is not None and (is_stale or cause.is_a(Doubt))
+        if is_stale and not is_dropped and any(status.backwards for status in statuses):
+            self._take_back(work, course, statuses[self.ranks.replica].backwards)
+        if is_stale or is_dropped or not work.task.training:
+            work.finished.clear()
+        if needs_whole_batch:
+            self._share(work, whole=True)
 
-    def _find_cause(self, work: _Batch, statuses: list[_Status]) -> Failure | None:
+    def _take_back(self, work: BatchWork, course: Course, backwards: int) -> None:
+        """Subtract what the first micro-batches have added to the window's gradients, by running them again.
+
+        A copy of the gradients would cost memory in every batch, for a case that is rare.
+        """
+        micro_batches, slots = work.micro_batches, work.slots
+        work.micro_batches, work.slots, work.is_taking_back = micro_batches[:backwards], backwards, True
+        statuses = self._run_route(work, course, Sums(), None, sums_up=False)
+        self._transport.finish()
+        work.micro_batches, work.slots, work.is_taking_back = micro_batches, slots, False
+        if failure := next((status.failure for status in statuses if status.failure), None):
+            self._give_up(work, failure)
+
+    def _find_cause(self, work: BatchWork, statuses: list[_Status]) -> Failure | None:
         """Raise the failure that explains the others, unless a survey might repair it: then return it."""
         failed = [status for status in statuses if status.failure]
         if not failed:
@@ -259,18 +364,20 @@ class Pipeline:
             self._give_up(work, first.failure)
         return first.failure
 
-    def _survey(self, work: _Batch, replica: int, cause: Failure | None) -> None:
-        failure, error = self.router.survey(work.task, work.micro_batches, replica, cause)
+    def _survey(self, work: BatchWork, replica: int, cause: Failure | None) -> bool:
+        """Return whether the batch must be run whole."""
+        failure, error, needs_whole_batch = self.router.survey(work, replica, cause)
         if failure is not None:
             work.error = error or work.error
             self._give_up(work, failure)
         work.failure = work.error = None
+        work.checks += cause is not None and cause.is_a(Doubt)
+        return needs_whole_batch
 
-    def _give_up(self, work: _Batch, failure: Failure) -> NoReturn:
+    def _give_up(self, work: BatchWork, failure: Failure) -> NoReturn:
         self._transport.finish()
-        self.ranks.in_batch = False
         raise self.ranks.agree_on(failure.as_error(work.error if failure.rank == self.ranks.rank else None))
 
-    def _note_failure(self, work: _Batch, error: Exception, place: str, micro_batch: int = 0) -> None:
+    def _note_failure(self, work: BatchWork, error: Exception, place: str, micro_batch: int = 0) -> None:
         place = f"stage {self.ranks.stage}, {place}"
         work.failure, work.error = Failure.of(error, place, self.ranks.rank, micro_batch), error

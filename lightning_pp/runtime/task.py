@@ -1,56 +1,58 @@
 """What the pipeline needs to know about the step that it runs, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
+from lightning_pp.microbatch.joined_batch import JoinedBatch
+from lightning_pp.microbatch.ladder import Step
 from lightning_pp.partition.chunks import Start
 from lightning_pp.partition.microbatches import MicroBatch
 
 
-class Tried(NamedTuple):
-    output: Any
-    notes: list[Any]
-    rounding: float  # the machine epsilon of the coarsest type in use
+class Task(Step, Protocol):
+    """One batch of one kind of step. Steps of one name share a route."""
 
-
-TryOut = Callable[[Callable[[Any], Any], Any, int], Tried]  # runs a step on data with a seed, with no lasting effect
-
-
-class Task(Protocol):
-    """One batch of one kind of step."""
-
-    name: str  # steps of one name share a route
-    training: bool
     closes_window: bool
     pipelined: bool  # if not, the last stage runs the step alone
 
     def split(self, batch: Any) -> list[MicroBatch]: ...
-    def seed(self, index: int) -> int: ...
-    def step(self, data: Any) -> Any: ...
+    def pieces_to_check(self, batch: Any, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """The micro-batches, or smaller ones if a single one must be joined with other replicas'."""
+
+    def step(self, data: Any, muted: bool = True) -> Any:
+        """Loggers take nothing from a `muted` step."""
+
     def begin(self, micro_batches: list[MicroBatch]) -> None:
         """Start an attempt at the batch."""
 
     def finish(self, index: int, output: Any) -> Start | None:
-        """Take a micro-batch's output, on the last stage. Return what starts its backward, if it has one."""
+        """Take the output of a micro-batch that is a batch of its own. Return what starts its backward."""
 
-    def examine(self, try_out: TryOut, micro_batches: list[MicroBatch], /) -> None:
-        """Before the first survey, on the rank that does it."""
+    def score(self, index: int, output: Any, split_metrics: Collection[str]) -> None:
+        """Take the output of a micro-batch that is joined with the others."""
 
-    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
-        """The same in a survey, where nothing counts."""
+    def objective(self, output: Any) -> Tensor | None:
+        """What the backwards of joined micro-batches add up to the gradient of, given the whole batch's output."""
 
+    def backward(self, loss: Tensor) -> None: ...
     def calibration(self) -> Any:
         """What a survey taught the task. Every rank's task is then given it through `calibrate`."""
 
     def calibrate(self, calibration: Any) -> None: ...
-    def conclude(self, can_send: Callable[[Any], bool]) -> tuple[Any, Any, Any]:
+    def conclude(self, can_send: Callable[[Any], bool], joined: JoinedBatch | None) -> tuple[Any, Any, Any]:
         """On the last stage: the batch's output, as much of it as the other stages can have, and a summary for all."""
 
-    def report(self, notes: dict[tuple[int, int], list[Any]]) -> Any:
-        """On every stage: something small for every rank, from the notes of its passes by micro-batch and chunk."""
+    def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> Any:
+        """On every stage: something small for every rank, from the notes of its passes by micro-batch and chunk.
+
+        The notes of a whole pass take the place of all others of the replica.
+        """
 
 
 class Outcome(NamedTuple):
     output: Any
     summaries: list[Any]  # by replica
     reports: list[list[Any]]  # by replica, then from the last stage to the first
+    has_rough_logs: bool = False  # whether a whole pass for the logs has failed

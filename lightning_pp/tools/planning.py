@@ -12,15 +12,18 @@ from torch import Tensor, nn
 
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
+from lightning_pp.microbatch.ladder import Ladder, OneMicroBatch
+from lightning_pp.microbatch.verdict import Policy, Rung, Verdict, unsplit, verdict_line
 from lightning_pp.partition.attention import unfused
-from lightning_pp.partition.chunks import SingleStep
 from lightning_pp.partition.costs import MACHINES
 from lightning_pp.partition.ghosts import Absent
 from lightning_pp.partition.intercept import Interceptor, OpWatcher
+from lightning_pp.partition.microbatches import MicroBatch, SplitError, is_empty
+from lightning_pp.partition.plan import Plan, Request
 from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.survey import Surveyor
+from lightning_pp.partition.survey import Joining, Surveyor
 from lightning_pp.partition.table import Summary, summarise
-from lightning_pp.plugin import spelling
+from lightning_pp.plugin import losses, private, spelling
 from lightning_pp.plugin.options import Options
 from lightning_pp.shadowing import shadowed
 from lightning_pp.torch_private import BUFFERS, PARAMETERS
@@ -40,11 +43,12 @@ def plan(
     memory_limit: int | float | str | None = None,
     split_batch: Callable[[Any, int], Any] | None = None,
     accelerator: str = "cpu",
+    whole_batch: bool = True,
 ) -> Summary:
     """What `PPAlignStrategy` would choose with these options, for one replica's `batch`. Print the result.
 
     The module may be on the meta device, and is left as it was. `accelerator`, `"cpu"` or `"cuda"`, says whose speeds
-    to plan with, and need not be present.
+    to plan with, and need not be present. Without weights, the rung is judged from shapes alone.
     """
     options = Options.as_typed(
         stages=stages,
@@ -56,20 +60,76 @@ def plan(
         recompute=recompute,
         memory_limit=memory_limit,
         split_batch=split_batch,
+        whole_batch=whole_batch,
     )
-    if not (split := options.splitter(stages).split(batch)):
-        raise PipelineError("The batch has no samples to plan from.")
     machine = spelling.one_of("accelerator", "cuda" if accelerator == "gpu" else accelerator, list(MACHINES))
-    request = dataclasses.replace(options.request(stages, machine), micro_batches=len(split))
+    if is_empty(batch):
+        raise PipelineError("The batch has no samples to plan from.")
     if not any(True for _ in module.parameters()):
         with torch.device("meta"):
             module.configure_model()
     silenced = [(part, "log", lambda *_, **__: None) for part in module.modules() if isinstance(part, LightningModule)]
-    index = [0] * (len(inspect.signature(module.training_step).parameters) > 1)
-    work = SingleStep(lambda data: module.training_step(data, *index), split[0].data)
+    step = _PlannedStep(module, options, stages)
     with shadowed(silenced), unfused(), _without_values(module), torch.enable_grad():
-        surveyor = Surveyor(work, Interceptor(module), Streams(torch.device("cpu")), request)
-        return summarise(surveyor.sketch(), module)
+        found, verdict = _plan_for(step, batch, options.request(stages, machine))
+        return summarise(found, module, *verdict_line(verdict))
+
+
+class _PlannedStep:
+    """A module's `training_step`, with no Trainer."""
+
+    name, training, pools, batch_seed = "training_step", True, False, 0
+
+    def __init__(self, module: LightningModule, options: Options, stages: int) -> None:
+        self.module, self.policy, self.splitter = module, options.training_policy, options.splitter(stages)
+        self.fewest_samples = options.fewest_samples(private.has_batch_norm_in_training(module))
+        self._index = [0] * (len(inspect.signature(module.training_step).parameters) > 1)
+
+    def seed(self, index: int) -> int:
+        return index
+
+    def step(self, data: Any) -> Any:
+        return self.module.training_step(data, *self._index)
+
+    def rehearse(self, micro_batch: MicroBatch, output: Any) -> None:
+        return None
+
+    def loss(self, output: Any) -> Tensor | None:
+        """Nothing says which of several losses will be trained on, so without one called "loss" all are."""
+        named = losses.losses_in(output, ["loss"])
+        terms = [named["loss"]] if "loss" in named else list(named.values())
+        terms = [term for term in terms if isinstance(term, Tensor) and term.requires_grad]
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def stated_weight(self, output: Any) -> float | None:
+        return losses.stated_weight(output)
+
+    def logged(self, notes: list[Any]) -> dict[str, Any]:
+        return {}
+
+
+def _plan_for(step: _PlannedStep, batch: Any, request: Request) -> tuple[Plan, Verdict | None]:
+    interceptor, streams, verdict = Interceptor(step.module), Streams(torch.device("cpu")), None
+    try:
+        micro_batches = step.splitter.split(batch, step.fewest_samples)
+    except SplitError as error:
+        if step.policy is Policy.APART:
+            raise
+        micro_batches, verdict = step.splitter.split_in_one(batch), unsplit(error)
+    request = dataclasses.replace(request, micro_batches=len(micro_batches))
+    if len(micro_batches) > 1 and step.policy is not Policy.APART:
+        ladder = Ladder(step, batch, micro_batches, interceptor, streams, request)
+        verdict, exploration, _ = ladder.climb(None, None, Joining(), None, 0)
+        if verdict.rung is Rung.WHOLE:
+            ladder.require_room_for_whole(verdict)
+            micro_batches, request = step.splitter.split_in_one(batch), dataclasses.replace(request, micro_batches=1)
+        elif verdict.rung is Rung.TAIL:
+            request = dataclasses.replace(request, schedule="gpipe")
+        elif exploration is not None:
+            return exploration.plan, verdict
+    joining = verdict.joining if verdict else None
+    surveyor = Surveyor(OneMicroBatch(step, micro_batches[0], 0), interceptor, streams, request, joining)
+    return surveyor.explore(None, None).plan, verdict
 
 
 @contextlib.contextmanager

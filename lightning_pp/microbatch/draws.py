@@ -1,0 +1,88 @@
+"""Give each sample the same random numbers in a micro-batch as in the whole batch, so that the two can be compared.
+
+The whole batch's run keeps what it draws, and a micro-batch's run gets its rows of that. Dropout cannot mix samples,
+and its masks would take as much memory as the activations, so it is off wherever they are large or out of sight.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp import torch_private
+from lightning_pp.partition.sites import call_site
+from lightning_pp.partition.streams import host_state
+
+_aten = torch.ops.aten
+_SMALLEST_MASK = 2**16  # elements
+
+
+class Draws(torch_private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.place: Hashable = None  # whoever runs the step keeps this at the current call
+        self.count = 0
+        self.reads = 0  # of a tensor's value by Python
+        self.from_host: dict[int, Tensor] = {}  # by storage: tensors made of Python's or NumPy's draws, in this run
+        self.has_rows_from_host = False
+        self._kept: dict[Hashable, Tensor] = {}
+        self._seen: Counter[Hashable] = Counter()
+        self._span: tuple[int, int, int] | None = None
+        self._follows_host = True
+        self._host: object = None
+
+    def begin(self, samples: Sequence[int] = (), index: int = 0, follows_host: bool = True) -> "Draws":
+        """For a run of the whole batch or, given the `samples` of each micro-batch, of one of those."""
+        starts = [0, *itertools.accumulate(samples)]
+        self._span = (starts[index], starts[index + 1], starts[-1]) if samples else None
+        self._seen, self.from_host, self.place = Counter(), {}, None
+        self._host, self._follows_host = host_state(), follows_host
+        return self
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """For work that is not the step's."""
+        return torch_private.without_dispatch_mode(self)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.reads += op is torch_private.READ_NUMBER
+        if op is _aten.lift_fresh.default and self._follows_host and self._host != (now := host_state()):
+            self._host, self.count, result = now, self.count + 1, op(*args)
+            self.from_host[torch_private.storage_of(result)] = result
+            return self._as_in_the_whole(op, (), result)
+        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+            return op(*args, **kwargs)
+        if calm := torch_private.without_dropout(op, args, kwargs):
+            return op(*calm[0], **calm[1])
+        self.count, result = self.count + 1, op(*args, **kwargs)
+        return self._as_in_the_whole(op, args, result) if isinstance(result, Tensor) else result
+
+    def _as_in_the_whole(self, op: Any, args: Any, drawn: Tensor) -> Tensor:
+        # With other bounds, as in `randperm(len(x))`, it is another draw.
+        place = self.place, op, call_site(), *(arg for arg in args if type(arg) is int)
+        self._seen[place] += 1
+        key = place, self._seen[place]
+        if key not in self._kept and self._span is None:
+            is_mask = op is _aten.bernoulli_.float and drawn.numel() >= _SMALLEST_MASK
+            self._kept[key] = drawn.new_ones(()).expand(drawn.shape) if is_mask else drawn.clone()
+        kept = self._kept.get(key)
+        if kept is None or kept.ndim != drawn.ndim:
+            return drawn
+        dims = [dim for dim in range(kept.ndim) if kept.shape[dim] != drawn.shape[dim]]
+        # A micro-batch's share of a permutation would point outside it.
+        if len(dims) == 1 and self._span and (args or not _is_permutation(kept)):
+            (dim,), (start, end, total) = dims, self._span
+            self.has_rows_from_host |= op is _aten.lift_fresh.default
+            kept = kept.narrow(dim, kept.shape[dim] * start // total, kept.shape[dim] * (end - start) // total)
+        return drawn.copy_(kept) if kept.shape == drawn.shape else drawn
+
+
+def _is_permutation(tensor: Tensor) -> bool:
+    is_list = tensor.ndim == 1 and tensor.dtype in (torch.int32, torch.int64)
+    return is_list and sorted(tensor.tolist()) == list(range(len(tensor)))

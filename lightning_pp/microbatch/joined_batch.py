@@ -1,0 +1,199 @@
+"""Give each micro-batch's backward its share of the gradient of the whole batch's loss.
+
+That loss is a function of the joins, so its gradient with respect to them starts each backward. To keep to the usual
+schedule, it is forecast from the first micro-batch: for a sum over a count that the batch gives, the forecast is
+exact. The whole pass after the last forward shows whether it was. If not, the batch is run again.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pp.microbatch import doubts
+from lightning_pp.microbatch.assembly import Assembly, Leaf, Pool
+from lightning_pp.microbatch.doubts import Doubt
+from lightning_pp.microbatch.whole_pass import WholePass
+from lightning_pp.partition.joins import Joins, Share, Timing
+from lightning_pp.partition.tape import ValueKey
+
+_TOLERANCE = 1e-5  # a right forecast differs only by the rounding of a few operations on numbers
+
+
+class WholeRun(NamedTuple):
+    output: Any
+    notes: list[Any]
+    whole_pass: WholePass
+
+
+RunWhole = Callable[[Assembly, bool], WholeRun]  # the flag says whether the step's side effects are to last
+Gather = Callable[[Any], list[Any]]  # takes this replica's item, and gives those of the others that have one
+
+
+class JoinedBatch:
+    """One attempt at a batch, on the last stage."""
+
+    def __init__(
+        self,
+        joins: Joins,
+        samples: Sequence[int],
+        run_whole: RunWhole,
+        objective: Callable[[Any], Tensor | None] | None,
+        gather: Gather | None = None,
+    ) -> None:
+        """`objective` gives what to differentiate for an output of the step. Without it there is no backward."""
+        self.whole: WholeRun | None = None
+        self.pooled_output: Any = None  # the step's output with the totals of all replicas
+        self.factor = 1.0  # by which the gradients of all the backwards must be multiplied
+        self.observations: set[Hashable] = set()
+        self._joins, self._samples, self._run_whole, self._objective = joins, samples, run_whole, objective
+        self._gather = gather if joins.pooling else None
+        self._shares: list[Share] = []
+        self._roots: dict[int, dict[ValueKey, tuple[Tensor, float]]] = {}  # by micro-batch: each join and its count
+        self._gradients: dict[Leaf, Tensor] = {}
+        self._outside: list[tuple[Tensor, Tensor]] = []
+        self._leaves: list[Leaf] = []
+
+    def add(self, index: int, share: Share, checked: frozenset[Hashable] | None) -> None:
+        """Take a micro-batch's forward, in order. Raise a Doubt for an observation that is not among the `checked`."""
+        self._roots[index] = _take_roots(share)
+        if index < len(self._shares):  # it is being taken back
+            return
+        self._observe({index: doubts.observations_of(share, self._samples[index])}, checked)
+        self._shares.append(share)
+        if self._objective is not None and self._joins.timing is not Timing.LATE and index == 0:
+            self._gradients = self._forecast()
+        if index == len(self._samples) - 1:
+            self._conclude(checked)
+
+    def loss(self, index: int) -> Tensor | None:
+        """What to run a micro-batch's backward on."""
+        roots = self._roots.pop(index, {})
+        terms = [
+            (root, self._gradients[index, value] * count)
+            for value, (root, count) in roots.items()
+            if count and (index, value) in self._gradients and root.shape == self._gradients[index, value].shape
+        ]
+        terms += self._outside if index == len(self._samples) - 1 else []
+        products = [(root * gradient.conj()).real.sum() for root, gradient in terms]
+        return sum(products[1:], products[0]) if products else None
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._gradients or self._outside)
+
+    def earliest_timing(self) -> Timing:
+        """After a batch that has waited for all its forwards: the timing that would have done."""
+        try:
+            forecast = self._forecast()
+        except Doubt:
+            return Timing.LATE
+        factor = proportion({name: forecast.get(name) for name in self._leaves}, self._gradients)
+        return Timing.EARLY if factor == 1 else Timing.UP_TO_A_FACTOR if factor else Timing.LATE
+
+    def _forecast(self) -> dict[Leaf, Tensor]:
+        try:
+            assembly = Assembly(self._joins, self._shares[:1], self._samples)
+            return self._differentiate(assembly, self._run_whole(assembly, False))[0]
+        except Doubt:
+            raise
+        except Exception as error:
+            raise Doubt(f"the first micro-batch cannot stand for all: {error!r}", timing=Timing.LATE) from error
+
+    def _conclude(self, checked: frozenset[Hashable] | None) -> None:
+        assembly = Assembly(self._joins, self._shares, self._samples)
+        whole = self._run_whole(assembly, True)
+        seen = whole.whole_pass
+        common = seen.feeds | assembly.observations
+        found = [
+            common
+            | doubts.differences(share, seen.share, seen.path_before_tail)
+            | doubts.disagreements(share, self._shares[0])
+            for share in self._shares
+        ]
+        self._observe(dict(enumerate(found)), checked)
+        if self._objective is not None:
+            gradients, outside = self._differentiate(assembly, whole)
+            self._leaves = list(assembly.leaves)
+            if self._joins.timing is Timing.LATE:
+                self._gradients = gradients
+            else:
+                self._hold_forecast_against(gradients)
+            self._outside = [(tensor, gradient / self.factor) for tensor, gradient in outside]
+        self.whole = whole
+
+    def _observe(self, by_micro_batch: Mapping[int, set[Hashable]], checked: frozenset[Hashable] | None) -> None:
+        for index, found in by_micro_batch.items():
+            self.observations |= found
+            if checked is not None and (new := found - checked):
+                # A check of a few micro-batches needs one that goes the other way too.
+                others = sorted(by_micro_batch, key=lambda other: len(new & by_micro_batch[other]))
+                reason = doubts.describe(min(new, key=repr))
+                raise Doubt(reason, unchecked=new, micro_batches=dict.fromkeys([index, others[0]]))
+
+    def _differentiate(
+        self, assembly: Assembly, whole: WholeRun
+    ) -> tuple[dict[Leaf, Tensor], list[tuple[Tensor, Tensor]]]:
+        """The objective's gradient with respect to the joins, and to the parameters that the tail reads."""
+        assert self._objective is not None
+        own, weight = sum(self._samples), 1.0
+        if self._gather is not None:
+            others = self._gather((own, assembly.totals))
+            weight = (own + sum(samples for samples, _ in others)) / own
+            pool = Pool([totals for _, totals in others], 1 / weight if self._joins.pooling == "shares" else 1.0)
+            assembly = assembly.pooled(pool)
+            whole = self._run_whole(assembly, False)
+            self.pooled_output = whole.output
+        loss, leaves, outside = self._objective(whole.output), assembly.leaves, list(whole.whole_pass.outside.values())
+        if loss is None or (loss.requires_grad and not (leaves or outside)):
+            return {}, []
+        found = torch.autograd.grad(loss, [*leaves.values(), *outside] or loss, allow_unused=True)
+        # The window weighs a replica by its samples, but the gradients of pooled totals only need adding.
+        gradients = {
+            name: gradient * weight if name[1][0] in assembly.totals else gradient
+            for name, gradient in zip(leaves, found, strict=False)
+            if gradient is not None
+        }
+        return gradients, [pair for pair in zip(outside, found[len(leaves) :], strict=True) if pair[1] is not None]
+
+    def _hold_forecast_against(self, gradients: Mapping[Leaf, Tensor]) -> None:
+        factor = proportion({name: self._gradients.get(name) for name in self._leaves}, gradients)
+        if factor == 1 or (factor and self._joins.timing is Timing.UP_TO_A_FACTOR):
+            self.factor = factor
+            return
+        timing = Timing.UP_TO_A_FACTOR if factor else Timing.LATE
+        raise Doubt("the gradient of the loss cannot be known from the first micro-batch", timing=timing)
+
+
+def proportion(forecast: Mapping[Leaf, Tensor | None], actual: Mapping[Leaf, Tensor]) -> float | None:
+    """The one factor, other than 0, by which the actual gradients differ from the forecast, if there is one."""
+    pairs = []
+    for name, guess in forecast.items():
+        if (known := actual.get(name, guess)) is not None:  # no gradient is a gradient of zeros
+            zeros = torch.zeros_like(known)
+            pairs.append((zeros if guess is None else guess, actual.get(name, zeros)))
+    if not pairs:
+        return 1.0
+    if any(a.shape != b.shape for a, b in pairs):
+        return None
+    expected, found = (torch.cat([pair[side].flatten() for pair in pairs]) for side in (0, 1))
+    if torch.allclose(expected, found, rtol=_TOLERANCE, atol=0, equal_nan=True):
+        return 1.0
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    expected, found = expected.to(wide), found.to(wide)
+    factor = (torch.vdot(expected, found) / torch.vdot(expected, expected)).real.item()
+    fits = math.isfinite(factor) and torch.allclose(expected * factor, found, rtol=_TOLERANCE, atol=0)
+    return factor if fits and factor else None
+
+
+def _take_roots(share: Share) -> dict[ValueKey, tuple[Tensor, float]]:
+    """Leave the share its values alone, so that it holds no graph when the backward is over."""
+    roots = {}
+    for key, kept in share.kept.items():
+        count = float(kept.size)
+        roots.update({(key, at): (tensor, count) for at, tensor in kept.tensors.items() if tensor.requires_grad})
+        values = {at: tensor.detach().requires_grad_(tensor.requires_grad) for at, tensor in kept.tensors.items()}
+        share.kept[key] = kept._replace(tensors=values, size=count)
+    return roots

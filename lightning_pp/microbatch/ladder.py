@@ -1,0 +1,279 @@
+"""Take the cheapest rung on which a step gives the whole batch's results, and plan the step for it."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from lightning_pp.errors import CutError, PipelineError, UnplannedError
+from lightning_pp.microbatch import comparison, doubts
+from lightning_pp.microbatch.check import MustOpen, SplitCheck, Subject, Unsplittable
+from lightning_pp.microbatch.doubts import Doubt
+from lightning_pp.microbatch.trial import Trial
+from lightning_pp.microbatch.verdict import DECLARE, KEEP_APART, Policy, Rung, Verdict, does_not_fit
+from lightning_pp.partition.chunks import Start
+from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.joins import Share
+from lightning_pp.partition.layers import find_layers
+from lightning_pp.partition.microbatches import MicroBatch, Splitter
+from lightning_pp.partition.plan import Plan, Request, Route
+from lightning_pp.partition.probe import Findings
+from lightning_pp.partition.sites import is_users_file
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.survey import MOST_VISITS, Exploration, Joining, Surveyor, on_trial
+from lightning_pp.shadowing import switched
+
+# An evaluation step that comes back to a segment more often is generating, which a pipeline only slows down.
+MOST_EVALUATION_VISITS = 4
+_ALWAYS_AFFORDABLE = 32 * 2**20  # bytes that a check may use, however little a dry run does
+_COPIES = 4  # of its largest value that a micro-batch keeps in a check
+
+
+class Step(Subject, Protocol):
+    """One batch of one kind of step."""
+
+    name: str
+    policy: Policy
+    splitter: Splitter
+    batch_seed: int
+
+    def seed(self, index: int) -> int: ...
+    def step(self, data: Any) -> Any: ...
+    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
+        """Take a micro-batch's output in a dry run, where nothing counts. Return what starts its backward."""
+
+
+@dataclasses.dataclass
+class OneMicroBatch:
+    """One micro-batch, as the work of a survey."""
+
+    task: Step
+    micro_batch: MicroBatch
+    index: int
+
+    def __post_init__(self) -> None:
+        self.batch_seed = self.task.batch_seed
+
+    def data(self, index: int) -> Any:
+        return self.micro_batch.data
+
+    def seed(self, index: int) -> int:
+        return self.task.seed(self.index)
+
+    def step(self, data: Any) -> Any:
+        return self.task.step(data)
+
+    def finish(self, index: int, output: Any, share: Share | None) -> Start | None:
+        return self.task.rehearse(self.micro_batch, output)
+
+
+class Climb(NamedTuple):
+    verdict: Verdict
+    exploration: Exploration | None  # of a micro-batch, unless that failed
+    is_lasting: bool = True  # whether a batch that must stay whole speaks for all later ones
+
+
+class Ladder:
+    """Needs the whole model. Leaves it, and the random generators, as it found them."""
+
+    def __init__(
+        self,
+        task: Step,
+        batch: Any,
+        micro_batches: Sequence[MicroBatch],
+        interceptor: Interceptor,
+        streams: Streams,
+        request: Request,
+    ) -> None:
+        self._task, self._batch, self._micro_batches = task, batch, micro_batches
+        self._interceptor, self._streams, self._request, self._root = interceptor, streams, request, interceptor.root
+        self._exploration: Exploration | None = None
+        self._check: SplitCheck | None = None
+
+    def climb(self, plan: Plan | None, route: Route | None, known: Joining, doubt: Doubt | None, focus: int) -> Climb:
+        """Run the split check, on the micro-batch `focus` and on as many others as fit."""
+        chosen = [*(doubt.micro_batches if doubt else ()), focus]
+        self._exploration = self._check = None
+        try:
+            with _exact_products():
+                if self._task.policy is Policy.WARNED:
+                    self._exploration = self._explore(plan, route, known, chosen[0])
+                    return self._apart(Unsplittable("the step depends on how a batch is split", ""), chosen)
+                return self._checked(plan, route, known, doubt, chosen)
+        except Unsplittable as refusal:
+            return self._unsplit(refusal, chosen)
+        except Exception as error:
+            if isinstance(error, PipelineError) and self._exploration is None:
+                raise  # no plan can be made, whatever the batch
+            raising = Unsplittable(f"on micro-batches {described(error)}", _ANY_SIZE)
+            return self._unsplit(raising, chosen)._replace(is_lasting=False)
+
+    def _checked(
+        self, plan: Plan | None, route: Route | None, known: Joining, doubt: Doubt | None, chosen: list[int]
+    ) -> Climb:
+        task, joining, probed = self._task, known, chosen[:1]
+        while True:
+            explorations = [self._explore(plan, route, joining, index) for index in probed]
+            self._exploration = explorations[0]._replace(opened=set().union(*(e.opened for e in explorations)))
+            plan, opened, findings = self._exploration
+            if opened != joining.opened:  # the calls have other keys now
+                joining = Joining(None, joining.draws, frozenset(opened))
+            largest = max(findings.largest, findings.profile.activations.max(initial=0))
+            trial, indices = self._trial(chosen, findings, _COPIES * largest)
+            growth = sum(each.samples for each in self._micro_batches) / sum(trial.samples)
+            self._check = check = SplitCheck(task, trial, self._root, findings.rounding, growth, self._request.stages)
+            try:
+                with on_trial(self._root, self._streams):
+                    passed = check.run(self._uncut(joining, [e.findings for e in explorations]), joining.joins, doubt)
+                break
+            except MustOpen as more:
+                joining = Joining(None, joining.draws, joining.opened | more.layers)
+            except UnplannedError:  # a layer leaks on another micro-batch than the one that was probed
+                if probed == indices:
+                    raise
+                probed = indices
+        joins = passed.joins
+        if doubt and (unseen := doubt.unchecked - joins.checked):
+            if growth > 1 or not all(map(doubts.may_be_a_loggers, unseen)):
+                return self._unsplit(Unsplittable(str(doubt), _ANY_SIZE), chosen)._replace(is_lasting=False)
+            joins = dataclasses.replace(joins, checked=joins.checked | unseen)
+        said = [
+            f"`{task.name}` logs {key!r} as a mean over micro-batches, which is not the whole batch's value: {cause} "
+            "needs too much of all samples at once. Compute it from sums and means, or with a torchmetrics `Metric`."
+            for key, cause in passed.inexact_logs.items()
+        ]
+        if task.pools and not (joins.pooling or joins.only_logs or passed.rung is Rung.MEAN):
+            said.append(
+                f"The loss of `{task.name}` is not a function of sums and counts, so each replica computes it from its "
+                "own samples, as under DDP. It depends on the number of replicas, in spite of the AlignedDataModule."
+            )
+        joining = joining._replace(joins=joins, draws=passed.draws)
+        if joins.only_logs:
+            verdict = Verdict(Rung.APART, "the step returns a `loss_weight`", "", joining._replace(draws=known.draws))
+            return Climb(dataclasses.replace(verdict, warnings=tuple(said)), self._exploration)
+        if passed.rung is Rung.TAIL:
+            joining = joining._replace(recomputes=joining.recomputes or self._whole_bytes(False) > self._request.memory)
+        return Climb(
+            Verdict(passed.rung, passed.reason, "", joining, tuple(said), passed.is_tentative), self._exploration
+        )
+
+    def require_room_for_whole(self, verdict: Verdict, cause: Exception | None = None) -> None:
+        needed, memory = self._whole_bytes(at_least=True), self._request.memory
+        if needed > memory:
+            detail = f"a stage would need at least {needed / 2**20:,.1f} of its {memory / 2**20:,.1f} MiB"
+            raise PipelineError(does_not_fit(self._task.name, verdict, detail)) from cause
+
+    def _whole_bytes(self, at_least: bool) -> float:
+        """What a stage needs with the activations of the whole batch. `at_least` counts no optimizer state."""
+        if self._exploration is None or not self._task.training:
+            return 0.0
+        plan, _, findings = self._exploration
+        weights = [(p.nbytes, p.nbytes * p.requires_grad) for p in self._root.parameters()]
+        held, trained = (sum(column) for column in zip(*weights, strict=True)) if weights else (0, 0)
+        resting = held + trained if at_least else findings.profile.resting_bytes(held, trained)
+        recomputes = at_least and self._request.recompute is not False
+        activations = findings.profile.activations.sum() * len(self._micro_batches)
+        return resting / plan.stages + activations / (len(plan.placement) if recomputes else plan.stages)
+
+    def _unsplit(self, refusal: Unsplittable, chosen: list[int]) -> Climb:
+        """The batch stays whole, unless the user has asked for micro-batches."""
+        task = self._task
+        states_weight = self._check is not None and self._check.states_weight
+        may_be_misread = refusal.is_misread or task.splitter.has_two_readings(self._batch)
+        is_asked = (
+            states_weight or task.policy is Policy.WARNED or (task.policy is Policy.STATED and not may_be_misread)
+        )
+        if is_asked and self._exploration is not None:
+            with contextlib.suppress(Exception), _exact_products():  # micro-batches that raise are tried whole
+                return self._apart(refusal, chosen)
+        remedy = DECLARE if may_be_misread else refusal.remedy
+        return Climb(Verdict(Rung.WHOLE, str(refusal), f"{remedy} Or {KEEP_APART}."), self._exploration)
+
+    def _apart(self, refusal: Unsplittable, chosen: list[int]) -> Climb:
+        """Each micro-batch is a batch of its own. Say what that does to the gradient."""
+        assert self._exploration is not None
+        task, findings = self._task, self._exploration.findings
+        trial, _ = self._trial(chosen, findings, findings.profile.activations.sum())
+        route = self._uncut(Joining(opened=frozenset(self._exploration.opened)), [findings])
+        with on_trial(self._root, self._streams):
+            error = comparison.error_of_accumulation(trial, route, task)
+        is_off = error is not None and error > comparison.gradient_tolerance(
+            comparison.tolerance_for(findings.rounding)
+        )
+        is_users_choice = task.policy is Policy.WARNED or (self._check is not None and self._check.states_weight)
+        if is_users_choice and not is_off and not (self._check and self._check.has_logs):
+            return Climb(Verdict(Rung.APART), self._exploration)
+        size = (
+            ""
+            if error is None
+            else f" On {sum(trial.samples)} samples, its gradient is {error:.1%} off the whole batch's."
+        )
+        options = (
+            "`micro_batches`, `micro_batch_size` and `split_batch`" if task.training else "`evaluation_micro_batches`"
+        )
+        way_out = f" For the whole batch's results, leave out {options}, or ask for one micro-batch." * (
+            not is_users_choice
+        )
+        message = f"`{task.name}` takes each micro-batch as a batch of its own, but {refusal}.{size}{way_out}"
+        return Climb(Verdict(Rung.APART, str(refusal), warnings=(message,)), self._exploration)
+
+    def _explore(self, plan: Plan | None, route: Route | None, joining: Joining, index: int) -> Exploration:
+        work = OneMicroBatch(self._task, self._micro_batches[index], index)
+        surveyor = Surveyor(work, self._interceptor, self._streams, self._request, joining)
+        return surveyor.explore(plan, route, MOST_VISITS if self._task.training else MOST_EVALUATION_VISITS)
+
+    def _trial(self, chosen: Sequence[int], findings: Findings, bytes_of_one: float) -> tuple[Trial, list[int]]:
+        """Of as many micro-batches as fit in the memory that the dry run of one takes, and of two at least."""
+        micro_batches, task = self._micro_batches, self._task
+        room = max(min(_ALWAYS_AFFORDABLE, self._request.memory / 4), findings.profile.activations.sum())
+        count = max(2, math.floor(room / max(1, bytes_of_one)))
+        # One of each size comes first, since each size must be checked.
+        sizes = {each.samples: index for index, each in enumerate(micro_batches)}
+        other_sizes = [index for size, index in sizes.items() if size != micro_batches[chosen[0]].samples]
+        indices = sorted(list(dict.fromkeys([*chosen, *other_sizes, *range(len(micro_batches))]))[:count])
+        whole, parts = task.splitter.excerpt(self._batch, micro_batches, indices)
+        return Trial(task.step, whole, parts, task.batch_seed, self._interceptor, self._streams), indices
+
+    def _uncut(self, joining: Joining, findings: Sequence[Findings]) -> Route:
+        layers = find_layers(self._root, joining.opened)
+        glue_writes = frozenset().union(*(each.glue_writes for each in findings))
+        return Route(
+            (0,),
+            (0,),
+            joining.opened,
+            dict.fromkeys(layers),
+            frozenset(layers),
+            glue_writes=glue_writes,
+            layer_writes=frozenset().union(*(each.layer_writes for each in findings)) - glue_writes,
+            has_strays=True,
+            joins=None,
+            batch_draws=joining.draws,
+        )
+
+
+_ANY_SIZE = "To let them overlap, make that line work on any part of a batch, of one sample too."
+
+
+def described(error: BaseException) -> str:
+    """A clause with the last line of the user's code that the error came through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    line = f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else "the step"
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return text if isinstance(error, (Doubt, CutError)) else f"{line} raises {type(error).__name__} ({text})"
+
+
+@contextlib.contextmanager
+def _exact_products() -> Iterator[None]:
+    """TensorFloat-32 rounds a thousand times as coarsely as the type that it stands in for."""
+    convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as stack:
+        for backend in (convolutions, products) if torch.cuda.is_initialized() else ():
+            write = functools.partial(setattr, backend, "fp32_precision")
+            stack.enter_context(switched(lambda backend=backend: backend.fp32_precision, write, "ieee"))  # type: ignore[misc]
+        yield

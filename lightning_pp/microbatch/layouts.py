@@ -1,0 +1,100 @@
+"""Tell, for each value of a step, how the whole batch's follows from those of its micro-batches, if it does.
+
+Values can agree by luck, as when a first batch has no padding or a factor starts at zero. So whatever takes in a value
+that mixes samples counts as mixing them too, whether or not its own values agree.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from lightning_pp.microbatch import sketches
+from lightning_pp.microbatch.tracing import Trace, TracedCall
+from lightning_pp.partition import functions
+from lightning_pp.partition.joins import Layout
+from lightning_pp.partition.tape import CallKey, ValueKey
+
+_CANCELLATION = 0.01  # a total that is smaller than this may be all rounding
+
+
+@dataclass
+class Layouts:
+    of: dict[ValueKey, Layout] = field(default_factory=dict)  # a value that mixes samples is not listed
+    mixing: set[CallKey] = field(default_factory=set)  # the calls with such a value among their results
+    partial: set[CallKey] = field(default_factory=set)  # the whole batch has rows that no micro-batch computes
+
+
+def find_layouts(
+    whole: Trace, parts: Sequence[Trace], samples: Sequence[int], tolerance: float, mixing: Collection[CallKey]
+) -> Layouts:
+    """`mixing` names calls that are known to mix samples."""
+    found = Layouts()
+    repeats = [Counter(key[:2] for key in trace.calls) for trace in (whole, *parts)]
+    drawn: set[CallKey] = set()  # what follows from random numbers with no layer between
+    learned: set[CallKey] = set()  # what follows from a layer
+    for key, call in whole.calls.items():
+        if call.function == "layer" or any(source in learned for source, _ in call.sources):
+            learned.add(key)
+        if not isinstance(call.function, str) and (call.is_random or any(s in drawn for s, _ in call.sources)):
+            drawn.add(key)
+        others = [part.calls.get(key) for part in parts]
+        mixed = [source for source in call.sources if found.of.get(source, Layout("total")).kind == "total"]
+        # An index such as `arange(len(x))` differs between the batch and its parts, yet picks each sample's own row.
+        is_indexed = (isinstance(call.function, str) or call.function in functions.INDEXING) and all(
+            source in found.mixing and source not in drawn and not whole.calls[source].outputs[position].is_float
+            for source, position in mixed
+        )
+        loops_over_samples = any(counts[key[:2]] not in (0, repeats[0][key[:2]]) for counts in repeats)
+        if key in mixing or not any(others) or loops_over_samples or (mixed and not is_indexed):
+            found.mixing.add(key)
+            continue
+        for position in call.outputs:
+            layout = _layout(call, others, position, tolerance)
+            if layout is None and not all(others):
+                layout = sketches.some_rows_of(
+                    call.outputs[position], [o.outputs.get(position) if o else None for o in others], samples, tolerance
+                )
+                found.partial.add(key)
+            if layout and key in learned and _may_hide_a_move(call, position, layout, tolerance):
+                layout = None
+            if layout is None or call.function == "metric" or (mixed and layout.kind != "rows"):
+                found.mixing.add(key)
+            else:
+                found.of[key, position] = layout
+    return found
+
+
+def _may_hide_a_move(call: TracedCall, position: int, layout: Layout, tolerance: float) -> bool:
+    """As when a batch is halved into pairs while the model still gives the same for all samples."""
+    output = call.outputs[position]
+    if layout.kind != "rows" or call.function not in functions.REARRANGING or not output.is_float:
+        return False
+    is_masked = call.function is Tensor.__getitem__ and len(call.shapes) > 1
+    keeps_count = output.shape[layout.dim] in call.shapes[0]
+    return not (is_masked or keeps_count) and output.is_flat(layout.dim, tolerance)
+
+
+def _layout(call: TracedCall, others: Sequence[TracedCall | None], position: int, tolerance: float) -> Layout | None:
+    present = [other for other in others if other]
+    if any(position not in other.outputs for other in present):
+        return None
+    whole, parts = call.outputs[position], [other.outputs[position] for other in present]
+    takes_rows = any(other.shapes != call.shapes for other in present)
+    keeps_shape = all(part.shape == whole.shape for part in parts)
+    # A layer such as a rotary embedding may be given rows only for their type and length.
+    may_be_shared = keeps_shape and (not takes_rows or (call.function == "layer" and len(whole.shape) > 1))
+    if may_be_shared and all(sketches.are_alike(whole, part, tolerance) for part in parts):
+        return Layout("shared")
+    if keeps_shape and takes_rows and call.reduction and len(call.outputs) == 1:
+        weights = [other.count / call.count if call.reduction == "mean" and call.count else 1.0 for other in present]
+        is_linear = call.reduction in ("sum", "mean") and call.count
+        if not is_linear or sketches.is_weighted_sum(whole, parts, weights, tolerance, _CANCELLATION):
+            return Layout("total")
+    layout = sketches.rows_of(whole, parts, tolerance)
+    if layout is None or (keeps_shape and whole.shape[layout.dim]):
+        return None
+    # Rows that are much alike, as in an untrained model, would hide that they have changed places.
+    moves_rows = any(other.shapes[0][dim:][:1] != call.shapes[0][dim:][:1] for other in present for dim in call.along)
+    return None if moves_rows else layout

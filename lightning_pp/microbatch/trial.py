@@ -1,0 +1,155 @@
+"""Run a step on a batch and on its micro-batches, uncut and with no lasting effect, for the split check."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pp.microbatch.assembly import Assembly
+from lightning_pp.microbatch.draws import Draws
+from lightning_pp.microbatch.joined_batch import WholeRun
+from lightning_pp.microbatch.sketches import Sketch
+from lightning_pp.microbatch.tracing import Trace, TracedPass
+from lightning_pp.microbatch.whole_pass import WholePass
+from lightning_pp.partition.batch_draws import BatchDraws, Seeding
+from lightning_pp.partition.fingerprints import Fingerprint
+from lightning_pp.partition.intercept import Handler, Interceptor
+from lightning_pp.partition.joins import Share
+from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.partition.plan import Route
+from lightning_pp.partition.rehearsal import own_gradients
+from lightning_pp.partition.state import ModuleState, Outline, find_tensor, tensor_name
+from lightning_pp.partition.streams import Streams, derive_seed
+from lightning_pp.partition.tape import Tape, ValueKey
+from lightning_pp.partition.trees import fresh_copy, reachable_tensors
+
+WHOLE = -1  # the view of the module in which the whole pass runs
+_LATEST = 16  # tensors of an attribute that are compared: a list may hold those of a whole epoch
+
+
+class Ran(NamedTuple):
+    output: Any
+    notes: list[Any]
+    trace: Trace
+    share: Share
+    effects: dict[str, list[Sketch]]  # what it left on the module, by name
+
+
+@dataclass
+class Gradients:
+    of_outputs: dict[ValueKey, Sketch] = field(default_factory=dict)  # of layers
+    of_parameters: dict[str, Fingerprint] = field(default_factory=dict)
+
+
+class Trial:
+    def __init__(
+        self,
+        step: Callable[[Any], Any],
+        whole: Any,
+        parts: Sequence[MicroBatch],
+        seed: int,
+        interceptor: Interceptor,
+        streams: Streams,
+    ) -> None:
+        self.whole, self.parts, self.samples = whole, parts, [part.samples for part in parts]
+        self.draws = Draws()
+        self.effects: dict[str, list[Sketch]] = {}  # of the latest whole pass
+        self._step, self._seed, self._interceptor, self._streams = step, seed, interceptor, streams
+        self._arrived: dict[int | None, dict[ValueKey, Sketch]] = defaultdict(dict)  # by part
+        self._folded: dict[Any, Fingerprint] = {}
+
+    @contextlib.contextmanager
+    def on(self, route: Route) -> Iterator[None]:
+        """Around some runs on this route."""
+        root = self._interceptor.root
+        layers = {path: root.get_submodule(path) for path in route.layers}
+        names = {name for name, _ in root.named_parameters() if torch.is_grad_enabled()}
+        with self._interceptor.installed(layers), own_gradients(root, names, self.draws.paused) as self._folded:
+            self._route = route
+            self._state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
+            self._arrived.clear()
+            try:
+                yield
+            finally:
+                self._state.undo()
+                del self._state
+
+    def run(self, part: int | None, rows: Callable[[ValueKey], bool] | None = None) -> Ran:
+        """Run a part, or the whole. Given which outputs of layers have `rows`, test backwards in place of tracing."""
+        route, state, notes = self._route, self._state, list[Any]()
+        data = fresh_copy(self.whole if part is None else self.parts[part].data)
+        seeding = self._seeding(BatchDraws(route.batch_draws.sites, on_host=True), part)
+        on_gradient = None if rows is None else functools.partial(self._take_gradient, part)
+        traced = TracedPass(
+            route, 0, Tape(), [], {}, state, self._streams, seeding, draws=self.draws, on_gradient=on_gradient
+        )
+        traced.rows = rows or traced.rows
+        state.restart(0, like=0, within=route.joins.split_metrics if route.joins and part else ())
+        with state.view(0), self._interceptor.handled_by(traced, notes):
+            with self.draws.begin(() if part is None else self.samples, part or 0):
+                output = traced.run(self._step, data)
+            trace = traced.trace
+            trace.returned = traced.sources_of(reachable_tensors(output))
+            trace.results = trace.returned + traced.sources_of(state.changed_tensors())
+            effects = self._effects() if part is None else {}
+        return Ran(output, notes, trace, traced.share, effects)
+
+    def run_plainly(self, part: int | None) -> Any:
+        """With its whole graph, and on the module as the part before has left it."""
+        data = fresh_copy(self.whole if part is None else self.parts[part].data)
+        self._seeding(BatchDraws(on_host=True), part)
+        draws = self.draws.begin(() if part is None else self.samples, part or 0)
+        with self._state.view(0), self._interceptor.handled_by(Handler(), []), draws:
+            return self._step(data)
+
+    def run_whole_pass(self, assembly: Assembly, is_final: bool, part: int | None = None) -> WholeRun:
+        """With a `part`, as a replica would that has only those samples."""
+        route, state, notes = self._route, self._state, list[Any]()
+        assert route.joins is not None
+        # The real pass cannot repeat what the host's generators have drawn for each micro-batch, nor may this one.
+        whole_pass = WholePass(route, assembly, state.modules, self._seeding(route.batch_draws, None), self._at)
+        state.restart(WHOLE, like=0, within=route.joins.split_metrics)
+        data = fresh_copy(self.whole if part is None else self.parts[part].data)
+        with state.view(WHOLE), self._interceptor.handled_by(whole_pass, notes):
+            with self.draws.begin(follows_host=route.batch_draws.on_host):
+                output = whole_pass.run(self._step, data, state.changed_tensors)
+            if is_final:
+                self.effects = self._effects()
+        return WholeRun(output, notes, whole_pass)
+
+    def changed_buffer(self) -> str | None:
+        """The name of a buffer that a layer has changed by itself since the runs began."""
+        return next(iter(self._state.rewritten_by_layers()), None)
+
+    def take_gradients(self) -> tuple[Gradients, list[dict[ValueKey, Sketch]]]:
+        """What has arrived since this was last called: the whole's and all parameters', and each part's."""
+        names = self._interceptor.root.named_parameters()
+        whole = Gradients(self._arrived[None], {name: self._folded[p] for name, p in names if p in self._folded})
+        parts = [self._arrived[index] for index in range(len(self.parts))]
+        self._arrived.clear()
+        self._folded.clear()
+        return whole, parts
+
+    def _at(self, key: Any) -> None:
+        self.draws.place = key
+
+    def _seeding(self, draws: BatchDraws, part: int | None) -> Seeding:
+        return Seeding(self._streams, draws, derive_seed(self._seed, "trial", str(part)), self._seed)
+
+    def _take_gradient(self, part: int | None, value: ValueKey, gradient: Tensor) -> None:
+        with self.draws.paused():
+            arrived, sketch = self._arrived[part], Sketch.of(gradient)
+            arrived[value] = arrived[value].plus(sketch) if value in arrived else sketch
+
+    def _effects(self) -> dict[str, list[Sketch]]:
+        state = self._state
+        written = [(path, find_tensor(state.modules, path)) for path in self._route.glue_writes]
+        return {
+            tensor_name(path): [Sketch.of(tensor) for tensor in reachable_tensors(value)[-_LATEST:]]
+            for path, value in (*written, *state.changed_attributes().items())
+        }

@@ -1,0 +1,75 @@
+"""The rung of the ladder on which a step runs, and how to say so."""
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+
+from lightning_pp.partition.microbatches import SplitError
+from lightning_pp.partition.survey import Joining
+
+
+class Policy(Enum):
+    """How free the library is to choose a step's micro-batches."""
+
+    FREE = auto()  # a batch is split where that changes nothing
+    STATED = auto()  # the user has said how to split, so that holds even where it changes the results
+    WARNED = auto()  # each micro-batch is a batch of its own, with a warning if that changes the gradient
+    APART = auto()  # each micro-batch is a batch of its own
+
+
+class Rung(IntEnum):
+    APART = 0  # not on the ladder: each micro-batch is a batch of its own
+    MEAN = 1
+    SUMS = 2
+    TAIL = 3
+    WHOLE = 4
+
+
+_TITLES = {
+    Rung.MEAN: "a mean over samples",
+    Rung.SUMS: "sums with known denominators",
+    Rung.TAIL: "a tail that needs all samples",
+    Rung.WHOLE: "the batch stays whole",
+}
+DECLARE = "To let them overlap, say how to cut a batch with `PPAlignStrategy(split_batch=...)`."
+KEEP_APART = "`PPAlignStrategy(whole_batch=False)` makes each micro-batch a batch of its own, which trains differently"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rung: Rung
+    reason: str = ""
+    remedy: str = ""  # what would let the stages overlap
+    joining: Joining = field(default_factory=Joining)
+    warnings: tuple[str, ...] = ()
+    is_tentative: bool = False  # whether the very next batch may show more, so that it is checked too
+
+    def __str__(self) -> str:
+        title = f"Rung {self.rung}, {_TITLES[self.rung]}" if self.rung else "Each micro-batch is a batch of its own"
+        return f"{title}: {self.reason}." if self.reason else f"{title}."
+
+
+def unsplit(error: SplitError) -> Verdict:
+    return Verdict(Rung.WHOLE, f"it cannot be split: {error.reason}", DECLARE)
+
+
+def lost_overlap(step: str, verdict: Verdict, stages: int, idle_share: float | None, is_once: bool) -> str:
+    """`idle_share` is the one that was predicted for micro-batches."""
+    usual = "" if idle_share is None else f", against {idle_share:.0%} with micro-batches"
+    batches = "this batch whole, and any like it" if is_once else "its batches whole"
+    return (
+        f"`{step}` runs {batches}, because {verdict.reason}. The stages take turns, so each is predicted to be idle "
+        f"{1 - 1 / stages:.0%} of the time{usual}. {verdict.remedy}"
+    )
+
+
+def does_not_fit(step: str, verdict: Verdict, detail: str) -> str:
+    return (
+        f"`{step}` must run on whole batches, because {verdict.reason}, and a whole batch does not fit: {detail}. The "
+        f"choices are these. {verdict.remedy} A smaller `batch_size` with `accumulate_grad_batches` needs less memory, "
+        "and so do more stages, or `recompute=True` with more `chunks`. If `memory_limit` is too low, raise it."
+    )
+
+
+def verdict_line(verdict: Verdict | None) -> tuple[int | None, str]:
+    """The rung and the sentence that a plan's table shows."""
+    return (int(verdict.rung) or None, str(verdict)) if verdict else (None, "")

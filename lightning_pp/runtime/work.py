@@ -1,0 +1,124 @@
+"""One batch on one rank, over as many attempts as it takes."""
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_pp.microbatch.assembly import Assembly
+from lightning_pp.microbatch.doubts import Doubt
+from lightning_pp.microbatch.joined_batch import Gather, JoinedBatch, WholeRun
+from lightning_pp.microbatch.trial import WHOLE
+from lightning_pp.microbatch.verdict import Verdict
+from lightning_pp.microbatch.whole_pass import WholePass
+from lightning_pp.partition.batch_draws import Seeding
+from lightning_pp.partition.chunks import Packet, Start
+from lightning_pp.partition.intercept import Interceptor
+from lightning_pp.partition.joins import Joins, Share
+from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.partition.plan import Route
+from lightning_pp.partition.state import ModuleState
+from lightning_pp.partition.streams import Streams, derive_seed
+from lightning_pp.partition.trees import fresh_copy
+from lightning_pp.runtime.failures import Failure
+from lightning_pp.runtime.task import Task
+
+
+@dataclass
+class BatchWork:
+    task: Task
+    batch: Any  # only the last stage's counts
+    is_whole: bool = False  # whether it has been kept from being split
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    refusal: Verdict | None = None  # why it could not be split
+    failure: Failure | None = None
+    error: Exception | None = None
+    finished: set[int] = field(default_factory=set)
+    slots: int = 0  # micro-batches in the schedule
+    checks: int = 0
+    output: Any = None
+    news: Packet | None = None
+    joins: Joins | None = None  # of the current attempt
+    joined: JoinedBatch | None = None  # on the last stage
+    is_taking_back: bool = False  # whether the attempt only subtracts the gradients of the last one
+
+    @property
+    def batch_seed(self) -> int:
+        return self.task.batch_seed
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether the loss and the side effects are those of a whole pass."""
+        return self.joins is not None and not self.joins.only_logs
+
+    @property
+    def backwards(self) -> int:
+        """How many micro-batches have added to the gradients."""
+        return 0 if self.is_joined and not (self.joined and self.joined.has_gradients) else len(self.finished)
+
+    def data(self, index: int) -> Any:
+        return self.micro_batches[index].data
+
+    def seed(self, index: int) -> int:
+        return self.task.seed(index)
+
+    def step(self, data: Any) -> Any:
+        return self.task.step(data, muted=self.is_joined or self.is_taking_back)
+
+    def join(
+        self, route: Route, state: ModuleState, interceptor: Interceptor, streams: Streams, gather: Gather | None
+    ) -> None:
+        """Start an attempt whose micro-batches are joined, on the last stage."""
+        task, joins = self.task, route.joins
+        assert joins is not None
+        batch, seed = self.batch, self.seed(0)
+
+        def run_whole(assembly: Assembly, is_final: bool) -> WholeRun:
+            counts, notes = is_final and not joins.only_logs, list[Any]()
+            seeding = Seeding(streams, route.batch_draws, seed, task.batch_seed)
+            whole_pass, view = WholePass(route, assembly, state.modules, seeding), WHOLE if is_final else WHOLE - 1
+            state.restart(view, like=len(route.segments) - 1, within=joins.split_metrics)
+            with (
+                state.view(view),
+                interceptor.handled_by(whole_pass, notes),
+                streams.forked(derive_seed(seed, "whole")),
+            ):
+                step = functools.partial(task.step, muted=not counts)
+                return WholeRun(whole_pass.run(step, fresh_copy(batch), state.changed_tensors), notes, whole_pass)
+
+        objective = task.objective if task.training and not joins.only_logs else None
+        self.joined = JoinedBatch(joins, [each.samples for each in self.micro_batches], run_whole, objective, gather)
+
+    def finish(self, index: int, output: Any, share: Share | None) -> Start | None:
+        task, joins = self.task, self.joins
+        is_telling = task.training and output is not None and (index == 0 or self.is_joined)
+        if joins and is_telling and (task.stated_weight(output) is not None) != joins.only_logs:
+            raise Doubt("the step has begun or ceased to return a `loss_weight`", micro_batches=[index])
+        if self.is_joined:
+            assert joins is not None and self.joined is not None and share is not None  # noqa: PT018
+            task.score(index, output, joins.split_metrics)
+            self.joined.add(index, share, joins.checked)
+            start = Start(functools.partial(self.joined.loss, index), task.backward) if task.training else None
+        else:
+            start = task.finish(index, output)
+            self._join_logs(index, share)
+        if self.is_taking_back:
+            return start and Start(functools.partial(_negated, start), start.run)
+        # A second attempt repeats every forward, whose side effects were undone, but no backward that still counts.
+        is_repeated = index in self.finished
+        self.finished.add(index)
+        return None if is_repeated else start
+
+    def _join_logs(self, index: int, share: Share | None) -> None:
+        """A log must not hold up the gradients. If it cannot be joined, the micro-batches' values serve."""
+        joined, self.joined = self.joined, None
+        if joined is not None and share is not None and not self.is_taking_back:
+            with contextlib.suppress(Exception):
+                joined.add(index, share, None)
+                joined.loss(index)  # this lets go of the graph
+                self.joined = joined
+
+
+def _negated(start: Start) -> Any:
+    loss = start.loss()
+    return None if loss is None else -loss
