@@ -17,6 +17,8 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_pp import PPAlignStrategy
 
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
+
 
 def on_ranks(ranks, work, *arguments, start_method="fork"):
     """Call `work(*arguments)` on each rank of a new world."""
@@ -45,9 +47,8 @@ def join(rank, ranks, rendezvous):
 
 def quiet_trainer(options, **flags):
     """For the whole world, with these options of the strategy."""
-    silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
     strategy = PPAlignStrategy(**options)
-    return L.Trainer(strategy=strategy, accelerator="cpu", devices=dist.get_world_size(), **silent, **flags)
+    return L.Trainer(strategy=strategy, accelerator="cpu", devices=dist.get_world_size(), **QUIET, **flags)
 
 
 def parse_race(parser, rounds, seconds):

@@ -3,8 +3,7 @@
     python examples/finetune_gpt2.py                  # a pipeline of 2 stages
     python examples/finetune_gpt2.py --devices 1 --strategy auto    # one process, which prints the same losses
 
-Paragraphs differ in length, so the step returns its number of tokens as `loss_weight`: the gradient is then that of the
-mean over all tokens of the batch. Dropout is off, since one process would draw other numbers than a pipeline.
+Dropout is off, since one process would draw other numbers than a pipeline.
 """
 
 import argparse
@@ -34,11 +33,10 @@ class FineTuner(L.LightningModule):
         return batch
 
     def training_step(self, batch, batch_idx):
-        return {"loss": self.model(**batch).loss, "loss_weight": (batch["labels"][:, 1:] != -100).sum()}
+        return self.model(**batch).loss
 
     def validation_step(self, batch, batch_idx):
-        output = self.training_step(batch, batch_idx)
-        self.log("val_loss", output["loss"], batch_size=output["loss_weight"])
+        self.log("val_loss", self.model(**batch).loss, batch_size=(batch["labels"][:, 1:] != -100).sum())
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.print(f"step {self.global_step}: loss {outputs['loss']:.5f}")

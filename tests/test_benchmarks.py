@@ -12,6 +12,10 @@ def test_throughput(tmp_path):
     assert output.count("torch's best") == 2
 
 
+def test_whole_batch(tmp_path):
+    assert run_forked(tmp_path, BENCHMARKS / "whole_batch.py", "--quick").count("whole_batch=False") == 2
+
+
 def test_batch_norm(tmp_path):
     assert run_forked(tmp_path, BENCHMARKS / "batch_norm.py", "--quick").count("ours ÷ BatchNorm2d") == 2
 

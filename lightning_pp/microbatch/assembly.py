@@ -149,6 +149,8 @@ class Assembly:
                 i: pieces[0] * (growth * n / sum(self._samples)) if grows else pieces[0]
                 for i, n in enumerate(self._samples)
             }
+            if first.requires_grad:  # a first micro-batch with no labels must not give a root an infinite slope
+                pieces = {i: piece.masked_fill(piece == 0, 1) for i, piece in pieces.items()}
             counted = set(pieces) if count else set()
         leaves = [self._leaf((i, value), piece, first.requires_grad and i in counted) for i, piece in pieces.items()]
         total = self._total(key, reduction, leaves, count, first.dtype)

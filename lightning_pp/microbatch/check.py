@@ -251,7 +251,7 @@ class SplitCheck:
             )
         elif timing is Timing.UP_TO_A_FACTOR:
             passed.reason = f"the gradient of {_listed(totals)} gets its factor when the batch ends"
-        elif not self._is_mean(whole, parts, totals):
+        elif not self._is_mean(whole, parts, totals) or passed.joins.counts & ancestors:
             passed.reason = f"each micro-batch adds its share to {_listed(totals)}"
         else:
             passed.rung = Rung.MEAN

@@ -96,11 +96,15 @@ class JoinedBatch:
     def _forecast(self) -> dict[Leaf, Tensor]:
         try:
             assembly = Assembly(self._joins, self._shares[:1], self._samples)
-            return self._differentiate(assembly, self._run_whole(assembly, False))[0]
+            forecast = self._differentiate(assembly, self._run_whole(assembly, False))[0]
         except Doubt:
             raise
         except Exception as error:
             raise Doubt(f"the first micro-batch cannot stand for all: {error!r}", timing=Timing.LATE) from error
+        # Were it wrong, no subtraction would get it out of the window's gradients again.
+        if forecast and not torch.cat([gradient.flatten() for gradient in forecast.values()]).isfinite().all():
+            raise Doubt("the first micro-batch gives the loss a gradient that is not finite", timing=Timing.LATE)
+        return forecast
 
     def _conclude(self, checked: frozenset[Hashable] | None) -> None:
         assembly = Assembly(self._joins, self._shares, self._samples)

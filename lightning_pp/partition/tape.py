@@ -16,6 +16,10 @@ CallKey = tuple[Any, str, int]
 ValueKey = tuple[CallKey, int]
 
 
+# Python turns `a < b` into `b > a` if only `b` is a placeholder, so these must have one name.
+_COMPARISONS = frozenset(("lt", "gt", "le", "ge", "__lt__", "__gt__", "__le__", "__ge__"))
+
+
 class CallKeys:
     """Gives the calls of one run of a step their keys."""
 
@@ -31,7 +35,8 @@ class CallKeys:
 
     def of_op(self, function: Any) -> CallKey:
         name = getattr(function, "__name__", "a call")
-        return self.named(function.__self__.__name__ if name in ("__get__", "__set__") else name)
+        name = function.__self__.__name__ if name in ("__get__", "__set__") else name
+        return self.named("a comparison" if name in _COMPARISONS else name)
 
     def named(self, name: str) -> CallKey:
         site = f"{name} at {call_site()}"

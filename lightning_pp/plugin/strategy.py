@@ -33,6 +33,7 @@ from lightning_pp.plugin.run import Run
 from lightning_pp.plugin.supervision import Supervisor
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.runtime.world import count_replicas
 from lightning_pp.shadowing import shadowed
@@ -403,3 +404,8 @@ class PPAlignStrategy(DDPStrategy):
             elif weights.plan is not None:
                 self._left_spread = self.lightning_module, weights.plan
         super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm
+
+
+def standing_of(strategy: PPAlignStrategy, step: str) -> Standing:
+    """For `verify`: the rung on which the strategy runs a step."""
+    return strategy._current.pipeline.router.standings[step]

@@ -114,6 +114,7 @@ class Router:
     def say_batch_is_whole(self, task: Task, verdict: Verdict) -> None:
         """Once for each kind of step. Collective over the world."""
         standing, stages = self.standings[task.name], self._ranks.stages
+        standing.why_whole = verdict if verdict.reason else None
         if stages > 1 and verdict.reason and task.pipelined:
             message = lost_overlap(task.name, verdict, stages, standing.idle_share, is_once=not standing.is_whole)
             self.warn(task, message, topic=f"whole {standing.is_whole}")
@@ -156,5 +157,4 @@ class Router:
         for message in decision.warnings:
             self.warn(task, message)
         if decision.whole is not None:
-            standing.why_whole = decision.whole if decision.whole.reason else None
             self.say_batch_is_whole(task, decision.whole)

@@ -12,7 +12,7 @@ _MOST_DOUBTFUL = 0.25
 @dataclass
 class Standing:
     verdict: Verdict | None = None  # None until a batch with several micro-batches has been checked
-    why_whole: Verdict | None = None  # for the latest batch that a check has kept whole
+    why_whole: Verdict | None = None  # for the latest batch that has been kept whole
     idle_share: float | None = None  # as predicted for micro-batches
     batches: int = 0
     doubts: int = 0

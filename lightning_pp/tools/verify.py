@@ -1,10 +1,11 @@
 """Do these layouts train my module alike?
 
-Two comparisons tell two kinds of trouble apart. The pipeline is held against plain accumulation of the same
-micro-batches in one process, which it must match. That in turn is held against whole batches, which it matches only
-if the step does not depend on how a batch is cut.
+Two comparisons tell two kinds of trouble apart. The pipeline is held against one process that takes the same pieces
+as batches: each replica's whole batch or, where they are kept apart, the micro-batches. It must match that. Those
+pieces in turn are held against whole global batches, which they match only if the step does not depend on the cut.
 """
 
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +22,7 @@ from lightning_pp.tools.verification.job import Job, Layout
 from lightning_pp.tools.verification.report import Comparison, Report, Result
 from lightning_pp.tools.verification.traces import compare
 
-_RUNS = 4  # for each layout
+_RUNS = 5  # for each layout
 
 
 def verify(
@@ -74,20 +75,32 @@ def _try_layouts(job: Job, layouts: Sequence[Layout], seconds: float) -> Report:
 def _try_layout(job: Job, layout: Layout, seconds: float) -> Result:
     run = functools.partial(run_isolated, seconds, "fork")
     try:
-        run(runs.on_whole_batches, job, layout)
+        is_noisy = run(runs.on_whole_batches, job, layout)
     except RunError as error:
         raise RunError(f"The module does not train in one process, so there is nothing to compare. {error}") from None
     try:
+        found = run(runs.finding_rung, job, layout) if layout.may_climb else runs.Found()
+    except RunError as error:
+        return Result(layout.given, Comparison("failed", cause=str(error)), Comparison("not compared"))
+    noise = causes.RANDOM
+    if is_noisy and found.pieces.is_joined:  # only a micro-batch can be given the same draws in both runs
+        layout, noise = layout.keeping_apart(), f"{noise} {causes.KEPT_APART}"
+    else:
+        layout = dataclasses.replace(layout, pieces=found.pieces)
+    result = functools.partial(
+        Result, layout.given, rung=found.rung, _verdict=found.verdict, _pieces=layout.name_of_pieces
+    )
+    try:
         observations, clues = run(runs.accumulating_after_whole_batches, job, layout)
         if clues.draws_random_numbers:
-            batching = Comparison("not compared", cause=causes.RANDOM)
+            batching = Comparison("not compared", cause=noise)
         else:
             batching = compare([observations], lambda parting: causes.of_batching(parting, clues))
         run(runs.accumulating, job, layout)
     except RunError as error:
-        return Result(layout.given, Comparison("not compared"), Comparison("failed", cause=str(error)))
+        return result(Comparison("not compared"), Comparison("failed", cause=str(error)))
     try:
         pipeline = compare(run(runs.pipelined, job, layout), lambda parting: causes.of_pipeline(parting, clues))
     except RunError as error:
         pipeline = Comparison("failed", cause=str(error))
-    return Result(layout.given, pipeline, batching)
+    return result(pipeline, batching)

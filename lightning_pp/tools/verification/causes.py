@@ -15,10 +15,15 @@ RANDOM = (
     "The step draws random numbers other than dropout's, and a whole batch would get other draws. To have this "
     "compared too, verify once with that noise switched off."
 )
+KEPT_APART = "The pipeline was compared with `whole_batch=False`, where one process can repeat its draws."
 _STATE = (
     "state carried between micro-batches. The same micro-batch, run twice with the same seed, gave two losses, so the "
     "step reads something that it changes: a counter, a queue, a hidden state or a generator of its own. Change it in "
     "`on_train_batch_end`, which runs once a batch."
+)
+_REPLICAS = (
+    "a loss that is not a plain mean over samples. Each replica computes it from its own share of the batch, as under "
+    "DDP. With an AlignedDataModule, sums and counts span the global batch."
 )
 # The share of a difference that a guess may leave unexplained. Many counts of tokens are tried, so one may fit by luck.
 _SUM_FIT, _TOKEN_FIT = 0.02, 0.001
@@ -29,6 +34,7 @@ _ROUNDING = 5e-7  # of a loss in float32
 class Clues:
     """What the one-process runs have shown about the step. The lists have an entry for each step."""
 
+    has_micro_batches: bool  # if not, the pieces are the replicas' batches
     has_batch_norm: bool
     carries_state: bool
     draws_random_numbers: bool
@@ -37,6 +43,8 @@ class Clues:
 
 
 def of_batching(parting: Parting, clues: Clues) -> str:
+    if not clues.has_micro_batches:
+        return _REPLICAS + " Batch norm takes its statistics from that share too." * clues.has_batch_norm
     found = []
     if clues.summed[parting.step]:
         found.append(
@@ -65,7 +73,7 @@ def of_batching(parting: Parting, clues: Clues) -> str:
 
 
 def of_pipeline(parting: Parting, clues: Clues) -> str:
-    if clues.carries_state:
+    if clues.carries_state and clues.has_micro_batches:
         return f"{_STATE} Each replica has its own state, and stages read theirs in the order of the schedule."
     if parting.quantity == "buffer" and clues.has_batch_norm:
         return (

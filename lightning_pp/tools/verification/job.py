@@ -1,7 +1,8 @@
 """What the user has asked to have verified, checked before any process is started."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,26 @@ from lightning_pp.plugin.strategy import PPAlignStrategy
 _OUR_FLAGS = ("strategy", "devices", "num_nodes", "max_epochs", "max_steps", "limit_train_batches", "fast_dev_run")
 
 
+class Pieces(Enum):
+    """What one process must take as a batch, to get the pipeline's results."""
+
+    MICRO_BATCHES = auto()
+    UNSPLIT = auto()  # each replica's batch, which the pipeline does not split either
+    JOINED = auto()  # each replica's batch, which the pipeline joins from micro-batches
+    POOLED = auto()  # the global batch, which the pipeline joins from all replicas' micro-batches
+
+    @property
+    def is_joined(self) -> bool:
+        return self in (Pieces.JOINED, Pieces.POOLED)
+
+
 @dataclass(frozen=True)
 class Layout:
     given: dict[str, Any]
     stages: int
     replicas: int
     options: dict[str, Any]  # of the strategy
+    pieces: Pieces = Pieces.MICRO_BATCHES
 
     @classmethod
     def of(cls, given: Mapping[str, Any], shared: Mapping[str, Any]) -> "Layout":
@@ -32,6 +47,20 @@ class Layout:
         require_whole_number("replicas", replicas)
         PPAlignStrategy(**options)  # it refuses what it does not know
         return cls(dict(given), options["stages"], replicas, options)
+
+    @property
+    def may_climb(self) -> bool:
+        return self.options.get("whole_batch", True) and not self.options.get("bitwise")
+
+    @property
+    def name_of_pieces(self) -> str | None:
+        """None if they are the global batches."""
+        if self.pieces is Pieces.MICRO_BATCHES:
+            return "micro-batches"
+        return None if self.replicas == 1 or self.pieces is Pieces.POOLED else "replicas' batches"
+
+    def keeping_apart(self) -> "Layout":
+        return replace(self, options={**self.options, "whole_batch": False})
 
 
 @dataclass(frozen=True)

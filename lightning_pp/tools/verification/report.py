@@ -42,8 +42,11 @@ class Comparison:
 @dataclass(frozen=True)
 class Result:
     layout: dict[str, Any]
-    pipeline: Comparison  # with the same micro-batches in one process
-    micro_batching: Comparison  # of those micro-batches with whole batches
+    pipeline: Comparison  # with one process that takes the same pieces as batches
+    micro_batching: Comparison  # of those pieces with whole global batches
+    rung: int | None = None  # 1 to 4, or None if the step has not been checked or its micro-batches stay apart
+    _verdict: str = ""
+    _pieces: str | None = "micro-batches"  # None if they are the global batches
 
     @property
     def verdict(self) -> Verdict:
@@ -55,12 +58,16 @@ class Result:
 
     def __str__(self) -> str:
         name = ", ".join(f"{key}={value!r}" for key, value in self.layout.items()) or "the shared options"
-        body = (
-            f"The pipeline against the same micro-batches in one process: {self.pipeline}\n"
-            f"Those micro-batches against whole batches: {self.micro_batching}"
-        )
+        lines = textwrap.wrap(self._verdict, 100)
+        if self._pieces is None and self.micro_batching:
+            lines.append(f"The pipeline against whole batches in one process: {self.pipeline}")
+        else:
+            pieces = self._pieces or "batches"
+            lines.append(f"The pipeline against the same {pieces} in one process: {self.pipeline}")
+            lines.append(f"Those {pieces} against whole batches: {self.micro_batching}")
+        body = "\n".join(lines)
         caveat = ", but whole batches were not compared" * (
-            self.micro_batching.verdict == "not compared" and bool(self)
+            self.micro_batching.verdict == "not compared" and self._pieces is not None and bool(self)
         )
         return f"{name}: {self.verdict}{caveat}\n{textwrap.indent(body, '  ')}"
 

@@ -1,11 +1,12 @@
-"""The four runs for a layout. Each has a process to itself, so it may change the module and the data as it likes."""
+"""The runs for a layout. Each has a process to itself, so it may change the module and the data as it likes."""
 
+import contextlib
 import functools
 import shutil
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,17 +14,18 @@ from lightning.pytorch.callbacks import LambdaCallback
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.microbatches import MicroBatch, Splitter
+from lightning_pp.microbatch.verdict import Rung, verdict_line
+from lightning_pp.partition.microbatches import MicroBatch, SplitError, Splitter
 from lightning_pp.partition.trees import fresh_copy
 from lightning_pp.plugin import private
 from lightning_pp.plugin.options import Options, loss_factors
-from lightning_pp.plugin.strategy import PPAlignStrategy
+from lightning_pp.plugin.strategy import PPAlignStrategy, standing_of
 from lightning_pp.plugin.window import position_of
 from lightning_pp.tools.verification import causes
 from lightning_pp.tools.verification.accumulation import Accumulation, Split
 from lightning_pp.tools.verification.dropout import without_dropout
 from lightning_pp.tools.verification.fitting import accelerator_of, fit
-from lightning_pp.tools.verification.job import Job, Layout
+from lightning_pp.tools.verification.job import Job, Layout, Pieces
 from lightning_pp.tools.verification.traces import Follower, Leader, Losses, Observations
 
 # The tolerances, as powers of the number format's precision. A whole batch runs through other kernels than its
@@ -31,14 +33,22 @@ from lightning_pp.tools.verification.traces import Follower, Leader, Losses, Obs
 _SAME_KERNELS, _OTHER_KERNELS = 1 / 2, 1 / 3
 
 
-def on_whole_batches(job: Job, layout: Layout) -> None:
-    """This run reads the user's data, and keeps the batches for the others."""
+class Found(NamedTuple):
+    """How the strategy runs the step."""
+
+    rung: int | None = None
+    verdict: str = ""
+    pieces: Pieces = Pieces.MICRO_BATCHES
+
+
+def on_whole_batches(job: Job, layout: Layout) -> bool:
+    """Read the user's data, and keep the batches for the other runs. Return whether the step draws noise."""
     batches: list[Any] = []
     whole = Splitter(1)
 
     def keep(batch: Any) -> list[list[MicroBatch]]:
         batches.append(fresh_copy(batch))
-        return [whole.split(batch)]
+        return [whole.split_in_one(batch)]
 
     strategy = _accumulation(job, layout, keep)
     with without_dropout(job.module):
@@ -46,6 +56,24 @@ def on_whole_batches(job: Job, layout: Layout) -> None:
     if len(batches) < job.batches:
         raise PipelineError(f"{job.steps} steps need {job.batches} batches, and the data has {len(batches)}.")
     torch.save(batches, job.folder / "batches")
+    return strategy.draws_random_numbers
+
+
+def finding_rung(job: Job, layout: Layout) -> Found:
+    strategy = PPAlignStrategy(**layout.options)
+
+    def hand_in(trainer: Trainer, module: LightningModule) -> None:
+        standing = standing_of(strategy, "training_step")
+        verdict, pieces = standing.verdict or standing.why_whole, Pieces.MICRO_BATCHES
+        if verdict and verdict.rung is Rung.WHOLE:
+            pieces = Pieces.UNSPLIT
+        elif verdict and verdict.rung and verdict.joining.joins:
+            pieces = Pieces.POOLED if verdict.joining.joins.pooling else Pieces.JOINED
+        if trainer.is_global_zero:
+            torch.save(Found(*verdict_line(verdict), pieces), job.folder / "rung")
+
+    _fit_pipeline(job, layout, strategy, [LambdaCallback(on_train_end=hand_in)])
+    return torch.load(job.folder / "rung", weights_only=False)
 
 
 def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Observations, causes.Clues]:
@@ -59,6 +87,7 @@ def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Observat
     wholes = [torch.load(trace / f"{step}-loss")[None, "loss"] for step in range(job.steps)]
     pairs = list(zip(strategy.windows, wholes, strict=True))
     return follower.observations, causes.Clues(
+        has_micro_batches=layout.pieces is Pieces.MICRO_BATCHES,
         has_batch_norm=private.has_batch_norm_in_training(job.module),
         carries_state=repeater.differs,
         draws_random_numbers=strategy.draws_random_numbers,
@@ -69,33 +98,47 @@ def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Observat
 
 def accumulating(job: Job, layout: Layout) -> None:
     strategy = _accumulation(job, layout, _split(job, layout))
-    fit(job, strategy, [Leader(_new_trace(job), strategy.take_losses)], _batches(job))
+    with _comparable(job, layout):
+        fit(job, strategy, [Leader(_new_trace(job), strategy.take_losses)], _batches(job))
 
 
 def pipelined(job: Job, layout: Layout) -> list[Observations]:
     strategy = PPAlignStrategy(**layout.options)
-    ranks, losses = layout.stages * layout.replicas, _ReplicaLosses(layout.replicas)
+    ranks, losses = layout.stages * layout.replicas, _ReplicaLosses(layout)
     # Each replica has buffers of its own, which one process has no counterpart for.
     follower = Follower(job.folder / "trace", losses.take, _SAME_KERNELS, buffers=layout.replicas == 1)
     hand_in = LambdaCallback(
         teardown=lambda trainer, *_, **__: torch.save(follower.observations, job.folder / f"rank-{trainer.global_rank}")
     )
+    with _comparable(job, layout):
+        _fit_pipeline(job, layout, strategy, [losses, follower, hand_in])
+    return [torch.load(job.folder / f"rank-{rank}", weights_only=False) for rank in range(ranks)]
 
+
+def _comparable(job: Job, layout: Layout) -> contextlib.AbstractContextManager[Any]:
+    """Micro-batches get other dropout masks than the batch that they are joined into."""
+    return without_dropout(job.module) if layout.pieces.is_joined else contextlib.nullcontext()
+
+
+def _fit_pipeline(job: Job, layout: Layout, strategy: PPAlignStrategy, callbacks: list[Callback]) -> None:
     def own_shares() -> list[Any]:
         replica = strategy.distributed_sampler_kwargs["rank"]
         return [_shares(batch, layout)[replica] for batch in _batches(job)()]
 
-    fit(job, strategy, [losses, follower, hand_in], own_shares, ranks)
-    return [torch.load(job.folder / f"rank-{rank}", weights_only=False) for rank in range(ranks)]
+    fit(job, strategy, callbacks, own_shares, layout.stages * layout.replicas)
 
 
 class _ReplicaLosses(Callback):
-    def __init__(self, replicas: int) -> None:
-        self._replicas, self._seen = replicas, 0
+    def __init__(self, layout: Layout) -> None:
+        self._replicas, self._is_joined, self._seen = layout.replicas, layout.pieces.is_joined, 0
         self._losses: Losses = {}
 
     @override
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *args: Any) -> None:  # type: ignore[override]
+        if self._is_joined:  # one process has no counterpart for the micro-batches' losses
+            is_window = outputs and trainer.accumulate_grad_batches == 1
+            self._losses = {(None, "loss"): outputs["loss"].item()} if is_window else {}
+            return
         count = 0
         for name, values in (outputs or {}).get("micro_batch_losses", {}).items():
             count = len(values)
@@ -146,7 +189,11 @@ def _split(job: Job, layout: Layout) -> Split:
 
     def split(batch: Any) -> list[list[MicroBatch]]:
         smallest = options.fewest_samples(private.has_batch_norm_in_training(job.module))
-        return [splitter.split(share, smallest) for share in _shares(batch, layout)]
+        shares = [batch] if layout.pieces is Pieces.POOLED else _shares(batch, layout)
+        with contextlib.suppress(SplitError) if layout.may_climb else contextlib.nullcontext():
+            if layout.pieces is Pieces.MICRO_BATCHES:
+                return [splitter.split(share, smallest) for share in shares]
+        return [splitter.split_in_one(share) for share in shares]
 
     return split
 
