@@ -81,7 +81,9 @@ def test_split_batch_declares_what_cannot_be_guessed():
 
     batches = [(inputs.t(), labels, torch.tensor([1.0, 2.0, 3.0])) for inputs, labels in labelled(samples=7)]
     expected = one_process(Weighted, batches, split=lambda *given: [(p, len(p[1])) for p in split_batch(*given)])
-    assert_same(pipelined(Weighted, batches, split_batch=split_batch), expected)
+    assert_same(pipelined(Weighted, batches, split_batch=split_batch, whole_batch=False), expected)
+    whole = one_process(Weighted, batches, split=lambda batch, _: [(batch, 7)])
+    assert_same(pipelined(Weighted, batches, split_batch=split_batch), whole)
 
 
 def test_micro_batch_size_fixes_the_size_of_the_pieces():
@@ -96,14 +98,13 @@ def test_micro_batch_size_fixes_the_size_of_the_pieces():
     assert_same(results, one_process(Mixes, labelled(), split=by_threes))
 
 
-def test_the_default_never_leaves_batch_norm_a_single_sample():
+def test_the_default_count_never_leaves_batch_norm_a_single_sample():
     def make():
         return Stack(2, lambda: torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.BatchNorm1d(WIDTH)))
 
     def work(folder):
         module = seeded(make)
-        with pytest.warns(Warning) as caught:  # noqa: PT030
-            make_trainer(2, folder).fit(module, DataLoader(labelled(samples=9), batch_size=None))
-        return int(module.blocks[0][1].num_batches_tracked), sum("Batch norm" in str(w.message) for w in caught)
+        make_trainer(2, folder, {"whole_batch": False}).fit(module, DataLoader(labelled(samples=9), batch_size=None))
+        return int(module.blocks[0][1].num_batches_tracked)
 
-    assert launch(2, work) == [(3 * 4, 1), (3 * 4, 0)]
+    assert launch(2, work) == [3 * 4] * 2

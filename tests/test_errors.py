@@ -72,7 +72,7 @@ def test_bad_cuts(cuts, pattern):
 @pytest.mark.parametrize("good_batches", [0, 2])
 def test_a_batch_that_cannot_be_split(good_batches):
     batches = [*labelled(good_batches), (*labelled()[0], torch.ones(5))]
-    assert_refused(r"batch\[2\] has length 5.*split_batch", make_loader=lambda: loader(batches))
+    assert_refused(r"batch\[2\] has length 5.*split_batch", make_loader=lambda: loader(batches), whole_batch=False)
 
 
 def test_a_sampler_that_was_built_for_the_world():

@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchmetrics.functional import auroc
 
+from lightning_pp.plugin.strategy import standing_of
 from toy import Record, on_ranks
 from training import CLASSES, WIDTH, Module, Stack, labelled, loader, make_trainer, seeded
 
@@ -24,8 +25,6 @@ STEPS = {
     "ignored labels": lambda m, logits, labels: {"x": F.cross_entropy(logits, labels, ignore_index=0)},
     "the first rows": lambda m, logits, labels: logits[:3],
     "a row that no micro-batch has": lambda m, logits, labels: m.log("x", logits[5].sum()),
-}
-SOUND = {
     "means, sums and rows": lambda m, logits, labels: (
         m.log("mean", logits.mean()) or m.log("sum", logits.sum(), reduce_fx="sum") or {"rows": logits}
     ),
@@ -33,18 +32,24 @@ SOUND = {
         "x": F.cross_entropy(logits, labels, ignore_index=0),
         "loss_weight": (labels != 0).sum(),
     },
-    "noise": lambda m, logits, labels: m.log("x", (logits + torch.randn_like(logits)).mean()),
 }
 
 
 class Validated(Stack):
     def __init__(self, judge):
         super().__init__()
-        self.judge, self.sizes = judge, []
+        self.judge = judge
 
     def validation_step(self, batch, batch_idx):
-        self.sizes.append(len(batch[0]))
         return self.judge(self, self(batch[0]), batch[1])
+
+    def predict_step(self, batch, batch_idx):
+        logits = self(batch[0])
+        return {"best": logits.argmax(1), "similarities": logits @ logits.T, "mean": logits.mean(0)}
+
+
+def is_split(trainer, step="validation_step"):
+    return standing_of(trainer.strategy, step).verdict.rung in (1, 2, 3)
 
 
 def validate(layout, make, batches, **options):
@@ -69,32 +74,34 @@ def assert_as_stock(record, expected):
 
 @on_ranks((2, 1))
 @pytest.mark.parametrize("name", STEPS)
-def test_evaluation_batches_stay_whole_if_splitting_would_change_the_results(layout, name):
+def test_evaluation_gives_the_whole_batchs_results(layout, name):
     record, _ = validate(layout, lambda: Validated(STEPS[name]), labelled())
     assert_as_stock(record, stock(layout, lambda: Validated(STEPS[name]), labelled()))
-    assert record.module.sizes == [8] * 3
+    assert is_split(record.trainer) or name == "a row that no micro-batch has"
 
 
 @on_ranks((2, 1))
-@pytest.mark.parametrize("name", SOUND)
-def test_other_evaluation_batches_are_split(layout, name):
-    assert validate(layout, lambda: Validated(SOUND[name]), labelled())[0].module.sizes == [2] * 12
+def test_noise_does_not_keep_evaluation_batches_whole(layout):
+    def judge(module, logits, labels):
+        module.log("x", (logits + torch.randn_like(logits)).mean())
+
+    assert is_split(validate(layout, lambda: Validated(judge), labelled())[0].trainer)
 
 
 @on_ranks((2, 1))
-@pytest.mark.parametrize(
-    ("options", "size", "warns"),
-    [
-        ({"evaluation_micro_batches": 2}, 4, False),
-        ({"memory_limit": "1GB"}, 2, True),
-        ({"memory_limit": "1GB", "evaluation_micro_batches": 1}, 8, False),
-    ],
-    ids=str,
-)
-def test_a_stated_count_holds_and_a_memory_limit_turns_the_change_into_a_warning(layout, options, size, warns):
-    record, said = validate(layout, lambda: Validated(STEPS["a count"]), labelled(), **options)
-    assert set(record.module.sizes) == {size}
-    assert ("`PPAlignStrategy(evaluation_micro_batches=1)`" in said) == (warns and record.trainer.is_global_zero)
+@pytest.mark.parametrize("options", [{"evaluation_micro_batches": 2}, {"memory_limit": "1GB"}], ids=str)
+def test_a_stated_count_and_a_memory_limit_change_no_result(layout, options):
+    record, _ = validate(layout, lambda: Validated(STEPS["a count"]), labelled(), **options)
+    assert_as_stock(record, stock(layout, lambda: Validated(STEPS["a count"]), labelled()))
+    assert is_split(record.trainer)
+
+
+@on_ranks((2, 1))
+def test_predictions_that_join_samples_are_the_whole_batchs(layout):
+    ours, alone = layout.trainer(None)[0], make_trainer(1, layout.folder, strategy="auto")
+    results = [trainer.predict(seeded(lambda: Validated(None)), loader(labelled())) for trainer in (ours, alone)]
+    assert_close(*results)
+    assert is_split(ours, "predict_step")
 
 
 @on_ranks((2, 1))
@@ -108,34 +115,12 @@ def test_trials_write_nothing_to_a_logger(layout):
     run = layout.fit(Draws, labelled(1), flags={"logger": CSVLogger(layout.folder)}, schedule="1f1b")
     if run.trainer.is_global_zero:
         with Path(run.trainer.logger.log_dir, "metrics.csv").open() as file:
-            assert sum(bool(row["drawn"]) for row in csv.DictReader(file)) == 4
-
-
-LOSSES = {
-    "contrastive": (lambda z, y: F.cross_entropy(z @ z.T, torch.arange(len(z))), True),
-    "summed": (lambda z, y: F.cross_entropy(z, y, reduction="sum"), True),
-    "a mean with dropout": (lambda z, y: F.cross_entropy(z, y), False),
-}
-
-
-@on_ranks((2, 1))
-@pytest.mark.parametrize("name", LOSSES)
-def test_a_training_loss_that_depends_on_the_split_gets_a_warning(layout, name):
-    class Trained(Stack):
-        def training_step(self, batch, batch_idx):
-            return LOSSES[name][0](F.dropout(self(batch[0]), 0.5, self.training), batch[1])
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run = layout.fit(Trained, labelled(1))
-    warned = any("`training_step` depends on how a batch is split" in str(warning.message) for warning in caught)
-    assert warned == (LOSSES[name][1] and run.trainer.is_global_zero)
-    assert all(module.training for module in run.module.modules())
+            assert sum(bool(row["drawn"]) for row in csv.DictReader(file)) == 1
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @on_ranks((2, 1))
-def test_the_trial_in_eval_mode_leaves_a_scripted_layer_training(layout):
+def test_the_split_check_leaves_no_trace_in_a_scripted_layer(layout):
     def make():
         module = Stack()
         module.blocks[3] = torch.jit.script(nn.BatchNorm1d(WIDTH))

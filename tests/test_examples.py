@@ -4,8 +4,9 @@ import re
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
 
 from programs import ROOT, run_forked
 
@@ -37,11 +38,16 @@ def test_the_resnet_reads_most_held_out_digits(tmp_path):
     assert float(re.search(r"held-out images: (\S+)%", output)[1]) > 95
 
 
+def byte_tokenizer():
+    return GPT2Tokenizer(
+        {text: index for index, text in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}, []
+    )
+
+
 def test_fine_tuning_gives_the_losses_of_one_process(tmp_path):
     """On a tiny GPT-2 with a tokenizer of single bytes, so that nothing is downloaded."""
-    vocabulary = {symbol: index for index, symbol in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
     config = GPT2Config(vocab_size=257, n_embd=16, n_layer=4, n_head=2, eos_token_id=256)
-    GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
     GPT2LMHeadModel(config).save_pretrained(tmp_path)
     program = tmp_path, EXAMPLES / "finetune_gpt2.py", "--model", tmp_path, "--steps", "4"
     outputs = [run_forked(*program, ranks=2), run_forked(*program, "--devices", "1", "--strategy", "auto")]
@@ -49,3 +55,26 @@ def test_fine_tuning_gives_the_losses_of_one_process(tmp_path):
     assert len(ours) == 5
     assert ours == pytest.approx(alone, abs=3e-5)
     assert len({re.search("sample: .*", output)[0] for output in outputs}) == 1
+
+
+def test_the_chat_examples_curves_are_those_of_one_device(tmp_path):
+    """On a tiny Llama with a tokenizer of single bytes, so that nothing is downloaded."""
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}. {% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    config = LlamaConfig(
+        vocab_size=257, hidden_size=16, intermediate_size=32, num_hidden_layers=4, num_attention_heads=2
+    )
+    LlamaForCausalLM(config).save_pretrained(tmp_path)
+    program = tmp_path, EXAMPLES / "chat.py", "fit", "--config", EXAMPLES / "chat.yaml", f"--model.name={tmp_path}"
+    program += "--data.most_tokens=160", "--trainer.max_steps=4", "--optimizer.lr=0.01"
+    run_forked(*program, ranks=2)
+    run_forked(*program, "--trainer.devices=1", "--trainer.strategy=auto")
+    ours, alone = (EventAccumulator(str(folder)).Reload() for folder in sorted(tmp_path.glob("lightning_logs/*")))
+    for tag, points in {"train_loss": 4, "answer_tokens": 4, "val_loss": 1}.items():
+        curves = [[event.value for event in log.Scalars(tag)] for log in (ours, alone)]
+        assert len(curves[0]) == points
+        assert curves[0] == pytest.approx(curves[1], abs=3e-5)

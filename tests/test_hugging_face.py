@@ -46,5 +46,5 @@ def test_a_model_trains_as_in_one_process(name):
 
     make, batches = lambda: Wrapped(MODELS[name]()), [text(step) for step in range(3)]
     results = pipelined(make, batches, observe=share_held, micro_batches=2)
-    assert_same(results, one_process(make, batches, 2))
+    assert_same(results, one_process(make, batches, 1))
     assert max(result.observed for result in results) < 0.8

@@ -193,12 +193,10 @@ def test_a_step_that_runs_whole_borrows_weights_between_its_collectives(layout):
 
     with small_pages():
         run = layout.fit(Gathers, labelled(2), labelled(1) * 2, schedule="1f1b", **NO_ROOM)
-    sizes = []
-    for hidden in labelled(1)[0][0].chunk(4):
-        for _ in range(6):
-            hidden = run.module.blocks[0](run.module.blocks[7](run.module.blocks[14](hidden)))
-        sizes.append(hidden.sum().item())
-    assert run.metrics["size"] == pytest.approx(sum(sizes) / 4, rel=1e-4)
+    hidden = labelled(1)[0][0]
+    for _ in range(6):
+        hidden = run.module.blocks[0](run.module.blocks[7](run.module.blocks[14](hidden)))
+    assert run.metrics["size"] == pytest.approx(hidden.sum().item(), rel=1e-4)
 
 
 @on_ranks((2, 1), (2, 2), in_turn=True)

@@ -218,9 +218,11 @@ class KeepsBooks(Stack):
 
 
 @on_ranks((2, 1), (3, 1))
-def test_objects_arrays_and_hooks_count_each_micro_batch_once_on_every_stage(layout):
-    expected = one_process(KeepsBooks, labelled(4), observe=KeepsBooks.books).observed
-    torch.testing.assert_close(layout.fit(KeepsBooks, labelled(4)).module.books(), expected, rtol=1e-5, atol=1e-6)
+@pytest.mark.parametrize("whole_batch", [True, False])
+def test_objects_arrays_and_hooks_count_each_batch_or_micro_batch_once_on_every_stage(layout, whole_batch):
+    expected = one_process(KeepsBooks, labelled(4), 1 if whole_batch else 4, observe=KeepsBooks.books).observed
+    run = layout.fit(KeepsBooks, labelled(4), micro_batches=None if whole_batch else 4, whole_batch=whole_batch)
+    torch.testing.assert_close(run.module.books(), expected, rtol=1e-5, atol=1e-6)
 
 
 @on_ranks((2, 1))
@@ -236,6 +238,6 @@ def test_state_that_an_early_chunk_reads_too_soon_gets_a_warning(layout, counts_
             return loss
 
     with warnings.catch_warnings(record=True, action="always") as caught:
-        run = layout.fit(Anneals, labelled(1))
+        run = layout.fit(Anneals, labelled(1), whole_batch=False)
     warned = any("reads state that a later one changes, among ['calls']" in str(w.message) for w in caught)
     assert warned == (run.trainer.is_global_zero and not counts_first)

@@ -100,7 +100,7 @@ def test_another_loss_is_averaged_over_the_micro_batches_that_have_it(layout):
     def step(module, x):
         return {name: loss for name, loss in both_losses(module, x).items() if name == "square" or x[0] > 4}
 
-    run = layout.fit(Toy(step))
+    run = layout.fit(Toy(step), whole_batch=False)
     assert run.metrics == {"train_square": 25.5, "train_absolute": 6.5}
     raw = run.training[0]["micro_batch_losses"]["absolute"]
     torch.testing.assert_close(raw, torch.tensor([math.nan, math.nan, 5.5, 7.5]), equal_nan=True)
@@ -197,7 +197,7 @@ def none_below(limit):
 @on_ranks(*STAGES)
 @pytest.mark.parametrize(("delayed", "gradient"), [(True, 87), (False, 43.5)])
 def test_micro_batches_that_return_none_add_nothing(layout, delayed, gradient):
-    run = layout.fit(Toy(none_below(4)), delay_loss_scaling=delayed)
+    run = layout.fit(Toy(none_below(4)), delay_loss_scaling=delayed, whole_batch=False)
     assert run.seen == [gradient]
     assert run.training[0]["loss"] == 43.5
     assert run.training[0]["micro_batch_losses"]["square"].isnan().tolist() == [True, True, False, False]
@@ -233,7 +233,7 @@ def test_a_loss_that_is_not_finite_is_reported_with_its_place(layout):
     batches = [SAMPLES] * (2 * layout.replicas - 1) + [SAMPLES + 10]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run = layout.fit(Toy(step, learning_rate=0), batches, validation=batches, evaluation_micro_batches=4)
+        run = layout.fit(Toy(step, learning_rate=0), batches, validation=batches, whole_batch=False)
     reports = [str(warning.message) for warning in caught if "not finite" in str(warning.message)]
     assert len(reports) == (2 if run.trainer.is_global_zero else 0)
     for report, place in zip(reports, ("step 1", "batch 1 of `validation_step` at step 2"), strict=False):

@@ -126,4 +126,9 @@ class EditsItsBatch(Stack):
 @pytest.mark.parametrize("module", [Keeps, HooksIntoAList, SwitchesMode, Normalises, MixesUp, EditsItsBatch])
 @pytest.mark.parametrize("layout", [{"stages": 2, "chunks": 2}, {"stages": 3, "chunks": 1}], ids=str)
 def test_side_effects_are_those_of_one_process(module, layout):
-    assert_as_one_process(module, observe=module.observe, **layout)
+    assert_as_one_process(module, observe=module.observe, whole_batch=False, **layout)
+
+
+@pytest.mark.parametrize("module", [Keeps, HooksIntoAList, SwitchesMode, Normalises, EditsItsBatch])
+def test_by_default_they_are_those_of_whole_batches(module):
+    assert_as_one_process(module, observe=module.observe, micro_batches=None)

@@ -17,6 +17,7 @@ def test_private_names_stand_in_modules_of_their_own():
         nodes = list(ast.walk(ast.parse(path.read_text())))
         used = [node for node in nodes if isinstance(node, ast.Attribute)]
         own = {node.attr for node in used if isinstance(node.value, ast.Name) and node.value.id == "self"}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}  # overrides, which call `super()`
         names = {node.attr for node in used if node.attr not in own}
         for node in nodes:
             if isinstance(node, ast.ImportFrom):

@@ -106,7 +106,11 @@ class LateLayer(Stack):
 )
 @pytest.mark.parametrize("layout", [{"stages": 2, "chunks": 2}, {"stages": 3, "chunks": 1}], ids=str)
 def test_a_path_that_the_first_batch_did_not_take(module, layout):
-    assert_as_one_process(module, labelled(5), **layout)
+    assert_as_one_process(module, labelled(5), whole_batch=module is not SkipsByData, **layout)
+
+
+def test_a_path_that_depends_on_the_first_row_is_the_whole_batchs():
+    assert_as_one_process(SkipsByData, labelled(5), micro_batches=None)
 
 
 def test_a_batch_that_is_run_again_counts_once():

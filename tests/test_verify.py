@@ -48,7 +48,7 @@ def test_a_sound_module_agrees_and_nothing_of_the_callers_changes(tmp_path, monk
     weights, before = copy.deepcopy(module.state_dict()), state()
     report = verify(module, data, layouts=[{"stages": 2, "schedule": "1f1b"}, TWO_BY_TWO], timeout=60)
     assert report, report
-    assert [result.verdict for result in report.results] == ["identical", "within rounding"]
+    assert [(result.verdict, result.rung) for result in report.results] == [("within rounding", 1)] * 2
     assert "stages=2, replicas=2: within rounding" in str(report)
     assert state() == before
     torch.testing.assert_close(module.state_dict(), weights, rtol=0, atol=0)
@@ -159,7 +159,7 @@ def padded():
     ],
 )
 def test_a_step_that_depends_on_the_micro_batching_is_told_why(make_module, data, cause):
-    result = result_of(make_module, data)
+    result = result_of(make_module, data, whole_batch=False)
     assert not result
     assert result.pipeline.verdict in AGREEING, str(result)
     assert result.verdict == "differs"
@@ -167,6 +167,20 @@ def test_a_step_that_depends_on_the_micro_batching_is_told_why(make_module, data
     assert result.micro_batching.parting.parameter == "head.bias"
     assert f"Likely cause: {cause}" in str(result)
     assert "Also:" not in result.micro_batching.cause
+
+
+@pytest.mark.parametrize(("make_module", "rung"), [(Summed, 2), (Contrastive, 3), (normalised, 4)])
+def test_by_default_such_a_step_agrees_and_its_rung_is_named(make_module, rung):
+    result = result_of(make_module, micro_batches=None)
+    assert_agrees(result)
+    assert result.rung == rung
+    assert f"Rung {rung}," in str(result)
+
+
+def test_replicas_that_normalise_their_own_tokens_are_named():
+    result = result_of(Tokens, padded(), TWO_BY_TWO, micro_batches=None)
+    assert result.pipeline.verdict in AGREEING, str(result)
+    assert "as under DDP" in result.micro_batching.cause
 
 
 def test_a_loss_weight_mends_the_mean_over_tokens():
@@ -225,7 +239,7 @@ class WrongBuffer(Stack):
     ],
 )
 def test_a_fault_of_the_pipeline_alone_is_found_where_it_was_planted(make_module, layout, place):
-    result = result_of(make_module, layout=layout)
+    result = result_of(make_module, layout=layout, whole_batch=make_module is not WrongLoss)
     assert not result
     assert result.micro_batching.verdict in AGREEING, str(result)
     parting = result.pipeline.parting

@@ -148,6 +148,7 @@ def assert_same(results, expected):
 
 
 def assert_as_one_process(make_module, batches=None, stages=2, replicas=1, observe=None, **options):
+    """With `micro_batches=None` the strategy chooses them, and the reference takes whole batches."""
     batches = batches or labelled(3 * replicas)
-    expected = one_process(make_module, batches, options.get("micro_batches", 4), replicas, observe)
+    expected = one_process(make_module, batches, options.get("micro_batches", 4) or 1, replicas, observe)
     assert_same(pipelined(make_module, batches, stages, replicas, observe=observe, **options), expected)

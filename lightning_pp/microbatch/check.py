@@ -97,7 +97,7 @@ class SplitCheck:
             joins = dataclasses.replace(tail.joins(), only_logs=self.states_weight, reading_layers=reading)
             joins, draws = merged(known, joins) if known else joins, self._batch_draws(whole, layouts, route)
             if any(isinstance(parameter, FakeTensor) for parameter in self._root.parameters()):
-                return self._by_shapes(Passed(Rung.SUMS, "", joins, draws, {}), tail, whole)
+                return self._by_shapes(Passed(Rung.SUMS, "", joins, draws, {}), tail, whole, parts)
             try:
                 passed = self._test(dataclasses.replace(route, joins=joins, batch_draws=draws), whole, tail, layouts)
             except Doubt as new:
@@ -257,12 +257,15 @@ class SplitCheck:
             passed.rung = Rung.MEAN
         return passed
 
-    def _by_shapes(self, passed: Passed, tail: Tail, whole: Ran) -> Passed:
+    def _by_shapes(self, passed: Passed, tail: Tail, whole: Ran, parts: Sequence[Ran]) -> Passed:
         """For a plan without weights. It cannot tell whether a function of several totals must wait for them all."""
         ancestors = tail.ancestors(key for key, _ in whole.trace.returned)
         layouts = (passed.joins.skipped[key][at] for key in ancestors for at in passed.joins.joined.get(key, ()))
+        reductions = [whole.trace.calls[key].reduction for key in ancestors & passed.joins.joined.keys()]
         if any(layout.kind == "rows" for layout in layouts):
             passed.rung, passed.joins = Rung.TAIL, dataclasses.replace(passed.joins, timing=Timing.LATE)
+        elif set(reductions) == {"mean"} and not passed.joins.counts & ancestors and self._is_even(parts, ancestors):
+            passed.rung = Rung.MEAN
         passed.reason = "judged from shapes alone, since the module has no weights"
         return passed
 
@@ -271,13 +274,16 @@ class SplitCheck:
         if whole.output.loss is None or None in losses:
             return False
         mean = sum(loss * count for loss, count in zip(losses, samples, strict=True)) / sum(samples)
-        counts = [
-            {part.trace.calls[key].count / count for part, count in zip(parts, samples, strict=True)}
-            for key in totals
-            if key in whole.trace.calls and whole.trace.calls[key].reduction == "mean"
-            if all(key in part.trace.calls for part in parts)
+        return math.isclose(mean, whole.output.loss, rel_tol=self._tolerance / 10) and self._is_even(parts, totals)
+
+    def _is_even(self, parts: Sequence[Ran], keys: Collection[CallKey]) -> bool:
+        """Whether the means among these calls count as much for each sample in every micro-batch."""
+        shares = [
+            {part.trace.calls[key].count / count for part, count in zip(parts, self._trial.samples, strict=True)}
+            for key in keys
+            if all(key in part.trace.calls and part.trace.calls[key].reduction == "mean" for part in parts)
         ]
-        return math.isclose(mean, whole.output.loss, rel_tol=self._tolerance / 10) and all(len(c) == 1 for c in counts)
+        return all(len(each) == 1 for each in shares)
 
 
 _UNMIX = (

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 import traceback
 from collections.abc import Iterator, Sequence
@@ -28,10 +27,12 @@ from lightning_pp.partition.sites import is_users_file
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import MOST_VISITS, Exploration, Joining, Surveyor, on_trial
 from lightning_pp.shadowing import switched
+from lightning_pp.torch_private import FakeTensor
 
 # An evaluation step that comes back to a segment more often is generating, which a pipeline only slows down.
 MOST_EVALUATION_VISITS = 4
 _ALWAYS_AFFORDABLE = 32 * 2**20  # bytes that a check may use, however little a dry run does
+_MOST_COSTLY = 8  # micro-batches in a check that needs more than that
 _COPIES = 4  # of its largest value that a micro-batch keeps in a check
 
 
@@ -90,7 +91,9 @@ class Ladder:
         interceptor: Interceptor,
         streams: Streams,
         request: Request,
+        is_large: bool = False,
     ) -> None:
+        self._is_large = is_large
         self._task, self._batch, self._micro_batches = task, batch, micro_batches
         self._interceptor, self._streams, self._request, self._root = interceptor, streams, request, interceptor.root
         self._exploration: Exploration | None = None
@@ -231,8 +234,10 @@ class Ladder:
     def _trial(self, chosen: Sequence[int], findings: Findings, bytes_of_one: float) -> tuple[Trial, list[int]]:
         """Of as many micro-batches as fit in the memory that the dry run of one takes, and of two at least."""
         micro_batches, task = self._micro_batches, self._task
-        room = max(min(_ALWAYS_AFFORDABLE, self._request.memory / 4), findings.profile.activations.sum())
-        count = max(2, math.floor(room / max(1, bytes_of_one)))
+        spare, each = min(_ALWAYS_AFFORDABLE, self._request.memory / 4), max(1, bytes_of_one)
+        count = max(2, int(spare // each), min(_MOST_COSTLY, int(findings.profile.activations.sum() // each)))
+        if self._is_large or any(isinstance(parameter, FakeTensor) for parameter in self._root.parameters()):
+            count = 2  # each run must fetch all the weights, or has no values to show
         # One of each size comes first, since each size must be checked.
         sizes = {each.samples: index for index, each in enumerate(micro_batches)}
         other_sizes = [index for size, index in sizes.items() if size != micro_batches[chosen[0]].samples]

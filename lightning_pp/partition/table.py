@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -32,7 +32,7 @@ class Summary:
     stages: tuple[Stage, ...]
     _spans: tuple[str, ...]
     rung: int | None = None  # 1 to 4, or None if the step has not been checked or its micro-batches stay apart
-    _verdict: str = ""
+    _verdict: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         rows = [("stage", "layers", "parameters", "work", "sends", "memory")]
@@ -55,7 +55,7 @@ class Summary:
         )
         if self.speed_up < 1:
             lines.append("Each pass has so little work that one device would be faster. Try larger micro-batches.")
-        return "\n".join([title, *[self._verdict] * bool(self._verdict), *lines])
+        return "\n".join([title, *lines, *filter(None, [self._verdict])])
 
 
 def summarise(plan: Plan, root: nn.Module, rung: int | None = None, verdict: str = "") -> Summary:

@@ -33,11 +33,18 @@ class Decision(NamedTuple):
 
 class Decider:
     def __init__(
-        self, work: BatchWork, standing: Standing, interceptor: Interceptor, streams: Streams, request: Request
+        self,
+        work: BatchWork,
+        standing: Standing,
+        interceptor: Interceptor,
+        streams: Streams,
+        request: Request,
+        is_large: bool,
     ) -> None:
         self.surveyed: MicroBatch | None = None  # the micro-batch of the latest dry run
         self._work, self._task, self._standing = work, work.task, standing
         self._interceptor, self._streams, self._request = interceptor, streams, request
+        self._is_large = is_large
         self._warnings: list[str] = []
 
     def decide(self, plan: Plan | None, route: Route | None, cause: Failure | None) -> Decision:
@@ -96,7 +103,7 @@ class Decider:
     ) -> Decision:
         work, task = self._work, self._task
         request = dataclasses.replace(self._request, micro_batches=len(work.micro_batches))
-        ladder = Ladder(task, work.batch, pieces, self._interceptor, self._streams, request)
+        ladder = Ladder(task, work.batch, pieces, self._interceptor, self._streams, request, self._is_large)
         doubt = work.error if cause and isinstance(work.error, Doubt) else None
         is_first = plan is None
         while True:

@@ -89,7 +89,8 @@ class Router:
         surveyor, own = ranks.rank_of(ranks.last_stage, replica), None
         answer: Any = None
         if ranks.rank == surveyor:
-            self.surveying, decider = True, Decider(work, standing, self._interceptor, self._streams, self._request)
+            decider = Decider(work, standing, self._interceptor, self._streams, self._request, weights.is_large)
+            self.surveying = True
             try:
                 with self._lender.for_survey(), self._batch_norms.alone() as batch_norms_called:
                     decision = decider.decide(*before, cause)
