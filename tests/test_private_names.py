@@ -10,6 +10,7 @@ import torchmetrics
 from torch import nn
 
 from lightning_pp import torch_private
+from lightning_pp.partition.intercept import OpWatcher
 from lightning_pp.plugin import private
 
 
@@ -71,3 +72,15 @@ def test_lightnings_loop_has_the_seams_that_we_use():
 def test_lightning_has_the_signal_handlers_that_we_shadow():
     trainer = L.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
     assert all(callable(getattr(owner, name)) for owner, name, _ in private.signals_redirected(trainer, print))
+
+
+def test_an_operators_dropout_and_a_dispatch_mode_can_be_switched_off():
+    attention = torch_private.CPU_ATTENTION.default
+    assert torch_private.without_dropout(attention, ("q", "k", "v", 0.5), {}) == (["q", "k", "v", 0.0], {})
+    assert torch_private.without_dropout(torch.ops.aten.add.Tensor, (1, 2), {}) is None
+    seen = []
+    with OpWatcher(lambda op, inputs, args, kwargs: seen.append(op) or op(*args, **kwargs)) as mode:
+        with torch_private.without_dispatch_mode(mode):
+            torch.zeros(1)
+        torch.ones(1)
+    assert seen == [torch.ops.aten.ones.default]

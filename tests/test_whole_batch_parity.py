@@ -22,11 +22,11 @@ RUNGS = {
     steps.root_of_a_mean: 2,
     steps.dice: 3,
     steps.contrastive: 3,
-    steps.stacked_pairs: 3,
+    steps.stacked_pairs: 4,  # `chunk(2)` fails on a micro-batch of one sample
     steps.hardest_half: 3,
     steps.mixup: 4,
     steps.standardised_inputs: 4,
-    steps.branch_on_the_first_row: 1,
+    steps.branch_on_the_first_row: 2,
 }
 ONE_OF_EACH_KIND = [steps.token_mean, steps.two_denominators, steps.root_of_a_mean, steps.contrastive, steps.mixup]
 WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.05}

@@ -22,13 +22,11 @@ class Net(Stack):
         for layer in (layer for layer in self.modules() if isinstance(layer, nn.Linear)):
             nn.init.xavier_normal_(layer.weight)  # by default, four layers would give nearly the same for all samples
         self.step = step
-        self.temperature = nn.Parameter(torch.tensor(0.5))
+        self.temperature = nn.Parameter(torch.tensor(0.5), requires_grad=step is contrastive)
         self.criterion = nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 5.0]))
 
     def training_step(self, batch, batch_idx):
-        loss = self.step(self, batch)
-        # DDP wants every parameter to be used.
-        return loss + 0 * self.temperature if isinstance(loss, torch.Tensor) else loss
+        return self.step(self, batch)
 
     def validation_step(self, batch, batch_idx):
         self.log("val", self.step(self, batch), batch_size=len(batch["x"]), sync_dist=True)
