@@ -32,6 +32,10 @@ class UnplannedError(CutError):
     """A micro-batch took a path that the plan does not cover. A survey of that micro-batch may repair it."""
 
 
+class UncuttableError(CutError):
+    """No other cuts would help."""
+
+
 def require_whole_number(name: str, value: object, least: int = 1, or_none: bool = False) -> None:
     if (isinstance(value, bool) or not isinstance(value, int) or value < least) and not (or_none and value is None):
         raise ValueError(f"`{name}` must be a whole number of {least} or more{', or None' * or_none}, not {value!r}.")

@@ -42,6 +42,7 @@ BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
 NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
 CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 _NODES: Any = torch._C._functions
 ACCUMULATION, TRANSPOSITION, CAST = _NODES.AccumulateGrad, _NODES.TBackward0, _NODES.ToCopyBackward0
@@ -55,6 +56,8 @@ _COLLECTIVE = re.compile("^(?!__|monitored).*(reduce|gather|scatter|broadcast|ba
 _APPLY_OWNER = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
 _CHECKPOINT = "_checkpoint_without_reentrant_generator"
 _CHECKPOINT += "_impl" * hasattr(torch.utils.checkpoint, f"{_CHECKPOINT}_impl")  # newer releases call this one
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BATCH_NORMS = {getattr(torch.ops.aten, f"{maker}_batch_norm").default for maker in ("native", "cudnn", "miopen")}
 _handlers: list[Callable[..., Any]] = []
 _EAGER = eval_frame.DynamoStance("force_eager")
 
@@ -79,6 +82,24 @@ def storage_of(tensor: Tensor) -> int:
             return tensor.untyped_storage()._cdata
     except RuntimeError:  # sparse and vmapped tensors have no storage
         return id(tensor)
+
+
+def storage_at(address: int, device: torch.device, size: int) -> torch.UntypedStorage:
+    """Over memory that it does not own."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
+
+
+def address_of(tensor: Tensor) -> int:
+    """Beneath any replacement of `Tensor.data_ptr`."""
+    return torch._C.TensorBase.data_ptr(tensor)
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_sole_user_of_storage(tensor: Tensor) -> bool:
@@ -122,6 +143,41 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         for index, argument in enumerate(declared)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+def statistics_written(op: Any, args: tuple[Any, ...]) -> list[Tensor]:
+    """Batch norm's operators change their running statistics without declaring it."""
+    return [tensor for tensor in args[3:5] if tensor is not None] if op in _BATCH_NORMS and args[5] else []
+
+
+def is_mutable(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def has_results(op: Any) -> bool:
+    return bool(op._schema.returns)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether it is made of other operators."""
+    return torch._C._dispatch_has_kernel(op.name()) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+    )
+
+
+def decomposed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def has_no_dropout(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether it is an attention operator, which counts as random, with a rate of 0."""
+    position = _position_of_dropout(op)
+    return position is not None and not (args[position] if position < len(args) else kwargs.get("dropout_p"))
+
+
+@functools.cache
+def _position_of_dropout(op: Any) -> int | None:
+    return next((at for at, argument in enumerate(op._schema.arguments) if argument.name == "dropout_p"), None)
 
 
 def without_dropout(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -252,12 +308,23 @@ def intercept_checkpoints(around: Callable[[Any], AbstractContextManager[bool]])
 
 
 @contextlib.contextmanager
-def intercept_collectives(before: Callable[[Any], None]) -> Iterator[None]:
-    """Call `before(group)` ahead of each collective of `torch.distributed`, however its function was imported."""
+def default_group_set_to(group: Any) -> Iterator[None]:
+    """`torch.distributed` then counts ranks within the group, and its collectives go there."""
+    world = torch.distributed.distributed_c10d._world
+    before, world.default_pg = world.default_pg, group
+    try:
+        yield
+    finally:
+        world.default_pg = before
 
-    def announced(method: Callable[..., Any]) -> Callable[..., Any]:
+
+@contextlib.contextmanager
+def intercept_collectives(before: Callable[[Any, str], None]) -> Iterator[None]:
+    """Call `before(group, name)` ahead of each collective of `torch.distributed`, however its function was imported."""
+
+    def announced(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-            before(group)
+            before(group, name)
             return method(group, *args, **kwargs)
 
         return call
@@ -265,7 +332,7 @@ def intercept_collectives(before: Callable[[Any], None]) -> Iterator[None]:
     kind = torch.distributed.ProcessGroup
     with contextlib.ExitStack() as stack:
         for name in [name for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)]:
-            stack.enter_context(patched(kind, name, announced(getattr(kind, name))))
+            stack.enter_context(patched(kind, name, announced(name, getattr(kind, name))))
         yield
 
 

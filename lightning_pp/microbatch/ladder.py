@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from lightning_pp.errors import CutError, PipelineError, UnplannedError
+from lightning_pp.errors import CutError, PipelineError, UncuttableError, UnplannedError
 from lightning_pp.microbatch import comparison, doubts
 from lightning_pp.microbatch.check import MustOpen, SplitCheck, Subject, Unsplittable
 from lightning_pp.microbatch.doubts import Doubt
@@ -112,7 +112,7 @@ class Ladder:
         except Unsplittable as refusal:
             return self._unsplit(refusal, chosen)
         except Exception as error:
-            if isinstance(error, PipelineError) and self._exploration is None:
+            if isinstance(error, UncuttableError) or (isinstance(error, PipelineError) and self._exploration is None):
                 raise  # no plan can be made, whatever the batch
             raising = Unsplittable(f"on micro-batches {described(error)}", _ANY_SIZE)
             return self._unsplit(raising, chosen)._replace(is_lasting=False)
@@ -180,9 +180,8 @@ class Ladder:
         weights = [(p.nbytes, p.nbytes * p.requires_grad) for p in self._root.parameters()]
         held, trained = (sum(column) for column in zip(*weights, strict=True)) if weights else (0, 0)
         resting = held + trained if at_least else findings.profile.resting_bytes(held, trained)
-        recomputes = at_least and self._request.recompute is not False
         activations = findings.profile.activations.sum() * len(self._micro_batches)
-        return resting / plan.stages + activations / (len(plan.placement) if recomputes else plan.stages)
+        return resting / plan.stages + activations / plan.stages
 
     def _unsplit(self, refusal: Unsplittable, chosen: list[int]) -> Climb:
         """The batch stays whole, unless the user has asked for micro-batches."""

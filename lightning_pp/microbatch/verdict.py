@@ -15,6 +15,10 @@ class Policy(Enum):
     WARNED = auto()  # each micro-batch is a batch of its own, with a warning if that changes the gradient
     APART = auto()  # each micro-batch is a batch of its own
 
+    @property
+    def has_whole_batches(self) -> bool:
+        return self in (Policy.FREE, Policy.STATED)
+
 
 class Rung(IntEnum):
     APART = 0  # not on the ladder: each micro-batch is a batch of its own
@@ -28,9 +32,10 @@ _TITLES = {
     Rung.MEAN: "a mean over samples",
     Rung.SUMS: "sums with known denominators",
     Rung.TAIL: "a tail that needs all samples",
-    Rung.WHOLE: "the batch stays whole",
+    Rung.WHOLE: "lockstep on the whole batch",
 }
 DECLARE = "To let them overlap, say how to cut a batch with `PPAlignStrategy(split_batch=...)`."
+_NO_REMEDY = "The results are the same."
 KEEP_APART = "`PPAlignStrategy(whole_batch=False)` makes each micro-batch a batch of its own, which trains differently"
 
 
@@ -52,10 +57,18 @@ def unsplit(error: SplitError) -> Verdict:
     return Verdict(Rung.WHOLE, f"it cannot be split: {error.reason}", DECLARE)
 
 
+def uncuttable(error: str, stays_apart: bool) -> Verdict:
+    """From the text of a CutError, whose first sentence is the cause."""
+    reason, _, remedy = error.partition(". ")
+    reason = reason[:1].lower() + reason[1:] if reason.startswith(("The", "Two", "An ")) else reason
+    return Verdict(Rung.APART if stays_apart else Rung.WHOLE, reason.rstrip("."), remedy or _NO_REMEDY)
+
+
 def lost_overlap(step: str, verdict: Verdict, stages: int, idle_share: float | None, is_once: bool) -> str:
     """`idle_share` is the one that was predicted for micro-batches."""
     usual = "" if idle_share is None else f", against {idle_share:.0%} with micro-batches"
-    batches = "this batch whole, and any like it" if is_once else "its batches whole"
+    how = "whole" if verdict.rung else "in lockstep"
+    batches = f"this batch {how}, and any like it" if is_once else f"its batches {how}"
     return (
         f"`{step}` runs {batches}, because {verdict.reason}. The stages take turns, so each is predicted to be idle "
         f"{1 - 1 / stages:.0%} of the time{usual}. {verdict.remedy}"
@@ -66,7 +79,7 @@ def does_not_fit(step: str, verdict: Verdict, detail: str) -> str:
     return (
         f"`{step}` must run on whole batches, because {verdict.reason}, and a whole batch does not fit: {detail}. The "
         f"choices are these. {verdict.remedy} A smaller `batch_size` with `accumulate_grad_batches` needs less memory, "
-        "and so do more stages, or `recompute=True` with more `chunks`. If `memory_limit` is too low, raise it."
+        "and so do more stages. If `memory_limit` is too low, raise it."
     )
 
 

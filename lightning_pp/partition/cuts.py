@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from torch import nn
 
-from lightning_pp.errors import PipelineError, nearest
+from lightning_pp.errors import PipelineError, UncuttableError, nearest
 from lightning_pp.partition.balance import balance
 from lightning_pp.partition.layers import has_state, is_sealed, lineage
 from lightning_pp.partition.plan import Forecast, Plan, Request
@@ -113,7 +113,7 @@ class Row:
         pieces = len(self.allowed(len(self.paths) + 1)) + 1
         if pieces < stages:
             fits = max(count for count in range(1, pieces + 1) if stages % count == 0)
-            raise PipelineError(
+            raise UncuttableError(
                 f"There are more stages ({stages}) than layers to place on them ({pieces}). Use "
                 f"`PPAlignStrategy(stages={fits})`, which makes replicas of the other ranks, or build the model from "
                 "more submodules. What is compiled or checkpointed in one piece counts as one layer."

@@ -9,6 +9,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -48,12 +49,8 @@ class Absent:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function == functions.GET_GRAD and is_users_own(sys._getframe(1)):
-            warnings.warn(
-                "This reads the gradient of a parameter that another stage holds, and finds None. A norm or another "
-                "total over the model covers only this stage's share. Use `trainer.strategy.gradient_norm()`.",
-                stacklevel=2,
-            )
+        if function == functions.GET_GRAD:
+            warn_of_missing_gradient(sys._getframe(1))
         if function in functions.BOOKKEEPING:
             with torch_private.no_subclass_overrides():
                 return function(*args, **kwargs)
@@ -164,6 +161,15 @@ def wake(tensor: Tensor) -> None:
             fill(tensor, values_of(tensor).to(tensor.device))
 
 
+def warn_of_missing_gradient(reader: FrameType) -> None:
+    if is_users_own(reader):
+        warnings.warn(
+            "This reads the gradient of a parameter that another stage holds, and finds None. A norm or another "
+            "total over the model covers only this stage's share. Use `trainer.strategy.gradient_norm()`.",
+            stacklevel=3,
+        )
+
+
 def describe(origin: Any) -> str:
     if isinstance(origin, str):
         return f"`{origin}`"
@@ -173,8 +179,8 @@ def describe(origin: Any) -> str:
 
 def refuse(origin: Any) -> NoReturn:
     advice = (
-        "Other stages' weights can be read in the steps, at the end of a batch, and in the hooks around an epoch or a "
-        "run. A copy that a hook took of them has no values."
+        "Other stages' weights can be read in the steps, and in the hooks around a batch, an epoch or a run. A copy "
+        "that a hook took of them has no values."
         if isinstance(origin, str)
         else "Choose `PPAlignStrategy(cuts=[...])` so that the two fall in one chunk. If the tensor shares memory with "
         "one that is changed in place, `.clone()` it first."

@@ -1,7 +1,7 @@
 """Decide where each parameter and buffer lives, from what a rehearsal has shown of its users."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
@@ -42,6 +42,24 @@ def assign_holders(root: nn.Module, plan: Plan, route: Route, lessons: Lessons) 
         stages = [*holders.get(name, ()), *stages] or [layer_stages.get(name, plan.stages - 1)]
         holders[name] = tuple(dict.fromkeys(stages))
     return dataclasses.replace(plan, holders=holders, ghosted=frozenset(ghosted))
+
+
+def holders_by_layer(root: nn.Module, plan: Plan, changing: Collection[str]) -> Plan:
+    """Lockstep can bring a weight anywhere. Of the buffers, only the `changing` ones stay with their layer."""
+    names = {id(tensor): name for name, tensor in named_tensors(root)}
+    holders: dict[str, tuple[int, ...]] = {}
+    for path, segment in plan.segment_of.items():
+        layer, closed = root.get_submodule(path), path not in plan.opened
+        for tensor in (
+            (*layer.parameters(recurse=closed), *layer.buffers(recurse=closed)) if segment is not None else ()
+        ):
+            if isinstance(tensor, nn.Parameter) or names[id(tensor)] in changing:
+                stages = *holders.get(names[id(tensor)], ()), plan.stage_of(segment or 0)
+                holders[names[id(tensor)]] = tuple(dict.fromkeys(stages))
+    everywhere = {names[id(p)] for m in root.modules() if isinstance(m, METRICS) for p in m.parameters()}
+    for name, _ in root.named_parameters():
+        holders.setdefault(name, tuple(range(plan.stages)) if name in everywhere else (plan.stages - 1,))
+    return dataclasses.replace(plan, holders=holders, ghosted=frozenset(holders))
 
 
 def find_homes(

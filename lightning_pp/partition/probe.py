@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import UncuttableError
 from lightning_pp.partition import cells
 from lightning_pp.partition.batch_draws import BatchDraws, Seeding
 from lightning_pp.partition.cells import Address, Reach
@@ -202,10 +202,7 @@ class _Probe(Handler):
         if self._saving:
             return op(*args, **kwargs)
         if op.namespace in ("c10d", "_c10d_functional"):
-            raise PipelineError(
-                f"{call_site()} calls torch.distributed from inside the step, but the other stages are not running "
-                "that line. Use `self.all_gather` or `self.log(..., sync_dist=True)`, which talk to the replicas."
-            )
+            raise UncuttableError(f"{call_site()} calls torch.distributed. Use `self.all_gather` in its place.")
         call = self._call
         for tensor in inputs:
             if (storage := storage_of(tensor)) in self._users:

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from lightning_pp.errors import CutError
+from lightning_pp.errors import CutError, PipelineError, UncuttableError
 from lightning_pp.partition.batch_draws import BatchDraws
+from lightning_pp.partition.by_weights import plan_by_weights
 from lightning_pp.partition.chunks import Work
 from lightning_pp.partition.cuts import Row, canonical_path
-from lightning_pp.partition.holders import assign_holders, find_homes
+from lightning_pp.partition.holders import assign_holders, find_homes, holders_by_layer
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.joins import Joins
 from lightning_pp.partition.layers import find_layers, is_sealed, lineage
@@ -26,11 +27,13 @@ from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.planner import Planner
 from lightning_pp.partition.probe import Findings, probe
 from lightning_pp.partition.rehearsal import Lessons, Rehearser
+from lightning_pp.partition.state import tensor_name
 from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.visits import TooLongError, chunks_of, meeting_places, merge_visits, segment_of, visits_of
+from lightning_pp.partition.visits import chunks_of, meeting_places, merge_visits, segment_of, visits_of
 from lightning_pp.schedule.generators import SPLITTING_BACKWARD
 
 MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Joining(NamedTuple):
@@ -68,7 +71,7 @@ class Surveyor:
             for tried in (opened, everything):
                 try:
                     return self._attempt(plan, route, tried, most_visits)
-                except TooLongError:
+                except UncuttableError:
                     raise
                 except CutError as error:
                     errors.append(error)
@@ -89,12 +92,18 @@ class Surveyor:
             found = self.cut(plan, dataclasses.replace(route, opened=everything))
         return found
 
-    def whole(self) -> Route:
-        """The route of a step that the last stage runs alone."""
-        with on_trial(self._root, self._streams):
-            findings = self._probe({}, set())
-        watched, written = frozenset(findings.watched), frozenset(findings.glue_writes)
-        return Route((0,), (self._request.stages - 1,), watched=watched, glue_writes=written)
+    def for_lockstep(self, can_probe: bool, is_training: bool) -> Plan:
+        """A first plan. If the probe meets an error of the step's, the run will meet it too."""
+        root, request = self._root, self._request
+        try:
+            if can_probe:
+                plan, _, findings = self.explore(None, None)
+                return holders_by_layer(root, plan, set(map(tensor_name, findings.layer_writes)))
+        except Exception as error:
+            if isinstance(error, PipelineError) and not isinstance(error, CutError):
+                raise
+        statistics = {name for name, _ in root.named_buffers() if name.rpartition(".")[2] in _STATISTICS}
+        return holders_by_layer(root, plan_by_weights(root, request, is_training), statistics)
 
     def _probe(self, layers: Mapping[str, nn.Module], opened: set[str]) -> Findings:
         return probe(self._work, self._interceptor, self._streams, layers, opened, self._request, self._joining.draws)

@@ -7,13 +7,9 @@ import torch
 from torch import nn
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
-from lightning_pp.errors import CutError
+from lightning_pp.errors import UncuttableError
 from lightning_pp.partition.layers import has_state, lineage
 from lightning_pp.partition.plan import Plan, Route
-
-
-class TooLongError(CutError):
-    """Opening layers cannot help with this one."""
 
 
 def visits_of(root: nn.Module, plan: Plan, calls: list[str], most_visits: int) -> tuple[int, ...]:
@@ -26,7 +22,7 @@ def visits_of(root: nn.Module, plan: Plan, calls: list[str], most_visits: int) -
         segments += (len(plan.cuts),)
     if len(segments) > most_visits * (len(plan.cuts) + 1):
         advice = " Choose `PPAlignStrategy(cuts=[...])` outside the loop that does this." * torch.is_grad_enabled()
-        raise TooLongError(f"The step goes back and forth between the stages {len(segments)} times.{advice}")
+        raise UncuttableError(f"The step goes back and forth between the stages {len(segments)} times.{advice}")
     return segments
 
 

@@ -10,15 +10,16 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_pp.partition.intercept import Handler
 from lightning_pp.partition.sites import call_site
+from lightning_pp.plugin.counting import Counting
 from lightning_pp.runtime.failures import AbandonedError
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.ranks import Ranks
 
 
 class Collectives:
-    def __init__(self, ranks: Ranks, pipeline: Pipeline | None) -> None:
+    def __init__(self, ranks: Ranks, counting: Counting, pipeline: Pipeline | None) -> None:
         """There is no pipeline yet in the `setup` hooks."""
-        self._ranks, self._pipeline = ranks, pipeline
+        self._ranks, self._counting, self._pipeline = ranks, counting, pipeline
 
     @property
     def _alone(self) -> bool:
@@ -29,7 +30,7 @@ class Collectives:
         def run(tensor: Tensor) -> Tensor:
             if self._alone:
                 return tensor
-            self._meet()
+            self.meet()
             return stock(tensor, self._ranks.peers, operation)
 
         handler = self._pipeline.interceptor.handler if self._pipeline else Handler()
@@ -41,24 +42,25 @@ class Collectives:
     def gather_metric_state(self, function: Callable[..., list[Tensor]] | None, tensor: Tensor) -> list[Tensor]:
         if self._alone:
             return [tensor] * self._ranks.replicas
-        self._meet()
-        return (function or gather_all_tensors)(tensor, group=self._ranks.peers)
+        self.meet()
+        with self._counting.as_in_hooks():
+            return (function or gather_all_tensors)(tensor, group=self._ranks.peers)
 
     def stack(self, tensor: Tensor) -> Tensor:
         stacked = torch.stack([tensor] * self._ranks.replicas).contiguous()
         if not self._alone:
-            self._meet()
+            self.meet()
             dist.all_gather(list(stacked), tensor.contiguous(), group=self._ranks.peers)
         return stacked
 
     def own_share(self, gradients: Tensor) -> Tensor:
         if not self._alone:
-            self._meet()
+            self.meet()
             gradients = gradients.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(gradients, group=self._ranks.peers)
         return gradients[self._ranks.replica]
 
-    def _meet(self) -> None:
+    def meet(self) -> None:
         if not self._ranks.in_batch:
             self._ranks.wants.settle()
         if self._ranks.in_batch and not self._ranks.meetings.attend():

@@ -12,6 +12,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.partition.trees import reachable_tensors
 from lightning_pp.plugin import private
 from lightning_pp.runtime.failures import Failure
+from lightning_pp.runtime.lockstep.session import Lockstep
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.whereabouts import waits_for
 
@@ -79,6 +80,33 @@ class AgreeingFetcher(private.DataFetcher):
         if item is None:
             raise StopIteration
         return item
+
+
+class AgreeingIteratorFetcher(private.IteratorFetcher):
+    """For a step that takes `dataloader_iter`."""
+
+    def __init__(self, ranks: Ranks, between_batches: Callable[[], None]) -> None:
+        super().__init__()
+        self._ranks, self._between_batches = ranks, between_batches
+
+    @override
+    def __next__(self) -> Any:  # type: ignore[override]
+        self._between_batches()
+        what = "the end of the data" if self.done else "a batch"
+        _compare(self._ranks, _Fetched("asks for a batch", what, epoch_length=self.length), None, False)
+        return super().__next__()
+
+
+class SharedIterator(private.BatchIterator):
+    """Gives every stage the batches of the last stage's loader."""
+
+    def __init__(self, own: private.BatchIterator, lockstep: Lockstep) -> None:
+        super().__init__(own.data_fetcher)
+        self._lockstep = lockstep
+
+    @override
+    def __next__(self) -> Any:
+        return self._lockstep.from_last_stage(super().__next__())
 
 
 @waits_for("every rank to finish the run")

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import numbers
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,26 +32,35 @@ class LogCall(NamedTuple):
     order: tuple[int, int] = (0, 0)  # micro-batch and chunk
     samples: int = 0
     dtype: torch.dtype | None = None
+    is_whole: bool = False  # whether the step had its whole batch
 
 
 class Recorder:
-    def __init__(self, interceptor: Interceptor, device: torch.device) -> None:
-        self._interceptor, self._device = interceptor, device
+    def __init__(self, interceptor: Interceptor, device: torch.device, replicas: int) -> None:
+        self._interceptor, self._device, self._replicas = interceptor, device, replicas
         self._owners = {path: m for path, m in interceptor.root.named_modules() if isinstance(m, LightningModule)}
         self._metric_paths = {id(metric): path for path, metric in interceptor.metrics.items()}
 
     def replacements(self) -> list[tuple[Any, str, Any]]:
         return [(module, "log", functools.partial(self._note, path)) for path, module in self._owners.items()]
 
+    def direct(self) -> list[tuple[Any, str, Any]]:
+        """In place of the `replacements`. With one replica, Lightning must not advise `sync_dist`."""
+        merged = {"sync_dist": True, "sync_dist_group": MERGED}
+        owners = self._owners.values() if self._replicas == 1 else ()
+        return [(m, "log", lambda *args, log=m.log, **options: log(*args, **(options | merged))) for m in owners]
+
     def log(self, calls: list[list[LogCall]], replica: int) -> None:
         """Make the real calls, given those of every replica."""
-        by_key: dict[tuple[str, str], list[LogCall]] = defaultdict(list)
+        by_key: dict[tuple[str, str, int], list[LogCall]] = defaultdict(list)
         for source, own in enumerate(calls):
+            repeats: Counter[tuple[str, str]] = Counter()  # of a key in a whole batch's step, where each call counts
             for call in sorted(own, key=lambda call: call.order):
+                repeats[call.owner, call.name] += call.is_whole
                 shared = call.options.get("sync_dist") and not call.options.get("rank_zero_only")
                 if source == replica or shared or call.metric is not None:  # a metric syncs, so all must log it
-                    by_key[call.owner, call.name].append(call)
-        for (owner, name), same in by_key.items():
+                    by_key[call.owner, call.name, max(1, repeats[call.owner, call.name])].append(call)
+        for (owner, name, _), same in by_key.items():
             first = same[0]
             options = dict(first.options)
             if first.metric is not None:
@@ -101,7 +110,6 @@ def to_plain(notes: dict[tuple[int, int], list[LogCall]], samples: list[int]) ->
             options = {key: value.item() if isinstance(value, Tensor) else value for key, value in call.options.items()}
             dtype = torch.float64 if getattr(call.value, "dtype", None) is torch.float64 else torch.float32
             value = None if call.value is None else float(call.value)
-            plain.append(
-                call._replace(value=value, options=options, order=order, samples=samples[order[0]], dtype=dtype)
-            )
+            where = {"order": order, "samples": samples[order[0]], "is_whole": len(samples) == 1}
+            plain.append(call._replace(value=value, options=options, dtype=dtype, **where))  # type: ignore[arg-type]
     return plain

@@ -12,40 +12,59 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.streams import Streams
 from lightning_pp.plugin import precision, private
+from lightning_pp.plugin.closures import repeats_closure, stepping_in_lockstep
 from lightning_pp.plugin.digests import Digests
+from lightning_pp.plugin.hooks import users_hooks
 from lightning_pp.plugin.window import Window
+from lightning_pp.plugin.zeroing import zeroed_afterwards
+from lightning_pp.runtime.lockstep.session import Lockstep
+from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.shadowing import shadowed
 
 
 class PipelineLoop(private.AutomaticOptimization):
-    """The stock order is step, zero, backward. Ours is zero, then step and backward in one schedule."""
+    """The stock order is step, zero, backward. Ours runs step and backward in one schedule."""
 
-    def __init__(self, trainer: Trainer, window: Window, digests: Digests | None) -> None:
+    def __init__(self, trainer: Trainer, pipeline: Pipeline, window: Window, digests: Digests | None) -> None:
         super().__init__(trainer)
-        self._window, self._digests = window, digests
+        self._updates = Lockstep(pipeline.ranks, pipeline.weights, Streams(pipeline.ranks.device))
+        self._window, self._digests, self._edits = window, digests, pipeline.lender.edits
+        self._zeroes_afterwards = "on_before_zero_grad" in users_hooks(trainer, pipeline.ranks)
         self._until_stepped = contextlib.ExitStack()
 
     @override
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> dict[str, Any]:
         with self._until_stepped:
+            if repeats_closure(type(optimizer)):  # type: ignore[arg-type]
+                self._until_stepped.enter_context(stepping_in_lockstep(optimizer, self._updates))
             outputs = super().run(optimizer, batch_idx, kwargs)
         digests = self._digests and self._digests.after_update()
         return {"digests": digests, **outputs} if digests else outputs
 
     @override
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
-        trainer, zero_grad = self.trainer, None
+        trainer = self.trainer
+        with shadowed([(trainer, "accumulate_grad_batches", 1)]):
+            zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
         # Lightning goes by the batch's index, which misses a window's start once a callback has changed its length.
-        if batch_idx == 0 or not self._window.is_open:
-            with shadowed([(trainer, "accumulate_grad_batches", 1)]):
-                zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
+        opens_window = batch_idx == 0 or not self._window.is_open
 
-        def run_batch() -> tuple[private.ClosureResult, Tensor | None]:
-            if zero_grad is not None:
-                zero_grad()
-                self._window.open()
-            output = private.call_strategy_hook(trainer, "training_step", *kwargs.values())
+        def run_batch(is_repeated: bool) -> tuple[private.ClosureResult, Tensor | None]:
+            if is_repeated and not opens_window:
+                raise PipelineError(
+                    "The optimizer called its closure again, but only the last batch of an accumulation window can be "
+                    "run again. Set `accumulate_grad_batches=1`."
+                )
+            with contextlib.ExitStack() as stack:
+                if opens_window and zero_grad is not None:
+                    if self._zeroes_afterwards:
+                        stack.enter_context(zeroed_afterwards(optimizer, zero_grad, self._edits))
+                    else:
+                        zero_grad()
+                    self._window.open()
+                output = private.call_strategy_hook(trainer, "training_step", *kwargs.values())
             result = private.ClosureResult(output.pop("loss"), output) if output else private.ClosureResult(None)
             if self._digests and private.closes_window(trainer):
                 self._digests.before_update(self._window.scores)
@@ -63,18 +82,13 @@ class PipelineLoop(private.AutomaticOptimization):
 
 
 class _Closure:
-    def __init__(self, run_batch: Callable[[], tuple[private.ClosureResult, Tensor | None]]) -> None:
+    def __init__(self, run_batch: Callable[[bool], tuple[private.ClosureResult, Tensor | None]]) -> None:
         self._run_batch = run_batch
         self._result: private.ClosureResult | None = None
 
     def __call__(self) -> Tensor | None:
-        if self._result is not None:
-            raise PipelineError(
-                "The optimizer called its closure twice in one step, which `PPAlignStrategy` does not support. Choose "
-                "an optimizer that needs one gradient for a step."
-            )
         with torch.enable_grad():
-            self._result, loss = self._run_batch()
+            self._result, loss = self._run_batch(self._result is not None)
         return loss
 
     def consume_result(self) -> private.ClosureResult:
@@ -84,9 +98,9 @@ class _Closure:
 
 
 @contextlib.contextmanager
-def pipeline_loop(trainer: Trainer, window: Window, digests: Digests | None) -> Iterator[None]:
+def pipeline_loop(trainer: Trainer, pipeline: Pipeline, window: Window, digests: Digests | None) -> Iterator[None]:
     epoch_loop = trainer.fit_loop.epoch_loop
-    stock, ours = epoch_loop.automatic_optimization, PipelineLoop(trainer, window, digests)
+    stock, ours = epoch_loop.automatic_optimization, PipelineLoop(trainer, pipeline, window, digests)
     ours.optim_progress = stock.optim_progress  # it holds `global_step`
     epoch_loop.automatic_optimization = ours
     try:

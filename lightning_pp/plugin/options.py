@@ -36,6 +36,7 @@ class Options:
     timeline: bool = False
     whole_batch: bool = True
     is_aligned: bool = False  # whether the data comes from an AlignedDataModule
+    is_seeded: bool = False  # whether a batch in lockstep has a random stream of its own, as micro-batches do
 
     @staticmethod
     def as_typed(**given: Any) -> "Options":
@@ -100,7 +101,7 @@ class Options:
                 f"The strategy has `micro_batches={self.micro_batches}`, but the AlignedDataModule gives each of "
                 f"{replicas} replicas {count} micro-batches of {size} samples. Leave `micro_batches` out."
             )
-        return replace(self, micro_batches=None, micro_batch_size=size, is_aligned=True)
+        return replace(self, micro_batches=None, micro_batch_size=size, is_aligned=True, is_seeded=True)
 
     def request(self, stages: int, accelerator: str, device_memory: float = math.inf) -> Request:
         return Request(

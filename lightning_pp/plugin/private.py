@@ -12,7 +12,7 @@ from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
+from lightning.pytorch.loops.fetchers import _DataFetcherWrapper, _DataLoaderIterDataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
 from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.strategies.launchers import multiprocessing
@@ -26,6 +26,8 @@ __all__ = ["ClosureResult"]
 
 AutomaticOptimization = _AutomaticOptimization
 DataFetcher = _PrefetchDataFetcher
+IteratorFetcher = _DataLoaderIterDataFetcher
+BatchIterator = _DataFetcherWrapper
 optimizers_to_device = _optimizers_to_device
 call_strategy_hook = call._call_strategy_hook
 is_local_path = _is_local_file_protocol
@@ -83,9 +85,12 @@ def make_local(metric: Metric) -> None:
 
 
 @contextlib.contextmanager
-def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[], DataFetcher]) -> Iterator[None]:
+def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[bool], Any]) -> Iterator[None]:
+    """`make_fetcher` is told whether the step takes `dataloader_iter`."""
+
     def select(asking: Trainer, stage: Any) -> Any:
-        return make_fetcher() if asking is trainer else _select_data_fetcher(asking, stage)
+        stock = _select_data_fetcher(asking, stage)
+        return make_fetcher(isinstance(stock, IteratorFetcher)) if asking is trainer else stock
 
     # Replay finds in-place writes by version counters, which inference tensors do not have.
     changes: list[tuple[Any, str, Any]] = [
@@ -109,7 +114,7 @@ def hooks_wrapped(trainer: Trainer, around: Callable[[str, Callable[[], Any]], A
         hook = functools.partial(stock, asking, name, *args, **kwargs)
         return around(name, hook) if asking is trainer else hook()
 
-    names = ("_call_callback_hooks", "_call_lightning_module_hook")
+    names = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_lightning_datamodule_hook")
     return shadowed([(call, name, functools.partial(wrapped, getattr(call, name))) for name in names])
 
 

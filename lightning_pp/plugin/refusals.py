@@ -1,6 +1,5 @@
 """What the pipeline cannot do is refused at start-up, by name, with the way round."""
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn
@@ -13,6 +12,9 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.partition.ghosts import Absent, source_of
 from lightning_pp.partition.trees import named_tensors
 from lightning_pp.plugin import old_package, private
+from lightning_pp.plugin.options import Options
+
+_WITH_OWN_KERNELS = ("apex", "bitsandbytes", "deepspeed", "transformer_engine")
 
 
 def check_launch(accelerator: object, start_method: str) -> None:
@@ -31,14 +33,8 @@ def check_callbacks(trainer: Trainer, module: LightningModule) -> None:
 
 
 def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool) -> None:
-    fitting = trainer.state.fn is TrainerFn.FITTING
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         _refuse(f"the {trainer.strategy.root_device.type} accelerator", "Use `accelerator='cpu'` or 'cuda'.")
-    if fitting and not module.automatic_optimization:
-        _refuse("manual optimization", "Leave `automatic_optimization` on, or use `strategy='ddp'`.")
-    for name in ("training_step", "validation_step", "test_step", "predict_step"):
-        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
-            _refuse(f"`{name}(dataloader_iter)`", "Take `batch, batch_idx`: the strategy splits the batch itself.")
     if private.is_compiled_whole(module):
         _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
     for name, tensor in named_tensors(module):
@@ -51,10 +47,19 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
             _refuse(f"the lazy parameter `{name}`", "Call the module once before you give it to the Trainer.")
 
 
-def check_optimizers(optimizers: list[Optimizer]) -> None:
+def check_optimization(module: LightningModule, optimizers: list[Optimizer], options: Options) -> None:
+    is_manual = not module.automatic_optimization
+    takes_iterator = is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)
+    if options.bitwise and (is_manual or takes_iterator):
+        _refuse("`bitwise=True` with manual optimization or `dataloader_iter`", "Leave `bitwise` out.")
+    if options.digest and is_manual:
+        _refuse("`digest` with manual optimization", "Leave `digest` out.")
     for optimizer in optimizers:
-        if isinstance(optimizer, torch.optim.LBFGS):
-            _refuse("LBFGS, which runs the step several times", "Choose another optimizer.")
+        if is_manual and type(optimizer).__module__.partition(".")[0] in _WITH_OWN_KERNELS:
+            _refuse(
+                f"{type(optimizer).__name__} with manual optimization, since its kernels go round torch's dispatcher",
+                "Use an optimizer of `torch.optim`, with `fused=True` for speed.",
+            )
         if hasattr(optimizer, "consolidate_state_dict"):
             _refuse(type(optimizer).__name__, "Use a plain optimizer: each stage keeps only its own state anyway.")
 

@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 
 from lightning_pp.plugin.checkpoints import Checkpoints
 from lightning_pp.plugin.collectives import Collectives
+from lightning_pp.plugin.counting import Counting
 from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.hooks import weights_lent_to_hooks
 from lightning_pp.plugin.loop import pipeline_loop
@@ -20,12 +21,14 @@ from lightning_pp.runtime.pipeline import Pipeline
 
 
 class Run:
-    def __init__(self, trainer: Trainer, pipeline: Pipeline, options: Options, supervisor: Supervisor) -> None:
+    def __init__(
+        self, trainer: Trainer, pipeline: Pipeline, options: Options, supervisor: Supervisor, counting: Counting
+    ) -> None:
         """Collective over the world."""
         self._trainer, self._options, self._supervisor, self._window = trainer, options, supervisor, Window()
-        self.pipeline = pipeline
-        self.steps = Steps(trainer, pipeline, options, self._window, supervisor.signals)
-        self.collectives = Collectives(pipeline.ranks, pipeline)
+        self.pipeline, self._counting = pipeline, counting
+        self.steps = Steps(trainer, pipeline, options, self._window, supervisor.signals, counting)
+        self.collectives = Collectives(pipeline.ranks, counting, pipeline)
         self.checkpoints = Checkpoints(pipeline, self.steps, self._window, options.state_dict_type == "sharded")
 
     @contextlib.contextmanager
@@ -33,10 +36,10 @@ class Run:
         """To the Trainer."""
         trainer, pipeline, digest = self._trainer, self.pipeline, self._options.digest
         with contextlib.ExitStack() as stack:
-            stack.enter_context(weights_lent_to_hooks(trainer, pipeline, self._supervisor.settle))
+            stack.enter_context(weights_lent_to_hooks(trainer, pipeline, self._counting, self._supervisor.settle))
             stack.enter_context(synced_over_replicas(trainer, self.collectives.gather_metric_state))
             if fitting:
                 digests = Digests(trainer, pipeline, digest == "all") if digest else None
-                stack.enter_context(pipeline_loop(trainer, self._window, digests))
+                stack.enter_context(pipeline_loop(trainer, pipeline, self._window, digests))
                 stack.enter_context(clipping_by_whole_norm(trainer.precision_plugin, pipeline.gradients))
             yield

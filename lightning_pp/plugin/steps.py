@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,41 +10,65 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
+from lightning_pp.errors import UncuttableError
 from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.partition.attention import unfused
 from lightning_pp.partition.bitwise import casting_each_use
+from lightning_pp.partition.calls import generate_methods
 from lightning_pp.partition.microbatches import Splitter
+from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.streams import derive_seed
 from lightning_pp.plugin import private
+from lightning_pp.plugin.counting import Counting
+from lightning_pp.plugin.fetching import SharedIterator
 from lightning_pp.plugin.logs import Recorder
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.options import Options
 from lightning_pp.plugin.predictions import Experience, Prediction, UnjoinableError
+from lightning_pp.plugin.rank_zero import output_on_rank_zero
 from lightning_pp.plugin.reporting import BatchLosses
 from lightning_pp.plugin.signals import Signals
-from lightning_pp.plugin.tasks import Evaluation, Training
+from lightning_pp.plugin.surroundings import Surroundings
+from lightning_pp.plugin.tasks import Evaluation, ManualTraining, Training
 from lightning_pp.plugin.timeline import Timeline
 from lightning_pp.plugin.window import Window, position_of
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.task import Outcome
-from lightning_pp.shadowing import shadowed
+from lightning_pp.shadowing import patched, shadowed
 
 
 class Steps:
     def __init__(
-        self, trainer: Trainer, pipeline: Pipeline, options: Options, window: Window, signals: Signals
+        self,
+        trainer: Trainer,
+        pipeline: Pipeline,
+        options: Options,
+        window: Window,
+        signals: Signals,
+        counting: Counting,
     ) -> None:
-        self._signals = signals
+        self._signals, self._counting = signals, counting
         self._trainer, self._pipeline, self._options, self._window = trainer, pipeline, options, window
         self._ranks, self._module = pipeline.ranks, trainer.lightning_module
         self.seed: int = self._ranks.broadcast(torch.initial_seed(), 0)
         self._training_splitter = options.splitter(self._ranks.stages)
         self._splitters: dict[str, Splitter] = defaultdict(lambda: options.evaluation_splitter(self._ranks.stages))
         self._experiences: dict[str, Experience] = defaultdict(Experience)
-        self._recorder = Recorder(pipeline.interceptor, self._ranks.device)
+        self._recorder = Recorder(pipeline.interceptor, self._ranks.device, self._ranks.replicas)
         self._step_values = StepValues(pipeline.interceptor.metrics)
         self._timeline = Timeline(trainer, pipeline) if options.timeline else None
         self._buffers_differ = False
+        self._surroundings: Surroundings | None = None  # of the current batch
+        modules = self._module.modules()
+        self._generators = generate_methods(module for module in modules if hasattr(module, "generation_config"))
+
+    def optimize(self, batch: Any, rest: tuple[Any, ...]) -> Any:
+        """A training step under manual optimization."""
+        trainer = self._trainer
+        step = self._step("training_step", rest, trainer.precision_plugin.train_step_context)
+        task = ManualTraining(*self._common("training_step", step, trainer.fit_loop.total_batch_idx))
+        task.why_lockstep, task.is_seeded = "it optimizes manually", self._options.is_seeded
+        return self._run(task, batch).output
 
     def train(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> dict[str, Any] | None:
         trainer, ranks, window, options = self._trainer, self._ranks, self._window, self._options
@@ -63,6 +87,8 @@ class Steps:
             derive_seed(self.seed, trainer.global_step, "batch", len(window.scores)),
             self._step_values,
             self._signals,
+            lambda: self._surroundings,
+            is_seeded=options.is_seeded or window.has_stated_weights or not options.training_policy.has_whole_batches,
             fewest_samples=options.fewest_samples(private.has_batch_norm_in_training(self._module)),
             pools=options.is_aligned and ranks.replicas > 1 and options.training_policy is Policy.STATED,
             closes_window=private.closes_window(trainer),
@@ -100,9 +126,9 @@ class Steps:
     def _evaluation(self, name: str, step: Callable[[Any, bool], Any], batch_index: int) -> Evaluation:
         options, weights = self._options, self._pipeline.weights
         task = Evaluation(*self._common(name, step, batch_index))
-        # Until training has made the plan, the last stage runs the sanity check alone: it is no basis for cuts.
+        # The sanity check comes before training has made the plan, and is no basis for cuts.
         if self._trainer.state.fn is TrainerFn.FITTING and weights.plan is None:
-            task.name, task.pipelined = f"{name} before training", False
+            task.name, task.precedes_plan = f"{name} before training", True
             if task.policy is Policy.FREE and not weights.is_large and options.memory_limit is None:
                 task.splitter = task.splitter.into(1)
         return task
@@ -128,7 +154,16 @@ class Steps:
             return derive_seed(*batch, position_of(index, ranks.replica, ranks.replicas))
 
         how = self._splitters[name], self._options.evaluation_policy, seed, derive_seed(*batch, "batch")
-        return name, self._trainer, step, *how, self._step_values, self._signals
+        return (
+            name,
+            self._trainer,
+            step,
+            *how,
+            self._step_values,
+            self._signals,
+            lambda: self._surroundings,
+            self._options.is_seeded,
+        )
 
     def _step(
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
@@ -139,17 +174,42 @@ class Steps:
                 context(),
                 casting_each_use() if self._options.bitwise else contextlib.nullcontext(),
                 shadowed([(rank_zero_only, "rank", 1)] * muted),
+                self._in_lockstep() if self._pipeline.lockstep.is_running else self._replayed(),
             ):
                 return getattr(self._module, hook)(data, *rest)
 
         return step
 
+    @contextlib.contextmanager
+    def _in_lockstep(self) -> Iterator[None]:
+        with self._counting.step(in_lockstep=True), output_on_rank_zero(self._trainer, self._pipeline):
+            yield
+
+    @contextlib.contextmanager
+    def _replayed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._pipeline.router.surveying:
+                self._surroundings = self._surroundings or Surroundings(self._trainer)
+                stack.enter_context(self._surroundings.kept())
+            for kind, name in self._generators if self._ranks.stages > 1 and not self._options.bitwise else ():
+                stack.enter_context(patched(kind, name, _refuse_generation))
+            stack.enter_context(self._counting.step(in_lockstep=False))
+            yield
+
     def _run(self, task: Evaluation, batch: Any) -> Outcome:
+        if isinstance(batch, private.BatchIterator):
+            batch, task.takes_iterator = SharedIterator(batch, self._pipeline.lockstep), True
+            task.why_lockstep = task.why_lockstep or "it takes `dataloader_iter`"
         if task.training or self._buffers_differ:
             self._pipeline.weights.follow_first_replica()
         self._buffers_differ = task.training
-        with shadowed(self._recorder.replacements() + self._step_values.replacements()), unfused():
-            outcome = self._pipeline.run(task, batch)
+        # A step that is never replayed can log for itself.
+        logging = self._recorder.direct() if task.why_lockstep else self._recorder.replacements()
+        try:
+            with shadowed(logging + self._step_values.replacements()), unfused():
+                outcome = self._pipeline.run(task, batch)
+        finally:
+            self._surroundings = None
         counting = [reports[:1] if reports[0].is_whole else reports for reports in outcome.reports]
         calls = [[call for report in reports for call in report.calls] for reports in counting]
         for key in sorted(
@@ -166,3 +226,7 @@ class Steps:
         self._trainer.should_stop = any(report.should_stop for report in everyone)
         self._signals.agree(report.signals for report in everyone)
         return outcome
+
+
+def _refuse_generation(*args: Any, **kwargs: Any) -> None:
+    raise UncuttableError(f"{call_site()} calls `generate`, which needs every stage for each token.")

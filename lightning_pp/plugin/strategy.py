@@ -1,8 +1,10 @@
 """The strategy: a list of Lightning's hooks, each handed on to the part that does the work."""
 
 import contextlib
+import dataclasses
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
@@ -19,14 +21,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import PipelineError, UncuttableError
 from lightning_pp.partition import construction, meta
 from lightning_pp.partition.plan import Plan, Request
 from lightning_pp.plugin import private, readiness, refusals, spelling, storage, transfer
 from lightning_pp.plugin.batch_norms import batch_norm_converted
 from lightning_pp.plugin.callbacks import callbacks_adapted
 from lightning_pp.plugin.collectives import Collectives
-from lightning_pp.plugin.fetching import AgreeingFetcher
+from lightning_pp.plugin.counting import Counting
+from lightning_pp.plugin.fetching import AgreeingFetcher, AgreeingIteratorFetcher
 from lightning_pp.plugin.logs import MERGED
 from lightning_pp.plugin.options import Options, loss_factors
 from lightning_pp.plugin.run import Run
@@ -72,7 +75,7 @@ class PPAlignStrategy(DDPStrategy):
     """
 
     strategy_name = "pp_align"
-    takes_empty_batches = True  # so that a data module need not pad a last batch that leaves a replica no samples
+    _counting: Counting | None = None  # the base class asks for the rank while it is being built
 
     def __init__(
         self,
@@ -148,6 +151,7 @@ class PPAlignStrategy(DDPStrategy):
         self._adjustments = contextlib.ExitStack()  # to the Trainer and the module, until teardown
         self._supervisor: Supervisor | None = None
         self._request: Request | None = None
+        self._syncs_backward = True
         self._left_spread: tuple[Any, Plan] | None = None  # a module, and the plan by which the last run left it
 
     @property
@@ -159,6 +163,28 @@ class PPAlignStrategy(DDPStrategy):
     def backward_loss(self, value: str | dict[str, float]) -> None:
         loss_factors(value)
         self._backward_loss = value
+
+    @property
+    def takes_empty_batches(self) -> bool:
+        """If so, a data module need not pad a last batch that leaves a replica no samples."""
+        return self.lightning_module is None or self.lightning_module.automatic_optimization
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        """In a step, the replica."""
+        in_step = self._counting is not None and self._counting.in_step
+        return super().global_rank % self._replicas if in_step else super().global_rank
+
+    @property
+    @override
+    def world_size(self) -> int:
+        """In a step, the number of replicas."""
+        if self._counting is not None and self._counting.in_step:
+            return self._replicas
+        if self._counting is not None:
+            self._counting.on_world_size(sys._getframe(1))
+        return super().world_size
 
     def gradient_norm(self) -> Tensor:
         """The 2-norm of the whole model's gradient. Call it on every rank, as from ``on_before_optimizer_step``."""
@@ -216,6 +242,7 @@ class PPAlignStrategy(DDPStrategy):
         assert self.lightning_module is not None
         trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
         ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
+        self._counting = Counting(ranks)
         supervisor = self._supervisor = Supervisor(trainer, ranks)
         self._run = None
         enter(supervisor.watching())
@@ -225,7 +252,12 @@ class PPAlignStrategy(DDPStrategy):
         enter(shadowed([private.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
         enter(shadowed([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
         # The user's `setup` hook may already ask for the loaders.
-        fetcher = functools.partial(AgreeingFetcher, trainer, ranks, supervisor.signals.obey, self._sit_out_prediction)
+
+        def fetcher(gives_iterator: bool) -> Any:
+            if gives_iterator:
+                return AgreeingIteratorFetcher(ranks, supervisor.signals.obey)
+            return AgreeingFetcher(trainer, ranks, supervisor.signals.obey, self._sit_out_prediction)
+
         enter(private.trainer_adjusted(trainer, ranks.replicas, fetcher))
 
     def _sit_out_prediction(self, loader: int) -> None:
@@ -235,14 +267,20 @@ class PPAlignStrategy(DDPStrategy):
         """An error in a callback's `on_exception` would hide the one that ended the run."""
         if self._is_torn:
             warnings.warn("No checkpoint is saved: the run broke off, and other ranks hold part of it.", stacklevel=2)
-        else:
+        elif self._counting is None or not self._counting.in_step:
             save(*args, **kwargs)
+        elif (lockstep := self._current.pipeline.lockstep).is_running:
+            with lockstep.paused(), self._counting.as_in_hooks():
+                save(*args, **kwargs)
+        else:
+            raise UncuttableError("The step saves a checkpoint. Save it in a hook such as `on_train_batch_end`.")
 
     @override
     def setup(self, trainer: Trainer) -> None:
         module, enter = trainer.lightning_module, self._adjustments.enter_context
         assert self.accelerator is not None
         assert self._supervisor is not None
+        assert self._counting is not None
         left, self._left_spread = self._left_spread, None
         plan = left[1] if left and left[0] is module else None
         fitting = trainer.state.fn is TrainerFn.FITTING
@@ -251,13 +289,19 @@ class PPAlignStrategy(DDPStrategy):
         options = self._options.agreeing_with(trainer.datamodule, self._replicas)  # type: ignore[attr-defined]
         enter(batch_norm_converted(module, private.layer_sync_of(self) if fitting else None))
         self.accelerator.setup(trainer)
-        self._run = Run(trainer, self._make_pipeline(trainer, plan), options, self._supervisor)
+        self._run = Run(trainer, self._make_pipeline(trainer, plan), options, self._supervisor, self._counting)
         enter(self._run.attached(fitting))
         if fitting:
             self.setup_optimizers(trainer)
-            refusals.check_optimizers(self.optimizers)
+            refusals.check_optimization(module, self.optimizers, options)
+            for optimizer in self.optimizers:
+                self._adjustments.callback(optimizer.register_state_dict_pre_hook(self._on_optimizer_state).remove)
             private.optimizers_to_device(self.optimizers, self.root_device)
         self.setup_precision_plugin()
+
+    def _on_optimizer_state(self, optimizer: Optimizer) -> None:
+        if self._counting is not None and not self._counting.in_step and self._current.pipeline.weights.is_spread:
+            self._counting.on_optimizer_state(sys._getframe(1))
 
     def _make_pipeline(self, trainer: Trainer, plan: Plan | None) -> Pipeline:
         """And put the weights where it expects them. `plan` is the one by which an earlier run has left them."""
@@ -294,7 +338,23 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def training_step(self, batch: Any, *rest: Any) -> Any:
+        assert self.lightning_module is not None
+        if not self.lightning_module.automatic_optimization:
+            return self._current.steps.optimize(batch, rest)
         return self._current.steps.train(batch, rest, loss_factors(self.backward_loss))
+
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        """Only `manual_backward` comes here."""
+        if self._replicas > 1 and self._syncs_backward:
+            self._collectives.meet()
+            self._current.pipeline.lockstep.average_gradients()
+
+    @override
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with shadowed([(self, "_syncs_backward", False)]):
+            yield
 
     @override
     def validation_step(self, batch: Any, *rest: Any) -> Any:
@@ -341,7 +401,8 @@ class PPAlignStrategy(DDPStrategy):
     @property
     def _collectives(self) -> Collectives:
         assert self._ranks is not None
-        return self._run.collectives if self._run else Collectives(self._ranks, None)
+        assert self._counting is not None
+        return self._run.collectives if self._run else Collectives(self._ranks, self._counting, None)
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -401,9 +462,14 @@ class PPAlignStrategy(DDPStrategy):
             weights = self._run.pipeline.weights
             if self._options.reassemble or not weights.is_spread:
                 weights.reassemble()
-            elif weights.plan is not None:
-                self._left_spread = self.lightning_module, weights.plan
+            elif weights.layout is not None:
+                self._left_spread = self.lightning_module, weights.layout
         super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm
+
+
+def seed_every_batch(strategy: PPAlignStrategy) -> None:
+    """For `verify`: let a batch in lockstep have a random stream that one process can repeat."""
+    strategy._options = dataclasses.replace(strategy._options, is_seeded=True)
 
 
 def standing_of(strategy: PPAlignStrategy, step: str) -> Standing:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.joined_batch import JoinedBatch
@@ -18,6 +19,7 @@ from lightning_pp.plugin import logs, losses, outputs, precision
 from lightning_pp.plugin.losses import Score
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.signals import Signals
+from lightning_pp.plugin.surroundings import Surroundings
 from lightning_pp.plugin.window import Window
 
 
@@ -45,16 +47,29 @@ class Evaluation:
     batch_seed: int
     step_values: StepValues
     signals: Signals
-    pipelined: bool = True
+    surroundings: Callable[[], Surroundings | None]  # as trial runs have found them
+    is_seeded: bool = False
+    why_lockstep: str | None = None
+    precedes_plan: bool = False
+    takes_iterator: bool = False
     fewest_samples: int = 1  # in a micro-batch
     pools: bool = False
     closes_window: bool = False
-    training = False
+    training = optimizes = False
 
     def __post_init__(self) -> None:
         self._samples: list[int] = []
         self._scores: dict[int, Score | None] = {}
         self._outputs: dict[int, Any] = {}
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self.trainer.optimizers
+
+    @property
+    def effect(self) -> str | None:
+        found = self.surroundings()
+        return None if found is None else found.effect
 
     def split(self, batch: Any) -> list[MicroBatch]:
         return self.splitter.split(batch, self.fewest_samples)
@@ -157,6 +172,15 @@ class Evaluation:
         return weight
 
 
+class ManualTraining(Evaluation):
+    """Under manual optimization. What the step returns is only for hooks."""
+
+    training = optimizes = True
+
+    def _losses_in(self, output: Any) -> None:
+        return None
+
+
 @dataclass(kw_only=True)
 class Training(Evaluation):
     window: Window
@@ -166,7 +190,7 @@ class Training(Evaluation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._calibration: float | None = None
+        self._calibration: tuple[float, bool] | None = None
 
     def finish(self, index: int, output: Any) -> Start | None:
         loss = self.loss(output)
@@ -193,7 +217,7 @@ class Training(Evaluation):
 
     def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         stated = losses.stated_weight(output)
-        self._calibration = stated or micro_batch.samples
+        self._calibration = stated or micro_batch.samples, stated is not None
         loss = None if stated == 0 else self.loss(output)
         return Start(lambda: loss, Tensor.backward) if loss is not None and loss.requires_grad else None
 
@@ -201,7 +225,9 @@ class Training(Evaluation):
         return self._calibration
 
     def calibrate(self, calibration: Any) -> None:
-        self.window.calibrate(calibration)
+        if calibration is not None:
+            self.window.calibrate(*calibration)
+        self.is_seeded |= self.window.has_stated_weights
 
     def _scaled(self, loss: Tensor, weight: float) -> Tensor:
         assert self.window.unit is not None

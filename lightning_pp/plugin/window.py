@@ -12,11 +12,13 @@ class Window:
     # Backward runs on the loss times its weight over this unit. It is a power of two, so it costs no precision, and it
     # is near a micro-batch's weight, so that gradients have the size that they would have without micro-batches.
     unit: float | None = None
+    has_stated_weights: bool = False
     is_open: bool = False
     scores: list[Score | None] = field(default_factory=list)  # of all replicas, by index in the window
     own_micro_batches: int = 0
 
-    def calibrate(self, weight: float) -> None:
+    def calibrate(self, weight: float, is_stated: bool) -> None:
+        self.has_stated_weights |= is_stated
         if self.unit is None:
             self.unit = power_of_two(weight)
 

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ class BatchNorms:
         """Collective over the world."""
         self.are_synced = False  # in this batch. If so, all replicas must run one program.
         self._roster, self._device = Roster(root), ranks.device
+        self.layers = self._roster.layers
         self._group = ranks.peers_for("batch norm") if self._roster.layers else None
         self._passes: dict[tuple[int, int], SyncedPass] = {}
         self._missed: dict[int, set[str]] = defaultdict(set)  # by micro-batch: the layers that were sat out
@@ -64,6 +66,16 @@ class BatchNorms:
                 del self._passes[action[1:]]
         except PeerFailedError as error:
             raise AbandonedError(str(error)) from error
+
+    def tied(self, call: Callable[[], Any]) -> Any:
+        """The result of a call of a model whose backward is the user's to run."""
+        if not self.are_synced:
+            return call()
+        synced = SyncedPass(self._roster, self._group, self._device)
+        with synced.forward():
+            result = call()
+        synced.leave_to_user()
+        return synced.tie(result)
 
     def abandon(self, action: Action) -> None:
         if self.are_synced and action.kind is Kind.FORWARD:

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_pp.errors import CutError, NoRoomError, PipelineError
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.ladder import MOST_EVALUATION_VISITS, Climb, Ladder, OneMicroBatch, described
-from lightning_pp.microbatch.verdict import KEEP_APART, Policy, Rung, Verdict, does_not_fit
+from lightning_pp.microbatch.verdict import KEEP_APART, Policy, Rung, Verdict, does_not_fit, uncuttable
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.plan import Plan, Request, Route
@@ -18,11 +18,12 @@ from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.work import BatchWork
 
 _MOST_CHECKS = 8  # of one batch
+_TO_A_HOOK = "To let them overlap, make that change in a hook such as `on_train_batch_end`."
 
 
 class Decision(NamedTuple):
     plan: Plan | None
-    route: Route
+    route: Route | None  # None if the step runs in lockstep
     verdict: Verdict | None  # for this batch and later ones
     whole: Verdict | None = None  # why this batch must stay whole, if it must
     has_checked: bool = False
@@ -45,31 +46,40 @@ class Decider:
         self._work, self._task, self._standing = work, work.task, standing
         self._interceptor, self._streams, self._request = interceptor, streams, request
         self._is_large = is_large
-        self._warnings: list[str] = []
 
     def decide(self, plan: Plan | None, route: Route | None, cause: Failure | None) -> Decision:
         """`cause` is what stopped the last attempt at this batch."""
-        decision = self._decide(plan, route, cause)
-        return decision._replace(warnings=(*self._warnings, *decision.warnings), keeps_route=self.surveyed is None)
+        task = self._task
+        try:
+            decision = self._decide(plan, route, cause)
+        except CutError as error:
+            if task.training and self._request.bitwise:
+                raise
+            decision = self._uncuttable(plan, route, str(error))
+        if task.effect and decision.route is not None and decision.whole is None:
+            decision = self._with_effect(plan, decision, task.effect)
+        return decision._replace(keeps_route=self.surveyed is None)
 
     def _decide(self, plan: Plan | None, route: Route | None, cause: Failure | None) -> Decision:
         work, task, verdict = self._work, self._task, self._standing.verdict
         joining, index = verdict.joining if verdict else Joining(), cause.micro_batch if cause else 0
-        if not task.pipelined:
-            return Decision(plan, self._surveyor(work.micro_batches, 0, joining).whole(), verdict)
+        if task.why_lockstep is not None:
+            return self._in_lockstep(plan, Verdict(Rung.WHOLE, task.why_lockstep), can_probe=False)
+        if plan is not None and len(set(plan.placement)) < plan.stages:  # a pipeline needs a layer on every stage
+            return self._in_lockstep(plan, Verdict(Rung.APART if self._stays_apart else Rung.WHOLE))
         may_check = task.policy is not Policy.APART and (verdict is None or joining.joins is not None)
         pieces = (
             work.micro_batches
             if work.is_whole or not may_check
             else task.pieces_to_check(work.batch, work.micro_batches)
         )
+        if len(pieces) < 2 and verdict is None and task.policy.has_whole_batches:
+            return self._in_lockstep(plan, None)._replace(whole=work.refusal)
         if not may_check or len(pieces) < 2:
             return self._uncheckable(plan, route, cause, index)
         if cause and cause.is_a(CutError):
             plan, route = self._cut(work.micro_batches, index, joining, plan, route, cause)
-            if route.joins is None and joining.joins is not None:
-                return self._alone(plan, route)
-            if route.opened == joining.opened and route.joins is not None:
+            if route.opened == joining.opened:
                 return Decision(plan, route, verdict)
             cause = None
         return self._checked(pieces, plan, route, joining, cause, min(index, len(pieces) - 1))
@@ -87,7 +97,7 @@ class Decider:
             if self._work.refusal is None:
                 raise
             raise PipelineError(does_not_fit(self._task.name, self._work.refusal, error.detail)) from None
-        if joining.joins is not None and (route.joins is None or route.opened != joining.opened):
+        if joining.joins is not None and route.opened != joining.opened:
             verdict, whole = None, Verdict(Rung.WHOLE)  # until the next check, since the calls have other keys now
             route = dataclasses.replace(route, joins=None)
         return Decision(plan, route, verdict, whole)
@@ -107,7 +117,7 @@ class Decider:
         doubt = work.error if cause and isinstance(work.error, Doubt) else None
         is_first = plan is None
         while True:
-            climb = self._climb(ladder, plan, route, joining, doubt, index)
+            climb = ladder.climb(plan, route, joining, doubt, index)
             verdict = climb.verdict
             if cause and verdict.joining.joins and (doubt is None or work.checks >= _MOST_CHECKS):
                 climb = Climb(_once(work.error, cause), climb.exploration, is_lasting=False)
@@ -121,19 +131,9 @@ class Decider:
                 found = plan, dataclasses.replace(route, joins=verdict.joining.joins)
             else:
                 found = self._cut_for(climb, None if is_first else plan, route, min(index, len(work.micro_batches) - 1))
-            if verdict.joining.joins is None or (found[1].joins and found[1].opened == verdict.joining.opened):
+            if verdict.joining.joins is None or found[1].opened == verdict.joining.opened:
                 return Decision(*found, verdict, None, True, _idle_share(climb), verdict.warnings)
-            if found[1].joins is None:  # the last stage runs it alone
-                return self._alone(*found)
             (plan, route), joining = found, Joining(None, verdict.joining.draws, found[1].opened)
-
-    def _climb(self, ladder: Ladder, plan: Plan | None, route: Route | None, *rest: Any) -> Climb:
-        try:
-            return ladder.climb(plan, route, *rest)
-        except CutError:
-            if self._task.training:
-                raise
-            return Climb(Verdict(Rung.WHOLE if self._task.policy is Policy.FREE else Rung.APART), None)
 
     def _cut_for(self, climb: Climb, plan: Plan | None, route: Route | None, index: int) -> tuple[Plan | None, Route]:
         micro_batches, verdict = self._work.micro_batches, climb.verdict
@@ -143,25 +143,55 @@ class Decider:
             plan = climb.exploration.plan  # so that opening a loss's layer moves no cut
         return self._cut(micro_batches, index, verdict.joining, plan, route, None)
 
-    def _alone(self, plan: Plan | None, route: Route) -> Decision:
-        verdict = Verdict(Rung.WHOLE if self._task.policy is Policy.FREE else Rung.APART)
-        return Decision(plan, route, verdict, verdict if verdict.rung else None, True)
-
     def _whole(
         self, ladder: Ladder, climb: Climb, plan: Plan | None, route: Route | None, cause: Failure | None
     ) -> Decision:
         task, verdict, standing = self._task, climb.verdict, self._standing
-        # What the guards have caught once they will catch again, so later batches may still be split.
-        is_lasting = route is None or standing.is_restless or (climb.is_lasting and cause is None)
+        if task.training and self._request.bitwise:
+            raise PipelineError(f"`bitwise=True` needs micro-batches, but {verdict.reason}.") from self._work.error
         ladder.require_room_for_whole(verdict, self._work.error)
-        if route is None or is_lasting:
+        # What the guards have caught once they will catch again, so later batches may still be split.
+        if route is None or standing.is_restless or (climb.is_lasting and cause is None):
+            return self._in_lockstep(plan, verdict)._replace(idle_share=_idle_share(climb))
+        return Decision(plan, route, standing.verdict, verdict, True, _idle_share(climb))
+
+    @property
+    def _stays_apart(self) -> bool:
+        """Whether the user wants each micro-batch to be a batch of its own, also in lockstep."""
+        return not self._task.policy.has_whole_batches
+
+    def _uncuttable(self, plan: Plan | None, route: Route | None, error: str) -> Decision:
+        verdict = uncuttable(error, self._stays_apart)
+        if route is None or self._standing.is_restless or self._stays_apart:
+            return self._in_lockstep(plan, verdict)
+        return Decision(plan, route, self._standing.verdict, verdict, True)
+
+    def _with_effect(self, plan: Plan | None, decision: Decision, effect: str) -> Decision:
+        if not self._stays_apart:
+            return self._in_lockstep(plan, Verdict(Rung.WHOLE, effect, _TO_A_HOOK))
+        message = (
+            f"`{self._task.name}` runs several times for a batch, and not equally often on all stages, but {effect}. "
+            "Make that change in a hook such as `on_train_batch_end`, or leave out `whole_batch` and `bitwise`."
+        )
+        return decision._replace(warnings=(*decision.warnings, message))
+
+    def _in_lockstep(self, plan: Plan | None, verdict: Verdict | None, can_probe: bool = True) -> Decision:
+        work, task = self._work, self._task
+        pieces = work.micro_batches if self._stays_apart or not can_probe else task.splitter.split_in_one(work.batch)
+        if task.calibration() is None:
+            task.rehearse(pieces[0], None)
+        if plan is None:
+            # Nothing overlaps, so further chunks and recomputation would gain nothing.
+            self._request = dataclasses.replace(self._request, recompute=False)
             try:
-                whole = task.splitter.split_in_one(self._work.batch)
-                plan, route = self._cut(whole, 0, Joining(), plan, route, None)
+                plan = self._surveyor(pieces[:1], 0, Joining()).for_lockstep(can_probe, task.training)
             except NoRoomError as error:
-                raise PipelineError(does_not_fit(task.name, verdict, error.detail)) from None
-        lasting = verdict if is_lasting else standing.verdict
-        return Decision(plan, route, lasting, verdict, True, _idle_share(climb))
+                if not (why := verdict or work.refusal) or not why.remedy:
+                    raise
+                raise PipelineError(does_not_fit(task.name, why, error.detail)) from None
+        if verdict and len(set(plan.placement)) < plan.stages:
+            verdict = Verdict(verdict.rung, "the model has fewer layers than there are stages")
+        return Decision(plan, None, verdict, verdict, verdict is not None)
 
     def _cut(
         self,
@@ -173,19 +203,13 @@ class Decider:
         cause: Failure | None,
     ) -> tuple[Plan | None, Route]:
         surveyor = self._surveyor(micro_batches, index, joining)
-        if self._task.training:
-            return surveyor.repair(plan, route) if plan and route and cause else surveyor.cut(plan, route)
-        try:
+        if not self._task.training:
             found = surveyor.cut(plan, route, MOST_EVALUATION_VISITS)
-            if cause is None or found != (plan, route):
-                return found
-            reason = cause.text
-        except CutError as error:
-            reason = str(error)
-        self._warnings.append(
-            f"`{self._task.name}` cannot be pipelined, so the last stage runs it alone, with the whole model. {reason}"
-        )
-        return plan, surveyor.whole()
+        else:
+            found = surveyor.repair(plan, route) if plan and route and cause else surveyor.cut(plan, route)
+        if cause is not None and found == (plan, route):
+            raise CutError(cause.text)
+        return found
 
     def _surveyor(self, micro_batches: Sequence[MicroBatch], index: int, joining: Joining) -> Surveyor:
         self.surveyed = micro_batches[index]

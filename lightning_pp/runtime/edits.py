@@ -6,16 +6,17 @@ borrower has not come to. So each stage counts the edits, and an owner makes one
 
 import contextlib
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Container, Iterator, Sequence, Set
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.functions import COPIES, FREEZING, SET_DATA, writes_first_argument
-from lightning_pp.partition.ghosts import Absent, aliases_of, source_of, weight_of
+from lightning_pp.partition.functions import COPIES, FREEZING, GET_GRAD, SET_DATA, writes_first_argument
+from lightning_pp.partition.ghosts import Absent, aliases_of, source_of, warn_of_missing_gradient, weight_of
 from lightning_pp.partition.sources import overlap
 from lightning_pp.partition.trees import tensors_in
 from lightning_pp.runtime.failures import Failure
@@ -29,13 +30,16 @@ _MOST_EDITS = 2**24  # in a hook
 
 
 class Edits(TorchFunctionMode):
-    def __init__(self, weights: Weights, ranks: Ranks) -> None:
+    def __init__(self, weights: Weights, ranks: Ranks, borrowed: Container[int]) -> None:
+        """`borrowed` has the ids of the weights that are on loan here."""
         super().__init__()
+        self._borrowed = borrowed
         self.progress = math.inf
         self._weights, self._ranks = weights, ranks
         self._hooks = 0
         self._by_storage: dict[int, list[Tensor]] | None = None
         self._edited: dict[int, Tensor] = {}  # by id
+        self._noted: set[int] = set()
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
@@ -44,6 +48,12 @@ class Edits(TorchFunctionMode):
         self.note_new_memory()
         with self._from(self._hooks * _MOST_EDITS), self:
             yield
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[set[int]]:
+        """Collect the ids of the weights that hooks edit within the block."""
+        self._noted = set()
+        yield self._noted
 
     def made(self) -> set[str]:
         """The names of the parameters that hooks have edited on this rank since the last comparison."""
@@ -68,6 +78,10 @@ class Edits(TorchFunctionMode):
     def note_new_memory(self) -> None:
         self._by_storage = None
 
+    @property
+    def is_by_stage(self) -> bool:
+        return self.progress == math.inf
+
     def by_stage(self) -> contextlib.AbstractContextManager[None]:
         """Around code that is known to read no other stage's weights."""
         return self._from(math.inf)
@@ -82,6 +96,8 @@ class Edits(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function == GET_GRAD and id(args[0]) in self._borrowed:
+            warn_of_missing_gradient(sys._getframe(1))
         if function == SET_DATA and args[0] is args[1]:  # as in `module.to`, when there is nothing to do
             return function(*args, **kwargs)
         if function == SET_DATA:
@@ -103,6 +119,7 @@ class Edits(TorchFunctionMode):
             self._wait_for_turn()
         result = function(*args, **kwargs)
         self.progress += bool(edited)
+        self._noted.update(map(id, edited))
         self._edited.update((id(weight), weight) for weight in edited if self._is_compared(weight))
         if function == SET_DATA and edited and self._by_storage is not None:
             self._by_storage[storage_of(edited[0])].append(edited[0])

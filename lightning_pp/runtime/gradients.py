@@ -6,14 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_pp.runtime.lockstep.session import Lockstep
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.whereabouts import waits_for
 
 
 class Gradients:
-    def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights) -> None:
-        self._root, self._ranks, self._weights = root, ranks, weights
+    def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights, lockstep: Lockstep) -> None:
+        self._root, self._ranks, self._weights, self._lockstep = root, ranks, weights, lockstep
 
     def divide(self, divisor: float) -> None:
         """A divisor of zero means that the window had no weight, and so has no gradient."""
@@ -27,7 +28,8 @@ class Gradients:
 
         There is one place for each parameter, so a tied weight counts once, and the total is the same in any layout.
         """
-        if not self._ranks.in_batch:
+        is_whole = self._lockstep.is_running  # there every stage sees every gradient
+        if not (self._ranks.in_batch or is_whole):
             self._ranks.wants.settle()
         given, named = set(map(id, gradients)), list(self._root.named_parameters())
         wide = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for _, p in named) else torch.float32
@@ -37,11 +39,11 @@ class Gradients:
             if (
                 gradient is not None
                 and id(gradient) in given
-                and self._weights.holders_of(name)[0] == self._ranks.stage
+                and (is_whole or self._weights.holders_of(name)[0] == self._ranks.stage)
             ):
                 values = gradient.coalesce().values() if gradient.is_sparse else gradient
                 norms[position] = torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, wide))
-        if self._ranks.pipeline is not None:
+        if self._ranks.pipeline is not None and not is_whole:
             dist.all_reduce(norms, group=self._ranks.pipeline)
         return norms
 

@@ -1,4 +1,4 @@
-"""Bring other ranks' weights to code that runs the whole model: a survey, a hook, or a step that cannot be cut.
+"""Bring other ranks' weights to code that runs the whole model: a survey, or a hook.
 
 The borrower asks in an `exchange`, and the owners answer when they come to their next one. So no thread is needed, and
 a weight is never sent while it is being updated.
@@ -31,7 +31,7 @@ class Lender:
         self._weights, self._ranks, self._transport, self._memory = weights, ranks, transport, memory
         self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, the oldest first
         self._arrivals: dict[int, Tensor] = {}
-        self.edits = Edits(weights, ranks)
+        self.edits = Edits(weights, ranks, self._borrowed)
         ranks.wants.hand_over = self._serve
 
     @property
@@ -40,10 +40,14 @@ class Lender:
         plan, total = self._weights.plan, sum(tensor.nbytes for _, tensor in self._weights.tensors())
         return 2 * total + (max(plan.forecast.memory) if plan else 0) <= self._memory
 
+    @property
+    def has_borrowed(self) -> bool:
+        return bool(self._borrowed)
+
     @contextlib.contextmanager
-    def lending(self, in_step: bool) -> Iterator[None]:
+    def lending(self) -> Iterator[None]:
         """Ghost weights get their values when they are read. Other ranks must be on their way to an `exchange`."""
-        before, Absent.lender = Absent.lender, functools.partial(self._bring, in_step)
+        before, Absent.lender = Absent.lender, self._bring
         try:
             yield
         finally:
@@ -83,14 +87,14 @@ class Lender:
         else:
             vacate(tensor, name, self._ranks.device)
 
-    def _bring(self, in_step: bool, needed: list[Tensor]) -> bool:
+    def _bring(self, needed: list[Tensor]) -> bool:
         self.edits.note_new_memory()
         indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.placed())}
         absent = [tensor for tensor in needed if isinstance(tensor, Absent)]
         # A hook may go on to change a dormant weight, so there it wakes for good.
-        if not all(id(tensor) in indices and (in_step or not source_of(tensor)) for tensor in absent):
+        if not all(id(tensor) in indices and not source_of(tensor) for tensor in absent):
             return False
-        if self.has_room_for_all and (in_step or not self._weights.is_central):
+        if self.has_room_for_all and not self._weights.is_central:
             self.borrow_all(on_host=False)
             return True
         for key in (id(tensor) for tensor in needed if id(tensor) in self._borrowed):

@@ -7,15 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_pp.runtime.wants import Want, Wants
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.runtime.world import World
 
 
 class Meetings:
-    def __init__(self, world: World, wants: Wants) -> None:
-        self._group, self._peers = world.peers_for("meeting", "gloo"), world.holding([world.stage])
-        self._wants = wants
+    def __init__(self, world: World) -> None:
+        self._group = world.peers_for("meeting", "gloo")
         self._are_over = False
         self._farewell: Any = None
 
@@ -32,9 +30,6 @@ class Meetings:
     @waits_for("the other replicas to come to a collective of the step")
     def attend(self) -> bool:
         """Whether every peer has come too."""
-        if self._wants.are_allowed:  # a peer may be waiting for weights, which only an exchange can bring
-            everyone = self._wants.serve()
-            return all(type(everyone[rank]) is Want for rank in self._peers)
         if self._group is not None and not self._are_over:
             staying = torch.tensor(1)
             dist.all_reduce(staying, dist.ReduceOp.MIN, group=self._group)
@@ -43,6 +38,6 @@ class Meetings:
 
     def leave(self) -> None:
         """Having failed or finished, answer the peers' next meeting."""
-        if self._group is not None and not self._are_over and not self._wants.are_allowed:
+        if self._group is not None and not self._are_over:
             self._farewell = dist.all_reduce(torch.tensor(0), dist.ReduceOp.MIN, self._group, async_op=True)
             self._are_over = True

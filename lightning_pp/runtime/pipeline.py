@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_pp.errors import CutError, PipelineError, UnplannedError
+from lightning_pp.errors import CutError, PipelineError
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.trial import WHOLE
 from lightning_pp.microbatch.verdict import Policy, Verdict, does_not_fit, unsplit
@@ -17,7 +17,7 @@ from lightning_pp.partition.bitwise import BitwiseChunks
 from lightning_pp.partition.chunks import Chunks
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.joins import Timing
-from lightning_pp.partition.microbatches import SplitError
+from lightning_pp.partition.microbatches import MicroBatch, SplitError
 from lightning_pp.partition.plan import Request, Route
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
@@ -29,6 +29,8 @@ from lightning_pp.runtime.executor import execute
 from lightning_pp.runtime.failures import AbandonedError, Failure
 from lightning_pp.runtime.gradients import Gradients
 from lightning_pp.runtime.lending import Lender
+from lightning_pp.runtime.lockstep.batch import LockstepBatch
+from lightning_pp.runtime.lockstep.session import Lockstep, PeerFailure
 from lightning_pp.runtime.ordered_sums import OrderedSums
 from lightning_pp.runtime.pooling import Pooling
 from lightning_pp.runtime.ranks import Ranks
@@ -77,9 +79,10 @@ class Pipeline:
         self.weights = Weights(root, ranks, self._transport)
         self.lender = Lender(self.weights, ranks, self._transport, request.memory)
         self.stopwatch: Stopwatch | None = None
-        self.gradients = Gradients(root, ranks, self.weights)
+        self.lockstep = Lockstep(ranks, self.weights, self._streams)
+        self.gradients = Gradients(root, ranks, self.weights, self.lockstep)
         self._sums = (OrderedSums if request.bitwise else BucketSums)(root, ranks, self.weights)
-        self._sums_in_lockstep = request.bitwise and ranks.replicas > 1
+        self._sums_are_ordered = request.bitwise and ranks.replicas > 1
         self._batch_norms = BatchNorms(root, ranks)
         self.router = Router(
             request,
@@ -100,12 +103,14 @@ class Pipeline:
         try:
             standing = self.router.standings[task.name]
             work = BatchWork(task, batch)
-            self._share(work, standing.is_whole)
-            is_checked = task.pipelined and task.policy is not Policy.APART
-            if task.name not in self.router.courses or (is_checked and standing.is_due):
+            self._share(work, standing.is_whole or task.why_lockstep is not None)
+            is_due = not standing.is_surveyed or (task.policy is not Policy.APART and standing.is_due)
+            if is_due and not task.precedes_plan:
                 self._survey_ahead(work)
-            while (outcome := self._attempt(work)) is None:
-                pass
+            outcome = None
+            while outcome is None:
+                is_pipelined = task.name in self.router.courses and not work.is_whole
+                outcome = self._attempt(work) if is_pipelined else self._in_lockstep(work)
         except BaseException as error:
             self.ranks.in_batch = error is not self.ranks.agreed
             raise
@@ -120,7 +125,9 @@ class Pipeline:
     def _share(self, work: BatchWork, whole: bool) -> None:
         """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth."""
         task, packet, work.is_whole = work.task, None, whole
-        if self.ranks.is_last:
+        if task.takes_iterator:  # it shares each batch when the step asks for it
+            work.micro_batches = [MicroBatch(work.batch, 1)]
+        elif self.ranks.is_last:
             try:
                 work.micro_batches = self._split(work)
                 packet = self._sharing.wrap_batch(work.micro_batches)
@@ -132,7 +139,7 @@ class Pipeline:
             work.micro_batches = self._sharing.receive_batch(task.name, work.batch)
         work.slots = len(work.micro_batches)
         self._batch_norms.begin_batch()
-        if self._batch_norms.are_synced or (task.training and self._sums_in_lockstep):
+        if self._batch_norms.are_synced or (task.training and self._sums_are_ordered):
             work.slots = max(self.ranks.exchange(work.slots))
 
     def _split(self, work: BatchWork) -> list[Any]:
@@ -156,7 +163,9 @@ class Pipeline:
         statuses = self._compare(_Status(work.failure, pieces=min(2, len(pieces))))
         self._find_cause(work, statuses)
         replica = max(range(ranks.replicas), key=lambda replica: statuses[replica].pieces)
-        is_new = task.name not in self.router.courses
+        is_new = not self.router.standings[task.name].is_surveyed
+        if not task.training and self.weights.plan is not None and task.policy.has_whole_batches:
+            is_new = task.why_lockstep is not None  # a batch in one piece runs in lockstep, which needs no trial
         if is_new and not statuses[replica].pieces:
             message = "The first batch has no samples to plan from. Drop empty batches in the loader."
             self._give_up(work, Failure(PipelineError, message, f"in `{task.name}`", 0, 0))
@@ -166,9 +175,9 @@ class Pipeline:
 
     def _attempt(self, work: BatchWork) -> Outcome | None:
         """None if the route or the joins had to be mended, and the batch must be run again."""
-        task, replicas = work.task, self.ranks.replicas
+        task = work.task
         course, sums = self.router.courses[task.name], self._sums if task.training else Sums()
-        joins = course.route.joins if task.training and not work.is_whole else None
+        joins = course.route.joins if task.training else None
         has_late_factor = joins is not None and joins.timing is Timing.UP_TO_A_FACTOR
         gradient = BatchGradient(self.interceptor.root, has_late_factor) if joins else None
         statuses = self._run_route(work, course, sums, gradient, task.closes_window and not has_late_factor)
@@ -183,6 +192,42 @@ class Pipeline:
                 pass
             tallies = self.ranks.exchange(sums.tally())
         sums.collect([tally for tally in tallies if tally])
+        return self._outcome(work, statuses)
+
+    def _in_lockstep(self, work: BatchWork) -> Outcome:
+        task, ranks = work.task, self.ranks
+        self._transport.finish()
+        batch = LockstepBatch(work, self.lockstep, self.interceptor, self._streams, self._batch_norms)
+        sums = self._sums if task.training and not task.optimizes else Sums()
+        summary = report = None
+        with ranks.meetings.held():
+            try:
+                batch.run(ranks.meetings.leave)
+                if not work.failure:
+                    work.output, _, summary = task.conclude(lambda item: True, None)
+                    is_whole = len(work.micro_batches) == 1
+                    report = task.report(batch.notes if ranks.is_last else {}, batch.notes[0, 0] if is_whole else None)
+            except PeerFailure as stopped:
+                work.failure = stopped.failure
+            except Exception as error:
+                self._note_failure(work, error, f"in `{task.name}`")
+        with sums.adding(Route((), ()), task.closes_window, must_undo=False):
+            pass
+        edits = self.lender.edits.made()
+        own = _Status(work.failure, False, report, summary, sums.tally(), edits=edits, refusal=work.refusal)
+        statuses = self._compare(own)
+        if failures := [status.failure for status in statuses if status.failure]:
+            sums.drop()
+            first = min(failures, key=lambda failure: failure.is_a(AbandonedError))
+            is_own = work.failure is not None and (first.rank == ranks.rank or not work.failure.is_a(AbandonedError))
+            raise ranks.agree_on(
+                (work.failure if is_own and work.failure else first).as_error(work.error if is_own else None)
+            )
+        sums.collect([status.tally for status in statuses if status.tally])
+        return self._outcome(work, statuses)
+
+    def _outcome(self, work: BatchWork, statuses: list[_Status]) -> Outcome:
+        task, replicas = work.task, self.ranks.replicas
         if lost_edit := self.lender.edits.compare([status.edits for status in statuses]):
             self._give_up(work, lost_edit)
         if refusal := next((status.refusal for status in statuses if status.refusal), None):
@@ -197,13 +242,9 @@ class Pipeline:
         """The step's side effects last only if no rank has failed."""
         route, ranks = self._route_for(work, course.route), self.ranks
         own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
-        pools = course.route.joins is not None and course.route.joins.pooling and not work.is_whole
+        pools = course.route.joins is not None and course.route.joins.pooling
         pooling = Pooling(ranks) if pools and not work.is_taking_back else None
-        with (
-            self._lent_if(not route.is_cut and not self.weights.is_whole),
-            self.interceptor.installed(course.layers),
-            self._streams.preserved(),
-        ):
+        with self.interceptor.installed(course.layers), self._streams.preserved():
             state = ModuleState(course.outline, route.glue_writes)
             if not work.is_taking_back:
                 work.joins, work.joined = route.joins, None
@@ -236,7 +277,7 @@ class Pipeline:
         if work.is_taking_back:
             is_joined = work.joins is not None
         else:
-            is_pooled = route.joins is not None and route.joins.pooling and not work.is_whole
+            is_pooled = route.joins is not None and route.joins.pooling
             is_joined = len(work.micro_batches) > 1 or bool(is_pooled and work.micro_batches)
         return route if is_joined or route.joins is None else dataclasses.replace(route, joins=None)
 
@@ -264,15 +305,6 @@ class Pipeline:
             has_rough_logs=self.ranks.is_last and work.joins is not None and whole is None,
         )
 
-    @contextlib.contextmanager
-    def _lent_if(self, needed: bool) -> Iterator[None]:
-        """For a step that the last stage runs alone."""
-        with contextlib.ExitStack() as stack:
-            if needed:
-                stack.enter_context(self.ranks.wants.allowed())
-                stack.enter_context(self.lender.lending(in_step=True))
-            yield
-
     def _execute(self, work: BatchWork, course: Course, route: Route, chunks: Chunks, sums: Sums) -> bool:
         """Run this stage's program. Return whether a survey might repair its failure."""
         ranks, task, failure = self.ranks, work.task, None
@@ -288,17 +320,15 @@ class Pipeline:
         if failure is None:
             return False
         error, action = failure
-        why_whole = work.refusal or (self.router.standings[task.name].why_whole if work.is_whole else None)
-        if isinstance(error, torch.OutOfMemoryError) and why_whole:
-            error.add_note(does_not_fit(task.name, why_whole, "the device has run out of memory"))
         self._note_failure(work, error, f"in the {action}", action.micro_batch)
         if isinstance(error, AbandonedError):
             return route.is_followed and (action.kind is Kind.FORWARD or self._batch_norms.are_synced)
         if isinstance(error, PipelineError):
-            is_mendable = isinstance(error, (Doubt, UnplannedError if task.training else CutError))
+            is_mendable = isinstance(error, (Doubt, CutError))
         else:  # it may work on the whole batch
             is_mendable = work.is_joined and not isinstance(error, (torch.OutOfMemoryError, MemoryError))
-        return route.is_followed and action.kind is Kind.FORWARD and is_mendable and not work.is_taking_back
+        is_followed = route.is_followed or isinstance(error, CutError)
+        return is_followed and action.kind is Kind.FORWARD and is_mendable and not work.is_taking_back
 
     def _conclude(self, work: BatchWork, state: ModuleState, view: int) -> Any:
         """On the last stage. Return the task's summary."""
@@ -332,7 +362,8 @@ class Pipeline:
         cause = self._find_cause(work, statuses)
         assert cause is not None
         needs_whole_batch = self._survey(work, cause.rank % self.ranks.replicas, cause)
-        is_stale = gradient is not None and (is_stale or cause.is_a(Doubt))
+        starts_anew = needs_whole_batch or work.task.name not in self.router.courses  # in lockstep
+        is_stale = work.task.training and (starts_anew or is_stale or (gradient is not None and cause.is_a(Doubt)))
         if is_stale and not is_dropped and any(status.backwards for status in statuses):
             self._take_back(work, course, statuses[self.ranks.replica].backwards)
         if is_stale or is_dropped or not work.task.training:
@@ -379,5 +410,8 @@ class Pipeline:
         raise self.ranks.agree_on(failure.as_error(work.error if failure.rank == self.ranks.rank else None))
 
     def _note_failure(self, work: BatchWork, error: Exception, place: str, micro_batch: int = 0) -> None:
-        place = f"stage {self.ranks.stage}, {place}"
+        name, place = work.task.name, f"stage {self.ranks.stage}, {place}"
+        why_whole = work.refusal or (self.router.standings[name].why_whole if work.is_whole else None)
+        if isinstance(error, torch.OutOfMemoryError) and why_whole:
+            error.add_note(does_not_fit(name, why_whole, "the device has run out of memory"))
         work.failure, work.error = Failure.of(error, place, self.ranks.rank, micro_batch), error

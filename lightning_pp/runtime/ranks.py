@@ -1,24 +1,21 @@
 """Small objects between all ranks, and agreement on whether one of them has failed."""
 
 import contextlib
-import pickle
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_pp.runtime.failures import Failure
+from lightning_pp.runtime.gathering import all_gather_objects
 from lightning_pp.runtime.meetings import Meetings
 from lightning_pp.runtime.wants import Wants
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.runtime.world import World
 
 Error = TypeVar("Error", bound=BaseException)
-
-_LENGTH = np.dtype(np.int64).itemsize
 
 
 class Ranks(World):
@@ -29,7 +26,7 @@ class Ranks(World):
         self.in_batch = False
         self.agreed: BaseException | None = None  # the exception that every rank has raised
         self.wants = Wants(self.rank, self._all_gather)
-        self.meetings = Meetings(self, self.wants)
+        self.meetings = Meetings(self)
         self._capacity = 2048
 
     def agree_on(self, error: Error) -> Error:
@@ -67,20 +64,9 @@ class Ranks(World):
         return everyone
 
     def _all_gather(self, item: Any) -> list[Any]:
-        """It takes one collective, unless an object is larger than all before it."""
-        if self.host is None:
-            return [item]
-        content = np.frombuffer(pickle.dumps(item), np.uint8)
-        while True:
-            mine = np.zeros(_LENGTH + self._capacity, np.uint8)
-            mine[:_LENGTH].view(np.int64)[0] = len(content)
-            mine[_LENGTH:][: len(content)] = content[: self._capacity]
-            gathered = np.empty((self.size, len(mine)), np.uint8)
-            dist.all_gather(list(torch.from_numpy(gathered)), torch.from_numpy(mine), group=self.host)
-            lengths = [int(row[:_LENGTH].view(np.int64)[0]) for row in gathered]
-            if max(lengths) <= self._capacity:
-                return [pickle.loads(row[_LENGTH:][:n].tobytes()) for row, n in zip(gathered, lengths, strict=True)]
-            self._capacity = 2 * max(lengths)
+        everyone, longest = all_gather_objects(item, self.host, self._capacity)
+        self._capacity = 2 * longest if longest > self._capacity else self._capacity
+        return everyone
 
     @waits_for("a message from rank {source}")
     def broadcast(self, item: Any, source: int) -> Any:

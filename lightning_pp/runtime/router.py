@@ -1,5 +1,6 @@
 """Keep the plan and each step's route, alike on every rank, and survey when they fall short."""
 
+import contextlib
 import logging
 import warnings
 from collections import defaultdict
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_pp.microbatch.verdict import Verdict, lost_overlap, verdict_line
 from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.plan import Request, Route
+from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.state import Outline
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.table import summarise
@@ -92,7 +93,8 @@ class Router:
             decider = Decider(work, standing, self._interceptor, self._streams, self._request, weights.is_large)
             self.surveying = True
             try:
-                with self._lender.for_survey(), self._batch_norms.alone() as batch_norms_called:
+                lent = self._lender.for_survey() if task.why_lockstep is None else contextlib.nullcontext()
+                with lent, self._batch_norms.alone() as batch_norms_called:
                     decision = decider.decide(*before, cause)
                 answer = decision, task.calibration(), batch_norms_called
             except Exception as error:
@@ -110,14 +112,14 @@ class Router:
         task.calibrate(calibration)
         self._follow(task, decision, standing, was_planned=cause is None)
         is_stuck = (decision.plan, decision.route) == before and not (decision.whole or decision.has_checked)
-        return Answer(cause if is_stuck else None, None, decision.whole is not None)
+        return Answer(cause if is_stuck else None, None, decision.whole is not None and bool(decision.whole.rung))
 
     def say_batch_is_whole(self, task: Task, verdict: Verdict) -> None:
         """Once for each kind of step. Collective over the world."""
         standing, stages = self.standings[task.name], self._ranks.stages
         standing.why_whole = verdict if verdict.reason else None
-        if stages > 1 and verdict.reason and task.pipelined:
-            message = lost_overlap(task.name, verdict, stages, standing.idle_share, is_once=not standing.is_whole)
+        if stages > 1 and verdict.remedy:
+            message = lost_overlap(task.name, verdict, stages, standing.idle_share, is_once=task.name in self.courses)
             self.warn(task, message, topic=f"whole {standing.is_whole}")
 
     def warn(self, task: Task, message: str, topic: str | None = None) -> None:
@@ -134,28 +136,37 @@ class Router:
         plan, route = decision.plan, decision.route
         is_new_rung = decision.verdict and decision.verdict.rung > (standing.verdict.rung if standing.verdict else -1)
         standing.verdict, standing.idle_share = decision.verdict, decision.idle_share or standing.idle_share
+        standing.is_surveyed = True
         if decision.has_checked:
             standing.note_check(weights.is_large, was_planned)
         if ranks.rank == 0 and ranks.stages > 1:
             if plan is not None and weights.plan is None:
                 log.info("\n%s", summarise(plan, root, *verdict_line(decision.verdict)))
+                if idle := ranks.holding(set(range(ranks.stages)) - set(plan.placement)):
+                    log.info("These ranks hold no layer, and idle: %s.", ", ".join(map(str, sorted(idle))))
             elif is_new_rung and task.training and not standing.is_whole:
                 log.info("%s", decision.verdict)
         if plan is not None:
             weights.spread(plan, self._optimizers())
-        edges = {*route.shortcuts, *((chunk, chunk + 1) for chunk in range(len(route.placement) - 1))}
-        pairs = {(route.placement[first], route.placement[second]) for first, second in edges}
-        self._transport.connect(pairs | {(second, first) for first, second in pairs})
-        known = self.courses.get(task.name)
-        if known and decision.keeps_route:
-            self.courses[task.name] = replace(known, route=route)
+        if route is None:
+            self.courses.pop(task.name, None)
         else:
-            layers = {path: root.get_submodule(path) for path in route.layers} if route.is_followed else {}
-            generate: Generator = forward_only
-            if task.training and plan is not None:
-                generate = gpipe if route.waits_for_all else GENERATORS[plan.schedule]
-            self.courses[task.name] = Course(route, layers, route.outline(root), generate)
+            self._set_course(task, plan, route, decision.keeps_route)
         for message in decision.warnings:
             self.warn(task, message)
         if decision.whole is not None:
             self.say_batch_is_whole(task, decision.whole)
+
+    def _set_course(self, task: Task, plan: Plan | None, route: Route, keeps_route: bool) -> None:
+        edges = {*route.shortcuts, *((chunk, chunk + 1) for chunk in range(len(route.placement) - 1))}
+        pairs = {(route.placement[first], route.placement[second]) for first, second in edges}
+        self._transport.connect(pairs | {(second, first) for first, second in pairs})
+        known, root = self.courses.get(task.name), self._interceptor.root
+        if known and keeps_route:
+            self.courses[task.name] = replace(known, route=route)
+            return
+        layers = {path: root.get_submodule(path) for path in route.layers} if route.is_followed else {}
+        generate: Generator = forward_only
+        if task.training and plan is not None:
+            generate = gpipe if route.waits_for_all else GENERATORS[plan.schedule]
+        self.courses[task.name] = Course(route, layers, route.outline(root), generate)

@@ -1,9 +1,10 @@
 """What the pipeline needs to know about the step that it runs, and what it gives back."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_pp.microbatch.joined_batch import JoinedBatch
 from lightning_pp.microbatch.ladder import Step
@@ -15,7 +16,20 @@ class Task(Step, Protocol):
     """One batch of one kind of step. Steps of one name share a route."""
 
     closes_window: bool
-    pipelined: bool  # if not, the last stage runs the step alone
+    why_lockstep: str | None  # a clause, if the step needs lockstep whatever it does
+    precedes_plan: bool  # if so, it runs in lockstep, and is no basis for a plan
+    optimizes: bool  # whether the step runs its own backwards and optimizers
+    takes_iterator: bool  # in place of a batch
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether it has a random stream of its own in lockstep too. If not, it goes on with the global one."""
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]: ...
+    @property
+    def effect(self) -> str | None:
+        """A clause, if a trial run has changed something outside the module."""
 
     def split(self, batch: Any) -> list[MicroBatch]: ...
     def pieces_to_check(self, batch: Any, micro_batches: list[MicroBatch]) -> list[MicroBatch]:

@@ -16,8 +16,10 @@ from torch.optim import Optimizer
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
+from lightning_pp.partition.by_weights import plan_by_weights
 from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate, values_of
-from lightning_pp.partition.plan import Plan
+from lightning_pp.partition.holders import holders_by_layer
+from lightning_pp.partition.plan import Plan, Request
 from lightning_pp.partition.sources import span_of
 from lightning_pp.partition.trees import named_tensors
 from lightning_pp.runtime.ranks import Ranks
@@ -30,6 +32,7 @@ class Weights:
 
     def __init__(self, root: nn.Module, ranks: Ranks, transport: Transport) -> None:
         self.plan: Plan | None = None
+        self.layout: Plan | None = None  # where the weights are: the plan or, until there is one, a stopgap
         self.is_spread = False
         self.is_large = False  # if so, no rank is ever given all of it to train with
         self.copies: list[nn.Module] = []  # of the model, such as a running average. Their tensors go where its own do.
@@ -57,7 +60,7 @@ class Weights:
 
     def lendable(self) -> list[Tensor]:
         """Those that may be ghosts on some rank."""
-        names = self._central or (self.plan.ghosted if self.plan else ())
+        names = self._central or (self.layout.ghosted if self.layout else ())
         return [tensor for name, tensor in self.placed() if name in names]
 
     def check_names(self) -> None:
@@ -90,7 +93,7 @@ class Weights:
 
     def take_over(self, plan: Plan) -> None:
         """From a run that left the model spread out."""
-        self.plan, self.is_spread, self.is_large = plan, True, True
+        self.plan, self.layout, self.is_spread, self.is_large = plan, plan, True, True
         self._note_placed(plan.holders)
 
     def start_alike(self) -> None:
@@ -107,7 +110,10 @@ class Weights:
 
     def holders_of(self, name: str) -> tuple[int, ...]:
         everyone = tuple(range(self._ranks.stages))
-        return self.plan.holders.get(name, everyone) if self.plan else everyone
+        return self.layout.holders.get(name, everyone) if self.layout else everyone
+
+    def is_ghosted(self, name: str) -> bool:
+        return self.is_spread and self.layout is not None and name in self.layout.ghosted
 
     def owner_of(self, name: str, replica: int) -> int:
         """The rank to ask for it."""
@@ -115,8 +121,22 @@ class Weights:
 
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
+        self._move(plan, optimizers)
+        self.plan, then, self.after_planning = plan, self.after_planning, None
+        if then is not None:
+            then()
+        if self.is_large:
+            paging.trim_heap()
+
+    def leave_the_centre(self) -> None:
+        """Spread a central model by the size of its layers, for code that runs before there is a plan."""
+        if self._central:
+            stopgap = plan_by_weights(self._root, Request(self._ranks.stages), is_training=False)
+            self._move(holders_by_layer(self._root, stopgap, ()), ())
+
+    def _move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         ranks = self._ranks
-        if self.plan is None:
+        if self.layout is None:
             self._follow_last_stage()
         for name, tensor in (entry for entry in self.tensors() if entry[0] in plan.holders):
             holders, before = plan.holders[name], self.holders_of(name)
@@ -129,17 +149,14 @@ class Weights:
             if ranks.stage not in holders:
                 for optimizer in optimizers:
                     optimizer.state.pop(tensor, None)
-        self.plan, self.is_spread = plan, ranks.stages > 1
+                if self.is_ghosted(name):  # at once, or a stage would hold its old share beside its new one
+                    vacate(tensor, name, ranks.device)
+        self.layout, self.is_spread = plan, ranks.stages > 1
         self._decentralise(ranks.device)
         self._note_placed(plan.holders)
         for name, tensor in self.tensors() if self.is_spread else ():
             if name in plan.ghosted and ranks.stage not in self.holders_of(name):
                 vacate(tensor, name, ranks.device)
-        then, self.after_planning = self.after_planning, None
-        if then is not None:
-            then()
-        if self.is_large:
-            paging.trim_heap()
 
     def reassemble(self) -> None:
         """Give every rank the whole model for good, on the host. Optimizer state and gradients stay where they are."""

@@ -45,6 +45,7 @@ class World:
     """
 
     def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
+        self.everyone = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.stages, self.replicas = stages, count_replicas(self.size, stages)
         self.stage, self.replica = stages - 1 - self.rank // self.replicas, self.rank % self.replicas
@@ -52,9 +53,10 @@ class World:
         self.is_last = self.stage == self.last_stage
         self.device, self.timeout = device, timeout
         self.host = self.group(range(self.size), "host", "gloo")
-        pipelines = [[self.rank_of(stage, replica) for stage in range(stages)] for replica in range(self.replicas)]
-        self.pipeline = [self.group(members, "pipeline") for members in pipelines][self.replica]
+        self.pipeline = self.pipeline_for("pipeline")
         self.peers = self.peers_for("users")
+        # The default group of a step. Unlike the others, it exists for a single replica too.
+        self.of_steps = [self._group(self.holding([stage]), "steps", None) for stage in range(stages)][self.stage]
 
     def rank_of(self, stage: int, replica: int | None = None) -> int:
         return (self.last_stage - stage) * self.replicas + (self.replica if replica is None else replica)
@@ -66,26 +68,33 @@ class World:
     def holding(self, stages: Iterable[int]) -> list[int]:
         return [self.rank_of(stage, replica) for stage in stages for replica in range(self.replicas)]
 
+    def pipeline_for(self, purpose: str, backend: str | None = None) -> Any:
+        """A group of the ranks of this replica."""
+        pipelines = [[self.rank_of(stage, replica) for stage in range(self.stages)] for replica in range(self.replicas)]
+        return [self.group(members, purpose, backend) for members in pipelines][self.replica]
+
     def peers_for(self, purpose: str, backend: str | None = None) -> Any:
         """A group of the ranks that hold the same stage."""
         return [self.group(self.holding([stage]), purpose, backend) for stage in range(self.stages)][self.stage]
 
     def group(self, members: Iterable[int], purpose: Any, backend: str | None = None) -> Any:
         """A group for this purpose alone, so that no other traffic can come between. None for a single rank."""
-        members = tuple(sorted(members))
-        key = dist.group.WORLD, members, purpose, backend, self.timeout
-        if key not in _groups and len(members) > 1:
-            _groups[key] = dist.new_group(list(members), timeout=self.timeout, backend=backend)
-        return _groups.get(key)
+        members = list(members)
+        return self._group(members, purpose, backend) if len(members) > 1 else None
+
+    def _group(self, members: list[int], purpose: Any, backend: str | None) -> Any:
+        key = self.everyone, tuple(sorted(members)), purpose, backend, self.timeout
+        if key not in _groups:
+            _groups[key] = dist.new_group(sorted(members), timeout=self.timeout, backend=backend)
+        return _groups[key]
 
     def sever(self) -> None:
         """Make every wait on gloo fail, here and at the other end. Any thread may call it.
 
         gloo has no abort, but it closes a group's connections when a receive times out.
         """
-        for group in (dist.group.WORLD, *(group for key, group in _groups.items() if key[0] is dist.group.WORLD)):
+        for group in (self.everyone, *(group for key, group in _groups.items() if key[0] is self.everyone)):
             if isinstance(group, dist.ProcessGroup) and "gloo" in dist.get_backend(group):
-                for peer in set(dist.get_process_group_ranks(group)) - {self.rank}:
+                for peer in set(range(group.size())) - {group.rank()}:
                     with contextlib.suppress(RuntimeError):
-                        work: Any = dist.irecv(torch.zeros(1), peer, group, _NEVER_SENT)
-                        work.wait(timedelta(milliseconds=1))
+                        group.recv([torch.zeros(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))

@@ -79,7 +79,9 @@ class Job:
         if not isinstance(self.module, LightningModule):
             raise TypeError(f"`module` must be a `lightning.pytorch.LightningModule`, not {type(self.module)}.")
         if not self.module.automatic_optimization:
-            raise ValueError("`PPAlignStrategy` does not support manual optimization, so there is nothing to verify.")
+            raise ValueError(
+                "`verify` does not follow manual optimization. Such a step runs in lockstep, on whole batches."
+            )
         require_whole_number("steps", self.steps)
         for name in (name for name in _OUR_FLAGS if name in self.flags):
             raise ValueError(f"Leave `{name}` out of `trainer`: `verify` sets it from `layouts` and `steps`.")

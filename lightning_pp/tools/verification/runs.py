@@ -19,7 +19,7 @@ from lightning_pp.partition.microbatches import MicroBatch, SplitError, Splitter
 from lightning_pp.partition.trees import fresh_copy
 from lightning_pp.plugin import private
 from lightning_pp.plugin.options import Options, loss_factors
-from lightning_pp.plugin.strategy import PPAlignStrategy, standing_of
+from lightning_pp.plugin.strategy import PPAlignStrategy, seed_every_batch, standing_of
 from lightning_pp.plugin.window import position_of
 from lightning_pp.tools.verification import causes
 from lightning_pp.tools.verification.accumulation import Accumulation, Split
@@ -125,6 +125,7 @@ def _fit_pipeline(job: Job, layout: Layout, strategy: PPAlignStrategy, callbacks
         replica = strategy.distributed_sampler_kwargs["rank"]
         return [_shares(batch, layout)[replica] for batch in _batches(job)()]
 
+    seed_every_batch(strategy)
     fit(job, strategy, callbacks, own_shares, layout.stages * layout.replicas)
 
 

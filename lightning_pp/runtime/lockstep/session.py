@@ -1,0 +1,201 @@
+"""Enter and leave lockstep."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pp.partition.calls import outermost_calls
+from lightning_pp.partition.streams import Streams
+from lightning_pp.partition.trees import fresh_copy
+from lightning_pp.runtime import wire
+from lightning_pp.runtime.failures import Failure
+from lightning_pp.runtime.gathering import all_gather_objects
+from lightning_pp.runtime.lockstep.holdings import Holdings
+from lightning_pp.runtime.lockstep.link import Link, Stopped
+from lightning_pp.runtime.lockstep.operators import Operators
+from lightning_pp.runtime.lockstep.places import Places
+from lightning_pp.runtime.lockstep.reads import read_everywhere, reads_followed
+from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.weights import Weights
+from lightning_pp.runtime.whereabouts import waits_for
+from lightning_pp.torch_private import CompilerSwitch, unobserved
+
+_LARGEST_SHARED_OUTPUT = 8 * 2**20  # bytes
+
+
+class PeerFailure(Exception):
+    """Another stage has failed in lockstep, or the stages have gone different ways."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.text)
+        self.failure = failure
+
+
+class Lockstep:
+    """Every method is collective over a replica."""
+
+    def __init__(self, ranks: Ranks, weights: Weights, streams: Streams) -> None:
+        """Collective over the world."""
+        self.is_running = False
+        self.around_call: Callable[[Callable[[], Any]], Any] = lambda call: call()  # of an outermost module
+        self._ranks, self._weights, self._streams = ranks, weights, streams
+        self._link = Link(ranks)
+        self._places = Places(self._link)
+        self._operators = Operators(self._link, self._places, streams)
+        self._holdings = Holdings(self._link, self._places, weights, False)
+        self._optimizers: Sequence[Optimizer] = ()
+        self._switches = contextlib.ExitStack()
+        self._peers = ranks.peers_for("lockstep", "gloo"), ranks.peers_for("lockstep's gradients")
+
+    @contextlib.contextmanager
+    def running(self, place: str, optimizers: Sequence[Optimizer] = (), updates: bool = False) -> Iterator[None]:
+        """If the block raises on one stage, the others raise a PeerFailure.
+
+        The block can read the state of `optimizers`. If it `updates` weights, each tied copy gets the whole gradient.
+        """
+        link = self._link
+        self._operators.begin(is_after_failure=link.failure is not None)
+        link.begin()
+        self._weights.leave_the_centre()
+        self._holdings = Holdings(link, self._places, self._weights, not updates)
+        self._optimizers = _with_inner(optimizers)
+        try:
+            try:
+                self._follow_last_stages_generators()
+                self._enter()
+                yield
+            except (Exception, SystemExit) as error:
+                self._switch_off()
+                self._ranks.meetings.leave()  # first, since a peer that waits there keeps its own stages waiting
+                link.fail(Failure.of(error, f"stage {link.stage}, {place}", self._ranks.rank))  # type: ignore[arg-type]
+                if link.is_alike:  # the error may be caught, as StopIteration is
+                    failure, link.failure = link.failure, None
+                    self._leave()
+                    link.failure = failure
+                raise
+            self._leave()
+        except Stopped:
+            assert link.failure is not None
+            self._ranks.meetings.leave()
+            raise PeerFailure(link.failure) from None
+        finally:
+            self._switch_off()
+            self._holdings.hide(self._optimizers)
+            self._places.forget()
+
+    @contextlib.contextmanager
+    def paused(self, keeps_state: bool = False) -> Iterator[None]:
+        """Around code in which each stage works by itself. With `keeps_state`, that must leave the optimizers alone."""
+        if not self.is_running:
+            yield
+            return
+        if keeps_state:
+            self._switch_off()
+            self._holdings.settle(())
+            self._holdings.hide(())
+        else:
+            self._leave()
+            self._places.forget()
+        states = [dict(optimizer.state) for optimizer in self._optimizers if keeps_state]
+        try:
+            yield
+        except Exception as error:  # the other stages are not in lockstep, so they would not hear of it
+            self._link.failure, self._link.is_alike = Failure.of(error, "", self._ranks.rank), False
+            raise
+        for optimizer, state in zip(self._optimizers, states, strict=False):  # a first plan drops other stages' state
+            optimizer.state.update(state)
+        self._follow_last_stages_generators()
+        self._enter(with_state=not keeps_state)
+
+    def read(self, *items: Any) -> None:
+        """Give every stage the values of these tensors."""
+        if self.is_running:
+            read_everywhere(self._places, items)
+
+    def from_last_stage(self, item: Any) -> Any:
+        """For what the stages' loaders give."""
+        if self._ranks.stages == 1:
+            return item
+        with unobserved():
+            sent = self._link.meet("a batch", wire.wrap(fresh_copy(item)) if self._ranks.is_last else None)[-1]
+            return item if self._ranks.is_last else wire.unwrap(sent)
+
+    @waits_for("the other replicas' gradients")
+    def average_gradients(self) -> None:
+        """As DDP does after a backward. Collective over the world."""
+        host, group = self._peers
+        parameters = self._holdings.parameters() or [(p, True) for _, p in self._weights.tensors() if p.requires_grad]
+        with unobserved():
+            own = {index for index, (p, _) in enumerate(parameters) if p.requires_grad and p.grad is not None}
+            present = sorted(set().union(*all_gather_objects(own, host, 2048)[0]))
+        for index in (index for index in present if index not in own):
+            parameters[index][0].grad = torch.zeros_like(parameters[index][0])
+        with unobserved(), torch.no_grad():
+            self._holdings.settle_gradients()
+            found = [(p.grad, is_held) for p, is_held in map(parameters.__getitem__, present) if p.grad is not None]
+            gradients = [gradient for gradient, is_held in found if is_held or gradient.is_sparse]
+            for work in [dist.all_reduce(g.div_(self._ranks.replicas), group=group, async_op=True) for g in gradients]:
+                work.wait()
+
+    def _enter(self, with_state: bool = True) -> None:
+        enter = self._switches.enter_context
+        if self._weights.is_spread:
+            self._holdings.show()
+            if with_state and self._optimizers:
+                self._holdings.show_state(self._optimizers)
+            enter(CompilerSwitch().off())
+            enter(torch.autograd.set_multithreading_enabled(False))  # so that a backward has one order
+            enter(reads_followed(self._places))
+            enter(self._operators)
+        enter(outermost_calls(self._call))
+        self.is_running = True
+
+    def _switch_off(self) -> None:
+        self._switches.close()
+        self.is_running = False
+
+    def _leave(self) -> None:
+        self._switch_off()
+        self._holdings.settle(self._optimizers)
+        self._holdings.hide(self._optimizers)
+        self._places.fill_survivors()
+
+    def _call(self, module: nn.Module, call: Callable[[], Any], arguments: Any) -> Any:
+        self._operators.in_module = True
+        try:
+            result = self.around_call(call)
+        finally:
+            self._operators.in_module = False
+        # Code that runs on rank 0 alone can then read it. A key-value cache lies deeper, and stays where it is.
+        parts = (
+            result.values() if isinstance(result, dict) else result if isinstance(result, (tuple, list)) else [result]
+        )
+        self.read(*(part for part in parts if _is_small(part)))
+        return result
+
+    def _follow_last_stages_generators(self) -> None:
+        """They stand where one device's would."""
+        if self._ranks.stages > 1:
+            own = random.getstate(), np.random.get_state(), [state.numpy() for state in self._streams.position()]
+            python, numpy, position = self._link.meet("the generators", own if self._ranks.is_last else None)[-1]
+            random.setstate(python)
+            np.random.set_state(numpy)
+            self._streams.move_to([torch.from_numpy(state) for state in position])
+
+
+def _is_small(part: Any) -> bool:
+    is_strided = isinstance(part, Tensor) and part.layout is torch.strided
+    return is_strided and part.untyped_storage().nbytes() <= _LARGEST_SHARED_OUTPUT
+
+
+def _with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """Some wrap another, which keeps the state."""
+    inner = [value for optimizer in optimizers for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    return list({id(optimizer.state): optimizer for optimizer in (*optimizers, *inner)}.values())
