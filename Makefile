@@ -20,6 +20,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-examples
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/whole_batch.py $(ARGS)
+	$(BIN)/python benchmarks/generation.py $(ARGS)
 	$(BIN)/python benchmarks/simulation.py $(ARGS)
 	$(BIN)/python benchmarks/bitwise.py $(ARGS)
 	$(BIN)/python benchmarks/batch_norm.py $(ARGS)

@@ -6,11 +6,8 @@ a time and neighbouring steps compare. The run fails if the defaults' losses are
 
 import argparse
 import math
-import multiprocessing
 import resource
 import tempfile
-import time
-from pathlib import Path
 
 import lightning as L
 import torch
@@ -20,11 +17,11 @@ from torch.utils.data import DataLoader
 import gpt
 from harness import QUIET, join, parse_race, quiet_trainer, spread
 from rounds import WARM_UP_ROUNDS
+from turns import Contender, TakesTurns, take_turns
 from works import STAGES
 
 DEFAULTS, APART, ALONE = "the defaults", "whole_batch=False", "one process"
 LOSS_TOLERANCE = 1e-4
-PATIENCE = 300  # seconds for a batch
 
 
 class TokenMean(gpt.GPT):
@@ -52,23 +49,17 @@ class Contrastive(gpt.GPT):
 WORKS = {"token-mean": TokenMean, "contrastive": Contrastive}
 
 
-class TakesTurns(L.Callback):
-    """Report the last batch, and wait to be told to go on."""
+class Turns(TakesTurns):
+    def on_train_batch_start(self, *arguments):
+        self.wait_for_turn()
 
-    def __init__(self, line):
-        self.line, self.loss = line, None
-
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        self.line.send((self.loss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
-        self.line.recv()
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.loss = float(outputs["loss"])
+    def on_train_batch_end(self, trainer, module, outputs, *arguments):
+        self.report = float(outputs["loss"]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def train(name, work, size, batches, rank, rendezvous, line):
     join(rank, 1 if name == ALONE else STAGES, rendezvous)
-    flags = {"max_epochs": 1, "callbacks": [TakesTurns(line)]}
+    flags = {"max_epochs": 1, "callbacks": [Turns(line)]}
     if name == ALONE:
         trainer = L.Trainer(accelerator="cpu", devices=1, **QUIET, **flags)
     else:
@@ -77,52 +68,17 @@ def train(name, work, size, batches, rank, rendezvous, line):
     trainer.fit(work(size), DataLoader(batches, batch_size=None))
 
 
-class Contender:
-    def __init__(self, name, work, size, batches, folder):
-        self.seconds, self.losses, self.peak, self.lines, self.processes = [], [], 0, [], []
-        rendezvous = Path(tempfile.mkdtemp(dir=folder), "rendezvous")
-        for rank in range(1 if name == ALONE else STAGES):
-            line, other_end = multiprocessing.Pipe()
-            arguments = name, work, size, batches, rank, rendezvous, other_end
-            self.processes.append(multiprocessing.get_context("fork").Process(target=train, args=arguments))
-            self.processes[-1].start()
-            self.lines.append(line)
-            other_end.close()
-
-    def wait(self):
-        if not all(line.poll(PATIENCE) for line in self.lines):
-            raise RuntimeError(f"A batch took more than {PATIENCE} seconds")
-        losses, peaks = zip(*(line.recv() for line in self.lines), strict=True)
-        self.peak = max(peaks)
-        return losses[0]
-
-    def step(self):
-        start = time.perf_counter()
-        for line in self.lines:
-            line.send(None)
-        self.losses.append(self.wait())
-        self.seconds.append(time.perf_counter() - start)
-
-
 def race(work, arguments):
     size = gpt.Size(width=32, tokens=16) if arguments.quick else gpt.Size()
     batches = work.make_batches(size, WARM_UP_ROUNDS + arguments.rounds + 1)
     with tempfile.TemporaryDirectory() as folder:
-        contenders = {name: Contender(name, work, size, batches, folder) for name in (DEFAULTS, APART, ALONE)}
-        try:
-            order, deadline = list(contenders.values()), time.perf_counter() + arguments.seconds
-            for contender in order:
-                contender.wait()
-            for index in range(WARM_UP_ROUNDS + arguments.rounds):
-                for contender in order if index % 2 else reversed(order):
-                    contender.step()
-                if index >= WARM_UP_ROUNDS and time.perf_counter() > deadline:
-                    break
-        finally:
-            for process in (process for contender in contenders.values() for process in contender.processes):
-                process.kill()
-                process.join()
-    for step, pair in enumerate(zip(contenders[DEFAULTS].losses[:8], contenders[ALONE].losses, strict=False)):
+        contenders = {
+            name: Contender(1 if name == ALONE else STAGES, train, (name, work, size, batches), folder)
+            for name in (DEFAULTS, APART, ALONE)
+        }
+        take_turns(contenders.values(), WARM_UP_ROUNDS, arguments.rounds, arguments.seconds)
+    losses = ([ranks[0][0] for ranks in contenders[name].reports[:8]] for name in (DEFAULTS, ALONE))
+    for step, pair in enumerate(zip(*losses, strict=True)):
         if not math.isclose(*pair, rel_tol=LOSS_TOLERANCE):
             raise RuntimeError(f"In step {step} the loss is {pair[0]}, and in one process {pair[1]}")
     return contenders
@@ -143,7 +99,7 @@ def main():
             seconds = contender.seconds
             times = spread([1000 * each for each in seconds[WARM_UP_ROUNDS:]], 1)
             ratios = spread([each / own for each, own in zip(seconds, ours, strict=True)][WARM_UP_ROUNDS:], 3)
-            in_sum, peak = sum(seconds) / sum(ours), contender.peak / 1024
+            in_sum, peak = sum(seconds) / sum(ours), max(peak for _, peak in contender.reports[-1]) / 1024
             print(f"  {label:20}{times:26}{ratios:28}{in_sum:<10.3f}{seconds[0]:<16.1f}{peak:.0f}", flush=True)
 
 

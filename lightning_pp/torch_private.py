@@ -32,7 +32,6 @@ __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
 make_wrapper_subclass, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_overrides = torch._C.DisableTorchFunction
-unobserved = _disable_current_modes  # by dispatch modes
 TENSOR_BOOKKEEPING = frozenset(
     {Tensor._version.__get__, Tensor._base.__get__, torch._has_compatible_shallow_copy_type}  # type: ignore[attr-defined, union-attr]
 )
@@ -60,6 +59,23 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BATCH_NORMS = {getattr(torch.ops.aten, f"{maker}_batch_norm").default for maker in ("native", "cudnn", "miopen")}
 _handlers: list[Callable[..., Any]] = []
 _EAGER = eval_frame.DynamoStance("force_eager")
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For use while the compiler is off. It spares each operator the wrapper that keeps the compiler out."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """By dispatch modes."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
+def beneath_python(op: Any) -> Callable[..., Any]:
+    return op._op
 
 
 def in_backward() -> bool:
@@ -201,6 +217,12 @@ def forward_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def inner_forward_hooks(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts of the hooks that would run within the module's `forward`."""
+    own = [hooks for inner in module.modules() if inner is not module for hooks in forward_hooks(inner)]
+    return [*own, nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
 def is_compiled(module: nn.Module) -> bool:
     in_place = module._compiled_call_impl is not None
     return in_place or isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
@@ -237,9 +259,13 @@ def call_without(mode: TorchFunctionMode, function: Callable[..., Any], args: An
         torch._C._push_on_torch_function_stack(mode)
 
 
+def is_innermost(mode: TorchDispatchMode) -> bool:
+    return _get_current_dispatch_mode() is mode
+
+
 def without_dispatch_mode(mode: TorchDispatchMode) -> AbstractContextManager[Any]:
     """Take `mode` off the stack, unless the user has stacked another mode on it. Those beneath it stay."""
-    return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else contextlib.nullcontext()
+    return _pop_mode_temporarily() if is_innermost(mode) else contextlib.nullcontext()
 
 
 def raw_apply(function: Any) -> Callable[..., Any]:

@@ -16,6 +16,10 @@ def test_whole_batch(tmp_path):
     assert run_forked(tmp_path, BENCHMARKS / "whole_batch.py", "--quick").count("whole_batch=False") == 2
 
 
+def test_generation(tmp_path):
+    assert "The tokens are the same" in run_forked(tmp_path, BENCHMARKS / "generation.py", "--quick")
+
+
 def test_batch_norm(tmp_path):
     assert run_forked(tmp_path, BENCHMARKS / "batch_norm.py", "--quick").count("ours ÷ BatchNorm2d") == 2
 

@@ -38,6 +38,15 @@ def test_the_resnet_reads_most_held_out_digits(tmp_path):
     assert float(re.search(r"held-out images: (\S+)%", output)[1]) > 95
 
 
+def test_the_dcgan_trains_to_the_weights_of_one_device(tmp_path):
+    program = tmp_path, EXAMPLES / "dcgan.py", "--epochs", "2", "--save"
+    run_forked(*program, "ours.pt", ranks=2)
+    run_forked(*program, "stock.pt", "--strategy", "auto", "--devices", "1")
+    ours, stock = (torch.load(tmp_path / name) for name in ("ours.pt", "stock.pt"))
+    assert stock["generator.0.1.num_batches_tracked"] == 58
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+
 def byte_tokenizer():
     return GPT2Tokenizer(
         {text: index for index, text in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}, []

@@ -58,6 +58,14 @@ def labelled(steps=3, samples=8, seed=1):
     ]
 
 
+def has_memory(tensor):
+    """In lockstep, another stage's tensor has a storage with none."""
+    try:
+        return bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
+
+
 def seeded(make_module):
     L.seed_everything(0, verbose=False)
     return make_module()

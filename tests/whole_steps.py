@@ -144,7 +144,11 @@ def run(folder, make_module, batches, ranks=1, strategy=None, flags=None, valida
     return Run(
         nn.utils.parameters_to_vector(module.parameters()).detach() - start,
         # Stock Lightning shows hooks a loss that has been divided for accumulation.
-        [float(output["loss"]) * (trainer.accumulate_grad_batches if strategy else 1) for output in outputs.training],
+        [
+            float(output["loss"]) * (trainer.accumulate_grad_batches if strategy else 1)
+            for output in outputs.training
+            if output
+        ],
         {name: notebook.values(name) for name in notebook.series if name != "epoch"},
         outputs.training,
         verdict and int(verdict.rung),

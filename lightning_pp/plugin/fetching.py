@@ -106,7 +106,7 @@ class SharedIterator(private.BatchIterator):
 
     @override
     def __next__(self) -> Any:
-        return self._lockstep.from_last_stage(super().__next__())
+        return self._lockstep.from_last_stage(super().__next__)
 
 
 @waits_for("every rank to finish the run")

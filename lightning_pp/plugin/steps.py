@@ -135,6 +135,8 @@ class Steps:
 
     def predict(self, batch: Any, rest: tuple[Any, ...], loader: int | None = None) -> Any:
         trainer = self._trainer
+        if self._ranks.replicas > 1:  # one that sits this batch out has not been through the others' hooks
+            self._ranks.exchange(None)
         batch_index, own_loader = private.evaluation_position(trainer)
         loader = own_loader if loader is None else loader
         name = "predict_step" + (f" on loader {loader}" if loader else "")

@@ -17,6 +17,7 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -238,8 +239,11 @@ class PPAlignStrategy(DDPStrategy):
     def setup_environment(self) -> None:
         count_replicas(self.num_nodes * self.num_processes, self._stages)  # refuses before any rank connects
         self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises
-        super().setup_environment()
         assert self.lightning_module is not None
+        # DDP starts the random stream anew from the seed. A step that is never replayed can go on with one device's.
+        keeps_stream = self._replicas == 1 and not self.lightning_module.automatic_optimization
+        with isolate_rng(self.root_device.type == "cuda") if keeps_stream else contextlib.nullcontext():
+            super().setup_environment()
         trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
         ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
         self._counting = Counting(ranks)

@@ -37,7 +37,7 @@ class Weights:
         self.is_large = False  # if so, no rank is ever given all of it to train with
         self.copies: list[nn.Module] = []  # of the model, such as a running average. Their tensors go where its own do.
         self.after_planning: Callable[[], None] | None = None
-        self._root, self._ranks, self._transport = root, ranks, transport
+        self.root, self._ranks, self._transport = root, ranks, transport
         self._central: set[str] = set()
         self._placed: dict[tuple[int, str], Tensor] = {}  # by copy and name, as they were when they were placed
 
@@ -51,7 +51,7 @@ class Weights:
         return not (self.is_spread or self._central)
 
     def tensors(self) -> list[tuple[str, Tensor]]:
-        return [entry for m in (self._root, *self.copies) for entry in named_tensors(m)]
+        return [entry for m in (self.root, *self.copies) for entry in named_tensors(m)]
 
     def placed(self) -> list[tuple[str, Tensor]]:
         """Those that some rank may lack. The list is the same on every rank, whatever a hook has added or renamed."""
@@ -64,7 +64,7 @@ class Weights:
         return [tensor for name, tensor in self.placed() if name in names]
 
     def check_names(self) -> None:
-        now = dict(self._root.named_parameters(remove_duplicate=False)) if self._placed else {}
+        now = dict(self.root.named_parameters(remove_duplicate=False)) if self._placed else {}
         for (copy, name), tensor in self._placed.items():
             if (
                 not copy
@@ -80,7 +80,7 @@ class Weights:
     def centralise(self) -> None:
         """Before the module moves to the device, so that the big parameters stay behind."""
         self.is_large = True
-        sharing = set().union(*self._ranks.exchange(_sharing_memory(self._root)))  # sending would part them
+        sharing = set().union(*self._ranks.exchange(_sharing_memory(self.root)))  # sending would part them
         for name, tensor in self.tensors():
             source = source_of(tensor)
             if paging.is_big_parameter(tensor) and name not in sharing:
@@ -106,7 +106,7 @@ class Weights:
     def follow_first_replica(self) -> None:
         """DDP's rule for buffers."""
         if self._ranks.replicas > 1:
-            broadcast_coalesced(self._ranks.peers, [b for b in self._root.buffers() if not isinstance(b, Absent)])
+            broadcast_coalesced(self._ranks.peers, [b for b in self.root.buffers() if not isinstance(b, Absent)])
 
     def holders_of(self, name: str) -> tuple[int, ...]:
         everyone = tuple(range(self._ranks.stages))
@@ -131,8 +131,8 @@ class Weights:
     def leave_the_centre(self) -> None:
         """Spread a central model by the size of its layers, for code that runs before there is a plan."""
         if self._central:
-            stopgap = plan_by_weights(self._root, Request(self._ranks.stages), is_training=False)
-            self._move(holders_by_layer(self._root, stopgap, ()), ())
+            stopgap = plan_by_weights(self.root, Request(self._ranks.stages), is_training=False)
+            self._move(holders_by_layer(self.root, stopgap, ()), ())
 
     def _move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         ranks = self._ranks
@@ -199,7 +199,7 @@ class Weights:
         return self._transport.receive_object(ranks.rank_of(source), on_host) if ranks.stage == target else None
 
     def _by_copy_and_name(self) -> dict[tuple[int, str], Tensor]:
-        return {(n, name): t for n, model in enumerate((self._root, *self.copies)) for name, t in named_tensors(model)}
+        return {(n, name): t for n, model in enumerate((self.root, *self.copies)) for name, t in named_tensors(model)}
 
     def _note_placed(self, names: Collection[str]) -> None:
         self._placed = {key: tensor for key, tensor in self._by_copy_and_name().items() if key[1] in names}
@@ -211,7 +211,7 @@ class Weights:
             return
         own = {
             (name, tensor.shape, tensor.dtype): tensor.detach()
-            for name, tensor in named_tensors(self._root)
+            for name, tensor in named_tensors(self.root)
             if not isinstance(tensor, Absent) and name not in self._central and tensor.device.type == ranks.device.type
         }
         everyone = ranks.exchange(list(own))

@@ -49,6 +49,7 @@ class Holdings:
         self._link, self._places, self._weights, self._are_partial = link, places, weights, are_partial
         self._held: list[_Held] = []
         self._originals: list[tuple[Tensor, Any, Tensor]] = []  # each with the storage that we gave it, and its data
+        self._original_state: list[tuple[Tensor, Any, Tensor]] = []  # likewise
         self._hidden: dict[Tensor, Tensor] = {}  # the gradients of further copies
         self._had_gradient: set[Tensor] = set()
         self._hooks: list[Any] = []
@@ -85,7 +86,7 @@ class Holdings:
                 )
 
     def show_state(self, optimizers: Sequence[Optimizer]) -> None:
-        stage = self._places.stage
+        stage, start = self._places.stage, len(self._originals)
         states = {
             (number, index): take_apart(optimizer.state[held.tensor], torch.is_tensor)
             for number, optimizer in enumerate(optimizers)
@@ -101,6 +102,7 @@ class Holdings:
                     self._places.pin(part, held.stages)
                 if first != stage:
                     optimizers[number].state[held.tensor] = put_together(skeleton, parts)
+        self._originals, self._original_state = self._originals[:start], self._originals[start:]
 
     def settle(self, optimizers: Sequence[Optimizer]) -> None:
         """Bring all that the step has made for a weight to the stages that hold it."""
@@ -112,8 +114,10 @@ class Holdings:
                     self._places.spread(part, held.stages)
 
     def hide(self, optimizers: Sequence[Optimizer]) -> None:
-        """It talks to no other stage, so it also serves after a failure."""
+        """It talks to no other stage, so it also serves after a failure. With no optimizers, state stays as shown."""
         stage = self._places.stage
+        if optimizers:
+            self._originals, self._original_state = self._originals + self._original_state, []
         for hook in self._hooks:
             hook.remove()
         for tensor, storage, data in self._originals:

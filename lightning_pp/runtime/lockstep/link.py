@@ -4,7 +4,8 @@ Every message begins with a meeting of all of them. So a stage that has failed, 
 user's code, is noticed at the next meeting, and none is left waiting.
 """
 
-from collections.abc import Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -13,11 +14,12 @@ from torch import Tensor
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.sites import call_site
 from lightning_pp.runtime.failures import Failure
-from lightning_pp.runtime.gathering import all_gather_objects
+from lightning_pp.runtime.gathering import begin_gathering
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.torch_private import unobserved
 
+_NEWS, _TOLD_AT_ONCE = "news", 6
 _CAPACITY = 8192  # bytes of a message that takes one collective. The state of torch's generator fits.
 
 
@@ -40,21 +42,48 @@ class Link:
         self.failure: Failure | None = None  # that has ended this stretch of lockstep
         self.is_alike = True  # whether all stages had come equally far by then
         self._ranks, self._host = ranks, ranks.pipeline_for("lockstep", "gloo")
+        self._outbox: list[tuple[Hashable, int, Any]] = []
+        self._inbox: list[tuple[Hashable, int, Any]] = []
+        self._answers: Callable[[], tuple[list[_Said], int]] | None = None
 
     def begin(self) -> None:
-        self.trail, self.failure, self.is_alike = 0, None, True
+        self.trail, self.failure, self.is_alike, self._outbox, self._inbox = 0, None, True, [], []
 
     def meet(self, topic: Hashable, item: Any = None) -> list[Any]:
         """Every stage's item."""
-        if self.failure is None:
-            everyone = self._compare(_Said((topic, self.trail), call_site(), item))
+        self.post()
+        self._say(topic, item, call_site())
+        everyone = self._listen()
         if self.failure is not None:
             raise Stopped
         return [said.item for said in everyone]
 
+    def tell(self, topic: Hashable, item: Any, teller: int) -> Any:
+        """The teller's item. The teller does not wait, and sends several items at a time."""
+        if self.stage == teller:
+            self._outbox.append((topic, self.trail, item))
+            if len(self._outbox) == _TOLD_AT_ONCE:
+                self.post()
+            return item
+        if not self._inbox:
+            self._inbox = self.meet(_NEWS)[teller]
+        told_topic, trail, item = self._inbox.pop(0)
+        if (told_topic, trail) != (topic, self.trail):
+            raise PipelineError(_different_ways(self.stage, call_site(), teller, f"`{told_topic}`"))
+        return item
+
+    def flush(self) -> None:
+        """Before this stage waits for the others in any other way."""
+        self.post()
+        self._listen()
+        if self.failure is not None:
+            raise Stopped
+
     def fail(self, failure: Failure) -> None:
-        if self.failure is None:
-            self._compare(_Said(self.trail, "", None, failure))
+        with contextlib.suppress(Stopped):
+            self.flush()
+            self._send(_Said(self.trail, "", None, failure))
+            self._listen()
 
     def carry(self, topic: Hashable, data: Tensor | None, source: int, targets: Sequence[int]) -> None:
         """Copy bytes from the source stage's `data` into that of the target stages. The other stages have none."""
@@ -73,21 +102,45 @@ class Link:
         if not is_direct and self.stage != source:
             data.copy_(buffer)
 
-    @waits_for("the other stages, in lockstep")
-    def _compare(self, own: _Said) -> list[_Said]:
+    def post(self) -> None:
+        """Send what this stage has to tell."""
+        if self._outbox:
+            news, self._outbox = self._outbox, []
+            self._say(_NEWS, news, f"`{news[0][0]}`")
+
+    def _say(self, topic: Hashable, item: Any, site: str) -> None:
+        self._listen()
+        if self.failure is not None:
+            raise Stopped
+        self._send(_Said(topic if topic is _NEWS else (topic, self.trail), site, item))
+
+    def _send(self, own: _Said) -> None:
         with unobserved():
-            everyone = all_gather_objects(own, self._host, _CAPACITY)[0][::-1]
+            self._answers = begin_gathering(own, self._host, _CAPACITY) if self._host else lambda: ([own], 0)
+
+    @waits_for("the other stages, in lockstep")
+    def _listen(self) -> list[_Said]:
+        """To what was said at the last meeting, if this stage has not heard that yet."""
+        answers, self._answers = self._answers, None
+        if answers is None:
+            return []
+        with unobserved():
+            everyone = answers()[0][::-1]
         odd = next((stage for stage, said in enumerate(everyone) if said.position != everyone[-1].position), None)
         failures = [said.failure for said in everyone if said.failure]
         self.is_alike = odd is None
         if failures:
             self.failure = failures[-1]
         elif odd is not None:
-            text = (
-                f"The stages have gone different ways in lockstep: stage {odd} is at {everyone[odd].site}, and stage "
-                f"{self.stages - 1} at {everyone[-1].site}. Every stage must make the same calls on the model's "
-                "weights and activations. Read them outside `rank_zero_only` code, as with `.tolist()` or `.numpy()`, "
-                "and do not let a branch depend on the process or the time."
-            )
+            text = _different_ways(odd, everyone[odd].site, self.stages - 1, everyone[-1].site)
             self.failure = Failure(PipelineError, text, "in lockstep", self._ranks.rank_of(odd), 0)
         return everyone
+
+
+def _different_ways(stage: int, site: str, other: int, others_site: str) -> str:
+    return (
+        f"The stages have gone different ways in lockstep: stage {stage} is at {site}, and stage {other} at "
+        f"{others_site}. Every stage must make the same calls on the model's weights and activations, with the same "
+        "numbers. Read them outside `rank_zero_only` code, as with `.tolist()` or `.numpy()`. Let nothing that enters "
+        "the model depend on the process or the time, and keep counters and seeded generators on the module."
+    )

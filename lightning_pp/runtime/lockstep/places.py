@@ -5,9 +5,10 @@ Every stage has every tensor, with the same shape and strides. Where the values 
 storage its memory turns all of them into ordinary tensors. A storage with no record is on every stage.
 """
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from lightning_pp.partition.ghosts import local_device
 from lightning_pp.runtime.lockstep.link import Link
 
 Stages = frozenset[int]
+_FIRST_SWEEP = 512  # records, before those of dead storages are dropped
 _MARKED = 2**20  # bytes. After a failure, a placeholder up to this size is filled with NaN.
 
 
@@ -74,12 +76,26 @@ class Places:
     def __init__(self, link: Link) -> None:
         self.stage, self.everywhere = link.stage, frozenset(range(link.stages))
         self._link, self._numbers = link, itertools.count()
-        self._storages: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
+        self._storages: dict[int, weakref.ref[UntypedStorage]] = {}  # a WeakValueDictionary costs much more
+        self._most, self._is_alone = _FIRST_SWEEP, False
+
+    @contextlib.contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """Around code that only this stage runs."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
 
     def note(self, storage: UntypedStorage, stages: Stages, is_pinned: bool = False) -> None:
         if len(stages) < len(self.everywhere) and storage.nbytes():
-            place = vars(storage)["place"] = Place(stages, next(self._numbers), is_pinned)
-            self._storages[place.number] = storage
+            number = next(self._numbers)
+            storage.__dict__["place"] = Place(stages, number, is_pinned)
+            self._storages[number] = weakref.ref(storage)
+            if len(self._storages) > self._most:
+                self._storages = {number: ref for number, ref in self._storages.items() if ref() is not None}
+                self._most = _FIRST_SWEEP + 2 * len(self._storages)
 
     def pinned(self, tensor: Tensor | None, geometry: Geometry, stages: Stages) -> Tensor:
         """An alias of a tensor that these stages have, or else a placeholder.
@@ -105,6 +121,8 @@ class Places:
     def spread(self, tensor: Tensor, stages: Stages) -> None:
         """Let these stages have the tensor's storage too."""
         if (place := place_of(tensor)) and not stages <= place.stages:
+            if self._is_alone and self.stage in place.stages:
+                return
             storage = tensor.untyped_storage()
             self._send(storage, place, stages - place.stages)
             place.stages |= stages
@@ -131,7 +149,7 @@ class Places:
 
     def fill_survivors(self) -> None:
         """Give values to the placeholders that are still alive, such as outputs and what the step has kept."""
-        alive = dict(self._storages)
+        alive = self._alive()
         places = {number: place for number, storage in alive.items() if (place := vars(storage).get("place"))}
         # The garbage collector may have come by on some stages only.
         everyone = self._link.meet("the survivors", {n: self.stage in place.stages for n, place in places.items()})
@@ -146,7 +164,7 @@ class Places:
 
     def forget(self) -> None:
         """End all records. A placeholder that is left gets memory, since reading one would end the process."""
-        for storage in list(self._storages.values()):
+        for storage in self._alive().values():
             place = vars(storage).pop("place", None)
             if place and self.stage not in place.stages:
                 # Untouched host memory costs nothing, but a device may not have room for all of a failed step.
@@ -157,6 +175,9 @@ class Places:
                     torch_private.swap_memory(storage, UntypedStorage(storage.nbytes()))
         self._storages.clear()
         self._numbers = itertools.count()
+
+    def _alive(self) -> dict[int, UntypedStorage]:
+        return {number: storage for number, ref in self._storages.items() if (storage := ref()) is not None}
 
     def _send(self, storage: UntypedStorage, place: Place, targets: Stages) -> None:
         self._carry(storage, place.number, min(place.stages), sorted(targets))

@@ -4,13 +4,16 @@ The stage that runs it gives the description. So no operator needs a kernel for 
 not always be the real ones.
 """
 
+import pickle
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_pp.errors import PipelineError
 from lightning_pp.partition.ghosts import local_device
+from lightning_pp.partition.sites import call_site
 from lightning_pp.runtime.lockstep.places import Geometry, is_dense, without_memory
 
 _PLAIN = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -26,7 +29,7 @@ class _Alias(NamedTuple):
     geometry: Geometry  # with its offset counted from the input's
 
 
-class _New(NamedTuple):
+class New(NamedTuple):
     storage: int  # which of the result's new ones
     size: int
     geometry: Geometry
@@ -78,7 +81,7 @@ def describe(result: Any, inputs: Sequence[Tensor], storages: list[Any]) -> Any:
     if not any(storage is known for known in storages):
         storages.append(storage)
     number = next(number for number, known in enumerate(storages) if known is storage)
-    return _New(number, storage.nbytes(), Geometry.of(result, int(result.storage_offset())))
+    return New(number, storage.nbytes(), Geometry.of(result, int(result.storage_offset())))
 
 
 def has_values(description: Any) -> bool:
@@ -88,7 +91,7 @@ def has_values(description: Any) -> bool:
 def stand_in(description: Any, inputs: Sequence[Tensor], storages: list[Any]) -> Any:
     """The inverse of `describe`."""
     kind = type(description)
-    if kind is _New:
+    if kind is New:
         if description.storage == len(storages):
             storages.append(without_memory(description.size, description.geometry.device))
         return description.geometry.over(storages[description.storage])
@@ -100,3 +103,17 @@ def stand_in(description: Any, inputs: Sequence[Tensor], storages: list[Any]) ->
     if kind is _Value:
         return description.value.to(local_device(description.device)) if description.device else description.value
     return None if description is None else kind(stand_in(part, inputs, storages) for part in description)
+
+
+def portable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def unexpected(op: Any) -> PipelineError:
+    return PipelineError(
+        f"{call_site()} calls {op}, whose result has another shape or layout than it had for inputs of the same "
+        "shapes, so the other stages cannot follow. Use `stages=1` for this model."
+    )

@@ -17,6 +17,7 @@ from lightning_pp.partition.trees import fresh_copy
 from lightning_pp.runtime import wire
 from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.gathering import all_gather_objects
+from lightning_pp.runtime.lockstep.delegation import Delegation
 from lightning_pp.runtime.lockstep.holdings import Holdings
 from lightning_pp.runtime.lockstep.link import Link, Stopped
 from lightning_pp.runtime.lockstep.operators import Operators
@@ -50,6 +51,7 @@ class Lockstep:
         self._places = Places(self._link)
         self._operators = Operators(self._link, self._places, streams)
         self._holdings = Holdings(self._link, self._places, weights, False)
+        self._delegation = Delegation(weights.root, self._link, self._places, self._operators)
         self._optimizers: Sequence[Optimizer] = ()
         self._switches = contextlib.ExitStack()
         self._peers = ranks.peers_for("lockstep", "gloo"), ranks.peers_for("lockstep's gradients")
@@ -63,7 +65,8 @@ class Lockstep:
         link = self._link
         self._operators.begin(is_after_failure=link.failure is not None)
         link.begin()
-        self._weights.leave_the_centre()
+        with _lasting():
+            self._weights.leave_the_centre()
         self._holdings = Holdings(link, self._places, self._weights, not updates)
         self._optimizers = _with_inner(optimizers)
         try:
@@ -87,7 +90,8 @@ class Lockstep:
             raise PeerFailure(link.failure) from None
         finally:
             self._switch_off()
-            self._holdings.hide(self._optimizers)
+            with _lasting():
+                self._holdings.hide(self._optimizers)
             self._places.forget()
 
     @contextlib.contextmanager
@@ -119,11 +123,12 @@ class Lockstep:
         if self.is_running:
             read_everywhere(self._places, items)
 
-    def from_last_stage(self, item: Any) -> Any:
+    def from_last_stage(self, fetch: Callable[[], Any]) -> Any:
         """For what the stages' loaders give."""
         if self._ranks.stages == 1:
-            return item
+            return fetch()
         with unobserved():
+            item = fetch()
             sent = self._link.meet("a batch", wire.wrap(fresh_copy(item)) if self._ranks.is_last else None)[-1]
             return item if self._ranks.is_last else wire.unwrap(sent)
 
@@ -147,12 +152,15 @@ class Lockstep:
     def _enter(self, with_state: bool = True) -> None:
         enter = self._switches.enter_context
         if self._weights.is_spread:
-            self._holdings.show()
+            with _lasting():
+                self._holdings.show()
             if with_state and self._optimizers:
                 self._holdings.show_state(self._optimizers)
             enter(CompilerSwitch().off())
             enter(torch.autograd.set_multithreading_enabled(False))  # so that a backward has one order
             enter(reads_followed(self._places))
+            assert self._weights.layout is not None
+            enter(self._delegation.installed(self._weights.layout.opened))
             enter(self._operators)
         enter(outermost_calls(self._call))
         self.is_running = True
@@ -163,8 +171,9 @@ class Lockstep:
 
     def _leave(self) -> None:
         self._switch_off()
-        self._holdings.settle(self._optimizers)
-        self._holdings.hide(self._optimizers)
+        with _lasting():
+            self._holdings.settle(self._optimizers)
+            self._holdings.hide(self._optimizers)
         self._places.fill_survivors()
 
     def _call(self, module: nn.Module, call: Callable[[], Any], arguments: Any) -> Any:
@@ -173,6 +182,8 @@ class Lockstep:
             result = self.around_call(call)
         finally:
             self._operators.in_module = False
+            self._delegation.release_arguments()
+        self._link.flush()
         # Code that runs on rank 0 alone can then read it. A key-value cache lies deeper, and stays where it is.
         parts = (
             result.values() if isinstance(result, dict) else result if isinstance(result, (tuple, list)) else [result]
@@ -188,6 +199,13 @@ class Lockstep:
             random.setstate(python)
             np.random.set_state(numpy)
             self._streams.move_to([torch.from_numpy(state) for state in position])
+
+
+@contextlib.contextmanager
+def _lasting() -> Iterator[None]:
+    """Tensors that are made in inference mode could not be trained afterwards."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _is_small(part: Any) -> bool:
