@@ -295,6 +295,39 @@ def _(user):
         fit(user, partial(Net, optimizers=lambda module, adam=adam: adam(module.parameters())), validation=False)
 
 
+@habit("Manual optimization", with_replicas=True)
+def _(user):
+    class Steps(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.score("fit", batch))
+            if batch_idx % 2:
+                self.clip_gradients(self.optimizers(), 0.1, "norm")
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    fit(user, Steps)
+
+
+@habit("Steps that take `dataloader_iter`")
+def _(user):
+    class Fetches(Net):
+        def training_step(self, dataloader_iter):
+            return self.score("first", next(dataloader_iter)[0]) + self.score("second", next(dataloader_iter)[0])
+
+        def score(self, name, batch):
+            loss = F.cross_entropy(self(batch[0]), batch[1])
+            self.log(name, loss, batch_size=len(batch[0]))
+            return loss
+
+    fit(user, Fetches, validation=False)
+
+
+@habit("`LBFGS`")
+def _(user):
+    optimizers = partial(torch.optim.LBFGS, lr=0.1, max_iter=2)
+    fit(user, partial(Net, optimizers=lambda module: optimizers(module.parameters())), max_steps=2)
+
+
 @habit("`accumulate_grad_batches`, `GradientAccumulationScheduler`, clipping")
 def _(user):
     fit(user, accumulate_grad_batches=3, gradient_clip_val=0.1)
@@ -488,20 +521,16 @@ class Manual(Net):
     automatic_optimization = False
 
 
-class TakesAnIterator(Net):
-    def predict_step(self, dataloader_iter):
-        pass
-
-
 def compiled_whole():
     return torch.compile(Net(), backend="eager")
 
 
 # A row of the manual -> what the error must say, and a run that meets it.
 REFUSED = {
-    "Manual optimization": ("manual optimization", _refused(Manual)),
-    "Steps that take `dataloader_iter`": ("dataloader_iter", _refused(TakesAnIterator)),
-    "`LBFGS`": ("LBFGS", _refused(partial(Net, optimizers=lambda module: torch.optim.LBFGS(module.parameters())))),
+    "`bitwise=True` with manual optimization": (
+        "manual optimization",
+        _refused(Manual, options=lambda: {"bitwise": True}),
+    ),
     "`ZeroRedundancyOptimizer`": (
         "ZeroRedundancyOptimizer",
         _refused(partial(Net, optimizers=lambda module: ZeroRedundancyOptimizer(module.parameters(), torch.optim.SGD))),

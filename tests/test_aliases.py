@@ -1,10 +1,12 @@
 """An autograd Function's `apply` under another name. Newer torch has it in C, which `raw_apply` gives with any."""
 
+import re
+import warnings
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from lightning_pp.errors import PipelineError
 from lightning_pp.torch_private import raw_apply
 from toy import on_ranks
 from training import Stack, labelled, one_process
@@ -71,6 +73,13 @@ def test_an_alias_may_be_set_anew_between_batches(layout):
 
 
 @on_ranks((2, 1))
-def test_an_alias_that_cannot_be_found_is_refused_by_name(layout):
-    with pytest.raises(PipelineError, match=r"test_aliases.py:\d+ calls .* Write `Reverse.apply\(...\)`"):
-        layout.fit(lambda: Adversarial(lambda module: hidden_away[0]), labelled(), cuts=["blocks.2"])
+def test_an_alias_that_cannot_be_found_runs_in_lockstep(layout):
+    def make():
+        return Adversarial(lambda module: hidden_away[0])
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        module = layout.fit(make, labelled(), cuts=["blocks.2"]).module
+    assert_close(module.state_dict(), one_process(make, labelled()).weights)
+    pattern = r"test_aliases.py:\d+ calls .* Write `Reverse.apply\(...\)`"
+    assert any(re.search(pattern, str(each.message)) for each in caught) == (torch.distributed.get_rank() == 0)

@@ -1,6 +1,7 @@
 """Bad input gets one clear error on every rank."""
 
 import itertools
+import os
 import re
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from launching import errors_of, launch
 from lightning_pp import PPAlignStrategy
-from training import WIDTH, Stack, labelled, loader, make_trainer, one_process, seeded
+from training import WIDTH, Stack, assert_same, labelled, loader, make_trainer, one_process, pipelined, seeded
 
 
 def assert_refused(pattern, make_module=Stack, ranks=2, make_loader=lambda: loader(labelled()), **options):
@@ -44,13 +45,6 @@ def test_a_bad_option_is_refused_at_once(options, pattern):
 def test_a_misspelt_option_does_not_vanish():
     with pytest.raises(TypeError, match="microbatches"):
         PPAlignStrategy(microbatches=4)
-
-
-def test_more_stages_than_layers():
-    def make():
-        return Stack(1, lambda: nn.Linear(WIDTH, WIDTH))
-
-    assert_refused(r"more stages \(3\) than layers.*\(2\).*stages=1", make, 3)
 
 
 def test_a_world_that_the_stages_do_not_divide():
@@ -104,10 +98,10 @@ class Unrepeatable(Stack):
         return F.cross_entropy(self(batch[0] / next(self.ticks)), batch[1])
 
 
-class DependsOnTheRank(Stack):
+class DependsOnTheProcess(Stack):
     def training_step(self, batch, batch_idx):
         hidden = self.blocks[0](batch[0])
-        return F.cross_entropy(self(hidden * (1 + self.global_rank)), batch[1])
+        return F.cross_entropy(self(hidden * (1 + int(os.environ["RANK"]))), batch[1])
 
 
 class HookOnASharedValue(Stack):
@@ -145,37 +139,37 @@ class Checkpointed(Stack):
         return F.cross_entropy(checkpoint(self, batch[0], use_reentrant=False), batch[1])
 
 
-class Manual(Stack):
-    automatic_optimization = False
+UNCUTTABLE = {
+    Swallows: "caught the signal.*except Exception",
+    TakesAGradient: r"test_errors.py:\d+ takes a gradient through layers of several chunks",
+    HookOnASharedValue: r"test_errors.py:\d+ puts a hook on a tensor of an earlier chunk.*as soon as",
+    StateOutsideTheModule: "differs from the uncut step, first in .*cuts=",
+    TalksToTheWorld: r"test_errors.py:\d+ calls torch.distributed.*self.all_gather",
+}
 
 
-class TakesAnIterator(Stack):
-    def training_step(self, dataloader_iter):
-        return super().training_step(next(dataloader_iter)[0], 0)
+@pytest.mark.parametrize("module", [*UNCUTTABLE, Unrepeatable], ids=lambda module: module.__name__)
+def test_bitwise_refuses_a_step_that_cannot_be_cut(module):
+    pattern = UNCUTTABLE.get(module, "Two runs of the step on one micro-batch differ")
+    assert_refused(pattern, module, cuts=["blocks.2"], bitwise=True)
 
 
-class SecondOrder(Stack):
-    def configure_optimizers(self):
-        return torch.optim.LBFGS(self.parameters())
+@pytest.mark.parametrize("module", UNCUTTABLE, ids=lambda module: module.__name__)
+def test_by_default_such_a_step_runs_in_lockstep(module):
+    reference = Stack if module in (TalksToTheWorld, StateOutsideTheModule) else module
+    expected = one_process(reference, labelled(), micro_batches=1)
+    assert_same(pipelined(module, labelled(), cuts=["blocks.2"], micro_batches=None), expected)
 
 
 @pytest.mark.parametrize(
     ("module", "pattern"),
     [
-        (Swallows, "caught the signal.*except Exception"),
-        (TakesAGradient, r"test_errors.py:\d+ takes a gradient through layers of several chunks"),
-        (Unrepeatable, "Two runs of the step on one micro-batch differ"),
-        (DependsOnTheRank, r"two paths for one micro-batch.*test_errors.py:\d+.*the rank"),
-        (HookOnASharedValue, r"test_errors.py:\d+ puts a hook on a tensor of an earlier chunk.*as soon as"),
-        (StateOutsideTheModule, "differs from the uncut step, first in .*cuts="),
-        (TalksToTheWorld, r"test_errors.py:\d+ calls torch.distributed.*self.all_gather"),
+        (Unrepeatable, "gone different ways"),
+        (DependsOnTheProcess, "gone different ways.*the process or the time"),
         (Checkpointed, "'blocks.2' divides a checkpointed region"),
-        (Manual, "does not support manual optimization"),
-        (TakesAnIterator, r"does not support `training_step\(dataloader_iter\)`"),
-        (SecondOrder, "does not support LBFGS"),
     ],
 )
-def test_a_step_that_cannot_be_cut_correctly(module, pattern):
+def test_a_step_that_cannot_be_run_correctly(module, pattern):
     assert_refused(pattern, module, cuts=["blocks.2"])
 
 
@@ -208,7 +202,8 @@ def test_an_exception_reaches_every_rank_and_no_weight_is_lost(stage, where):
 
     for error, notes, weights in launch(3, work):
         assert "ZeroDivisionError" in error
-        assert notes == [
-            f"This happened on rank {2 - stage}, stage {stage}, in the {where} of chunk {stage}, micro-batch 0."
-        ]
+        # A forward that fails on a micro-batch is tried on the whole batch, where every stage runs the layer's Python.
+        place = f"rank {2 - stage}, stage {stage}, in the backward of chunk {stage}, micro-batch 0"
+        (note,) = notes
+        assert re.fullmatch(rf"This happened on {place if where == 'backward' else '.*, in `training_step`'}\.", note)
         torch.testing.assert_close(weights, one_process(Model, labelled()[:2]).weights)

@@ -62,7 +62,7 @@ def validation_outputs(make_module, ranks, **flags):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             trainer.fit(seeded(make_module), loader(labelled()), [loader(labelled(2, seed=seed)) for seed in (2, 3)])
-        return outputs.validation, any("cannot be pipelined" in str(warning.message) for warning in caught)
+        return outputs.validation, any("The stages take turns" in str(warning.message) for warning in caught)
 
     return launch(ranks, work)
 
@@ -98,7 +98,7 @@ class DependsOnTheRank(Evaluates):
 
 @pytest.mark.parametrize(
     ("module", "runs_whole"),
-    [(Evaluates, False), (Shorter, False), (Backwards, False), (Generates, True), (DependsOnTheRank, True)],
+    [(Evaluates, False), (Shorter, False), (Backwards, False), (Generates, True), (DependsOnTheRank, False)],
 )
 def test_a_validation_step_may_take_another_path_than_training(module, runs_whole):
     ((expected, _),) = validation_outputs(module, 1, strategy="auto")

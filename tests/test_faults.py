@@ -48,7 +48,7 @@ def start(folder, fault, stage, place, callbacks=()):
                 return result
 
         class Optimizer(torch.optim.SGD):
-            def step(self, closure):
+            def step(self, closure=None):
                 closure()
                 visit("optimizer")
                 super().step()

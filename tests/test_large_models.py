@@ -175,7 +175,7 @@ def test_a_model_from_the_meta_device_is_said_to_start_from_its_initialisers(lay
 @on_ranks((2, 1))
 def test_a_call_in_the_middle_of_an_update_is_refused_by_name(layout):
     class TooEarly(Stack):
-        def on_before_optimizer_step(self, optimizer):
+        def configure_gradient_clipping(self, optimizer, *_, **__):
             self(torch.ones(1, WIDTH))
 
     with pytest.raises(PipelineError, match=r"reads `.*weight`.*at the end of a batch"):

@@ -5,6 +5,7 @@ import logging.handlers
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -414,3 +415,23 @@ def test_stages_that_go_different_ways_are_told_where():
     for message in errors_of(2, work):
         assert "The stages have gone different ways" in message
         assert "test_lockstep.py" in message
+
+
+def test_numbers_that_differ_between_stages_may_be_logged_but_not_trained_on():
+    class Model(Stack):
+        def __init__(self, mixes):
+            super().__init__()
+            self.mixes = mixes
+
+        def training_step(self, batch, batch_idx):
+            share = torch.tensor(np.random.default_rng().random(WIDTH), dtype=torch.float32)
+            self.log("share", share.mean())
+            return F.cross_entropy(self(batch[0] * share if self.mixes else batch[0]), batch[1])
+
+    def work(folder, mixes):
+        trainer = make_trainer(2, folder, {"micro_batches": 1})
+        trainer.fit(seeded(lambda: Model(mixes)), loader(labelled()))
+        return trainer.global_step
+
+    assert launch(2, lambda folder: work(folder, False)) == [3, 3]
+    assert all("gone different ways" in message for message in errors_of(2, lambda folder: work(folder, True)))

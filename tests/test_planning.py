@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import lightning_pp
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.batch_draws import BatchDraws
 from lightning_pp.partition.cuts import Row
@@ -169,3 +170,10 @@ def test_a_hook_that_the_split_backward_would_pass_by_is_still_called(layout):
     module = seeded(make)
     layout.fit(module, labelled(), schedule="zero_bubble")
     torch.testing.assert_close(module.state_dict(), one_process(make, labelled()).weights)
+
+
+def test_a_step_that_needs_lockstep_is_planned_for_it():
+    class Manual(Stack):
+        automatic_optimization = False
+
+    assert lightning_pp.plan(Manual(), labelled()[0], stages=2).rung == 4

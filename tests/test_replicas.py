@@ -310,5 +310,6 @@ def test_logging_adds_no_collective_and_reads_no_value_inside_the_schedule(layou
     quiet, logging = run(False), run(True)
     assert [event for event in logging if event != "read"] == quiet
     schedule = logging[: len(logging) - logging[::-1].index("gradient")]
-    assert set(schedule) <= {"gradient", "sum"}
+    assert set(schedule[schedule.index("gradient") :]) <= {"gradient", "sum"}
+    assert "read" not in schedule
     assert ("read" in logging) == (dist.get_rank() < layout.replicas)

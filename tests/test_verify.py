@@ -193,7 +193,7 @@ def test_a_loss_weight_mends_the_mean_over_tokens():
 
 class WrongLoss(Stack):
     def training_step(self, batch, batch_idx):
-        is_hit = self.trainer.world_size > 1 and torch.equal(batch[0], labelled()[1][0][4:6])
+        is_hit = self.trainer.num_devices > 1 and torch.equal(batch[0], labelled()[1][0][4:6])
         return super().training_step(batch, batch_idx) * (1.01 if is_hit else 1)
 
 

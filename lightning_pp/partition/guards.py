@@ -46,7 +46,7 @@ class Guard:
         self._hooks = inner_hooks(layer)
         self._namespaces = [space for module in inner.values() for space in (vars(module), vars(module)[BUFFERS])]
         self._globals = list(
-            {id(found): found for part in inner.values() for found in _named_by(part.__class__)}.values()
+            {id(found): found for part in inner.values() for found in _containers_named_by(part.__class__)}.values()
         )
         self._seen: list[dict[str, Any]] = [{} for _ in self._namespaces]
         self._seen_values: list[Any] = []
@@ -111,9 +111,25 @@ def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
     return [hooks for part in parts for hooks in forward_hooks(part)]
 
 
+def global_state(layer: nn.Module) -> list[Any]:
+    """What the user's classes in the layer can reach by a name, and what lies in it. Compare the items by identity."""
+    kinds = {type(part) for part in layer.modules() if cells.is_users_module(type(part).__module__)}
+    named = [item for kind in kinds for item in _named_by(kind)]
+    named += [value for item in named if isinstance(item, type) for value in vars(item).values()]
+    found = [cell for item in named for _, cell in cells.walk(item, (), cells.Reach.USERS_OBJECTS)]
+    containers = (cell for cell in found if isinstance(cell, cells.CONTAINERS))
+    return named + [item for cell in containers for item in (cell.values() if isinstance(cell, dict) else cell)]
+
+
 @functools.cache
+def _containers_named_by(layer_type: Any) -> list[Any]:
+    return [
+        item for item in _named_by(layer_type) if isinstance(item, cells.CONTAINERS) and len(item) <= _LARGEST_GLOBAL
+    ]
+
+
 def _named_by(layer_type: Any) -> list[Any]:
-    """The small containers that the class's own code can reach by a name: class attributes, globals and closures."""
+    """What the class's own code can reach by a name: class attributes, globals and closures."""
     pending = [
         value
         for kind in layer_type.__mro__
@@ -131,7 +147,7 @@ def _named_by(layer_type: Any) -> list[Any]:
             with contextlib.suppress(ValueError):  # a closure that is not filled yet
                 names = inspect.getclosurevars(item)
                 pending += [*names.globals.values(), *names.nonlocals.values()]
-    return [item for item in found.values() if isinstance(item, cells.CONTAINERS) and len(item) <= _LARGEST_GLOBAL]
+    return list(found.values())
 
 
 def _gained_a_graph(cell: Any, before: Any) -> bool:

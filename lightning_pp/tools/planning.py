@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
 from lightning_pp import torch_private
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import CutError, PipelineError
 from lightning_pp.microbatch.ladder import Ladder, OneMicroBatch
-from lightning_pp.microbatch.verdict import Policy, Rung, Verdict, unsplit, verdict_line
+from lightning_pp.microbatch.verdict import Policy, Rung, Verdict, uncuttable, unsplit, verdict_line
 from lightning_pp.partition.attention import unfused
 from lightning_pp.partition.costs import MACHINES
 from lightning_pp.partition.ghosts import Absent
@@ -109,21 +110,43 @@ class _PlannedStep:
 
 
 def _plan_for(step: _PlannedStep, batch: Any, request: Request) -> tuple[Plan, Verdict | None]:
-    interceptor, streams, verdict = Interceptor(step.module), Streams(torch.device("cpu")), None
+    interceptor, streams = Interceptor(step.module), Streams(torch.device("cpu"))
+
+    def in_lockstep(verdict: Verdict | None, can_probe: bool = True) -> tuple[Plan, Verdict | None]:
+        whole = OneMicroBatch(step, step.splitter.split_in_one(batch)[0], 0)
+        alone = dataclasses.replace(request, micro_batches=1, recompute=False)
+        return Surveyor(whole, interceptor, streams, alone).for_lockstep(can_probe, is_training=True), verdict
+
+    if not step.module.automatic_optimization:
+        return in_lockstep(Verdict(Rung.WHOLE, "it optimizes manually"), can_probe=False)
+    if is_param_in_hook_signature(step.module.training_step, "dataloader_iter", explicit=True):
+        return in_lockstep(Verdict(Rung.WHOLE, "it takes `dataloader_iter`"), can_probe=False)
+    try:
+        found, verdict = _pipelined(step, batch, request, interceptor, streams)
+    except CutError as error:
+        return in_lockstep(uncuttable(str(error), not step.policy.has_whole_batches))
+    return in_lockstep(verdict) if found is None else (found, verdict)
+
+
+def _pipelined(
+    step: _PlannedStep, batch: Any, request: Request, interceptor: Interceptor, streams: Streams
+) -> tuple[Plan | None, Verdict | None]:
+    """No plan if the batch stays whole."""
+    verdict = None
     try:
         micro_batches = step.splitter.split(batch, step.fewest_samples)
     except SplitError as error:
         if step.policy is Policy.APART:
             raise
-        micro_batches, verdict = step.splitter.split_in_one(batch), unsplit(error)
+        return None, unsplit(error)
     request = dataclasses.replace(request, micro_batches=len(micro_batches))
     if len(micro_batches) > 1 and step.policy is not Policy.APART:
         ladder = Ladder(step, batch, micro_batches, interceptor, streams, request)
         verdict, exploration, _ = ladder.climb(None, None, Joining(), None, 0)
         if verdict.rung is Rung.WHOLE:
             ladder.require_room_for_whole(verdict)
-            micro_batches, request = step.splitter.split_in_one(batch), dataclasses.replace(request, micro_batches=1)
-        elif verdict.rung is Rung.TAIL:
+            return None, verdict
+        if verdict.rung is Rung.TAIL:
             request = dataclasses.replace(request, schedule="gpipe")
         elif exploration is not None:
             return exploration.plan, verdict

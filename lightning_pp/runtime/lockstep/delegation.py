@@ -8,6 +8,7 @@ stages then skip the layer's code, and get placeholders for its result and for w
 
 import contextlib
 import functools
+import operator
 import threading
 import weakref
 from collections import Counter
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
+from lightning_pp.partition.guards import global_state
 from lightning_pp.partition.intercept import OpWatcher
 from lightning_pp.partition.layers import find_layers, is_sealed
 from lightning_pp.partition.pickling import UNPICKLABLE
@@ -90,9 +92,9 @@ class Delegation:
             given = (*args, *kwargs.values())
             arguments = [part for each in given for part in (each if type(each) is tuple else [each])]
             call = self._prepare(layer, run, arguments)
-            if call is None:
-                key, verdict = None, False
-            else:
+            key: Any = None
+            verdict: bool | None = False
+            if call is not None:
                 kinds = (each if type(each) is bool else type(each) for each in arguments)
                 key = path, call.stage, layer.training, len(args), *kwargs, *kinds
                 verdict = self._verdicts.get(key)
@@ -102,7 +104,7 @@ class Delegation:
                 loans = self._places.supply(call.direct, frozenset([call.stage]))
                 try:
                     self._operators.turn_to(call.stage, arguments)
-                    return self._delegated(path, call) if verdict else self._watched(key, call)
+                    return self._delegated(path, call) if verdict else self._watched(key, layer, call)
                 finally:
                     self._places.give_back(loans)
         return run()
@@ -123,7 +125,7 @@ class Delegation:
             watch.catch_up()
         return LayerCall(home, run, arguments, watches) if all(watch.is_complete for watch in watches) else None
 
-    def _watched(self, key: Hashable, call: LayerCall) -> Any:
+    def _watched(self, key: Hashable, layer: nn.Module, call: LayerCall) -> Any:
         """Make the call as any other, and find out whether its like can be delegated."""
         fresh: weakref.WeakSet[Any] = weakref.WeakSet()
         is_local, alone, generators = True, frozenset([call.stage]), host_state()
@@ -144,8 +146,11 @@ class Delegation:
             fresh.update(_storage(t) for t in tensors_in([result], []) if is_dense(t) and _storage(t) not in taken)
             return result
 
+        before = global_state(layer)
         with self._operators, OpWatcher(watch):
             result = call.run()
+        after = global_state(layer)
+        is_local &= len(before) == len(after) and all(map(operator.is_, before, after))
         changes, storages = [watch.changes() for watch in call.watches], list[Any]()
         try:
             call.describe((result, changes), storages)
@@ -171,7 +176,7 @@ class Delegation:
                     "the other stages cannot follow. Pass that tensor to the layer as an argument."
                 )
         news = self._link.tell(path, news, call.stage)
-        result, has_failed, changes = outcome if is_own else call.stand_in(*news, storages)
+        result, has_failed, changes = outcome if is_own else call.stand_in(news[0], news[1], storages)
         for storage in storages:
             self._places.note(storage, frozenset([call.stage]))
         for watch, own in zip(call.watches, changes, strict=True):
