@@ -99,8 +99,10 @@ def test_a_fault_ends_every_rank(jobs, fault, stage, place):
         if fault == "raise":
             assert re.search(r"in strike\n.*ZeroDivisionError: planted", text, re.DOTALL)
             assert re.search(rf"(This happened on rank {rank}|Rank {rank} \(stage {stage}\) failed)", text)
-            if place in ("forward", "backward"):
-                assert f"stage {stage}, in the {place} of chunk {stage}, micro-batch 0" in text
+            if place == "forward":  # a micro-batch that raises is tried as a whole batch
+                assert f"stage {stage}, in `training_step`" in text
+            elif place == "backward":
+                assert f"stage {stage}, in the backward of chunk {stage}, micro-batch 0" in text
         elif fault == "stall":
             assert f"longer than the timeout of {TIMEOUT} seconds" in text
             assert re.search(rf"Rank {rank} \(stage {stage}\) was busy at \S+test_faults.py:\d+ in `strike`", text)

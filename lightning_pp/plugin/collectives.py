@@ -61,6 +61,8 @@ class Collectives:
         return gradients[self._ranks.replica]
 
     def meet(self) -> None:
+        if self._pipeline is not None:
+            self._pipeline.lockstep.muster()
         if not self._ranks.in_batch:
             self._ranks.wants.settle()
         if self._ranks.in_batch and not self._ranks.meetings.attend():

@@ -70,6 +70,8 @@ def weights_lent_to_hooks(
         return result
 
     def before_collective(group: Any, name: str) -> None:
+        if group is ranks.of_steps and threading.get_ident() == main_thread:
+            pipeline.lockstep.muster()
         counting.before_collective(group, name)
         # As in a hook that samples from the model on rank 0, and then calls `torch.distributed.barrier`.
         if group.size() == ranks.size and not is_our_group(group) and threading.get_ident() == main_thread:

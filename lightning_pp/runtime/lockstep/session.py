@@ -86,6 +86,7 @@ class Lockstep:
             self._leave()
         except Stopped:
             assert link.failure is not None
+            self._switch_off()
             self._ranks.meetings.leave()
             raise PeerFailure(link.failure) from None
         finally:
@@ -122,6 +123,11 @@ class Lockstep:
         """Give every stage the values of these tensors."""
         if self.is_running:
             read_everywhere(self._places, items)
+
+    def muster(self) -> None:
+        """Before a collective over the replicas, which all stages of a replica must enter, or none."""
+        if self.is_running and self._weights.is_spread:
+            self._link.meet("a collective")
 
     def from_last_stage(self, fetch: Callable[[], Any]) -> Any:
         """For what the stages' loaders give."""
