@@ -1,13 +1,11 @@
 """Time `generate` in lockstep against one process, with a `memory_limit` below the model's weights.
 
 Each contender is a Trainer with processes of its own, one thread each, and they take turns at a prompt. The run fails
-if their tokens differ. Memory is how far a rank's peak rises during a batch. Linux only.
+if their tokens differ. Growth is how far a rank's resident memory rises during a batch, sampled every 20 ms.
 """
 
 import argparse
-import re
 import tempfile
-from pathlib import Path
 
 import lightning as L
 import torch
@@ -34,18 +32,12 @@ class Writer(L.LightningModule):
         return self.model.generate(batch, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
 
 
-def mebibytes(key):
-    return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 class Turns(TakesTurns):
     def on_predict_batch_start(self, *arguments):
         self.wait_for_turn()
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
-        self.before = mebibytes("VmRSS")
 
     def on_predict_batch_end(self, trainer, module, outputs, *arguments):
-        self.report = outputs.tolist(), mebibytes("VmHWM") - self.before
+        self.report = outputs.tolist()
 
 
 def predict(label, name, limit, prompts, rank, rendezvous, line):
@@ -79,8 +71,8 @@ def main():
         }
         take_turns(contenders.values(), 2, arguments.rounds, arguments.seconds)
     for ours, alone in zip(contenders[OURS].reports, contenders[ALONE].reports, strict=True):
-        if any(tokens != alone[0][0] for tokens, _ in ours):
-            raise RuntimeError(f"The tokens are {ours[0][0]}, and in one process {alone[0][0]}")
+        if any(tokens != alone[0] for tokens in ours):
+            raise RuntimeError(f"The tokens are {ours}, and in one process {alone[0]}")
     print(f"{NEW_TOKENS} new tokens, {weights / 2**20:.0f} MiB of weights, and a limit of 0.8 of that.")
     print(f"torch {torch.__version__}. Medians, with quartiles, from the third batch on. The tokens are the same.")
     print(f"  {'':14}{'batch, ms':24}{'÷ one process':24}{'first two, s':16}most growth, MiB")
@@ -88,7 +80,7 @@ def main():
         seconds = contender.seconds
         times = spread([1000 * each for each in seconds[2:]], 0)
         ratios = spread([own / alone for own, alone in zip(seconds, contenders[ALONE].seconds, strict=True)][2:], 2)
-        growth = max(growth for ranks in contender.reports[1:] for _, growth in ranks)
+        growth = max(contender.growth[1:]) / 2**20
         print(f"  {label:14}{times:24}{ratios:24}{f'{seconds[0]:.1f}, {seconds[1]:.1f}':16}{growth:.1f}")
 
 

@@ -6,8 +6,10 @@ import time
 from pathlib import Path
 
 import lightning as L
+import psutil
 
 PATIENCE = 300  # seconds for a batch
+SAMPLING = 0.02  # seconds between looks at the ranks' memory
 
 
 class TakesTurns(L.Callback):
@@ -23,7 +25,7 @@ class TakesTurns(L.Callback):
 class Contender:
     def __init__(self, ranks, work, arguments, folder):
         """Each rank calls `work(*arguments, rank, rendezvous, line)`."""
-        self.seconds, self.reports, self.lines, self.processes = [], [], [], []
+        self.seconds, self.reports, self.growth, self.lines, self.processes = [], [], [], [], []
         rendezvous = Path(tempfile.mkdtemp(dir=folder), "rendezvous")
         for rank in range(ranks):
             line, other_end = multiprocessing.Pipe()
@@ -33,18 +35,26 @@ class Contender:
             self.lines.append(line)
             other_end.close()
 
+    def resident(self):
+        return [psutil.Process(process.pid).memory_info().rss for process in self.processes]
+
     def wait(self):
-        """Each rank's report."""
-        if not all(line.poll(PATIENCE) for line in self.lines):
-            raise RuntimeError(f"A batch took more than {PATIENCE} seconds")
-        return [line.recv() for line in self.lines]
+        """Each rank's report, and the most resident memory that each was seen to have."""
+        deadline, peaks = time.perf_counter() + PATIENCE, self.resident()
+        while not all(line.poll(SAMPLING) for line in self.lines):
+            if time.perf_counter() > deadline:
+                raise RuntimeError(f"A batch took more than {PATIENCE} seconds")
+            peaks = list(map(max, peaks, self.resident()))
+        return [line.recv() for line in self.lines], peaks
 
     def step(self):
-        start = time.perf_counter()
+        before, start = self.resident(), time.perf_counter()
         for line in self.lines:
             line.send(None)
-        self.reports.append(self.wait())
+        reports, peaks = self.wait()
         self.seconds.append(time.perf_counter() - start)
+        self.reports.append(reports)
+        self.growth.append(max(peak - first for peak, first in zip(peaks, before, strict=True)))
 
 
 def take_turns(contenders, warm_up, rounds, seconds):
