@@ -144,7 +144,7 @@ def test_a_save_that_breaks_off_leaves_the_previous_checkpoint_whole(kind, fault
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
         trainer.save_checkpoint(path)
 
-    with pytest.raises(AssertionError, match=None if fault == "kill" else r"File too large|unexpected pos"):
+    with pytest.raises(AssertionError, match=None if fault == "kill" else "File too large"):
         launch(2, work)
     assert (tmp_path / "about to save").exists()
     checkpoint = storage.awake(storage.read(path, weights_only=True))
@@ -155,6 +155,44 @@ def test_a_save_that_breaks_off_leaves_the_previous_checkpoint_whole(kind, fault
 def test_a_checkpoint_that_a_kill_left_set_aside_is_found(tmp_path):
     torch.save({"global_step": 7}, tmp_path / ".last.ckpt.previous")
     assert storage.read(tmp_path / "last.ckpt", weights_only=True) == {"global_step": 7}
+
+
+@on_ranks((2, 1))
+def test_resuming_from_the_last_finds_a_checkpoint_that_was_set_aside(layout):
+    def fit(resume):
+        saver = ModelCheckpoint(layout.folder, save_top_k=0, save_last=True)
+        flags = {"callbacks": [saver], "enable_checkpointing": True, "max_epochs": 2 if resume else 1}
+        return layout.fit(WithAdam, labelled(2), flags=flags, resume=resume, state_dict_type="sharded").trainer
+
+    if (first := fit(None)).is_global_zero:
+        (layout.folder / "last.ckpt").rename(layout.folder / ".last.ckpt.previous")
+    first.strategy.barrier()
+    assert fit("last").ckpt_path == str(layout.folder / "last.ckpt")
+
+
+@pytest.mark.parametrize("target", ["best.ckpt", "deleted.ckpt"])
+def test_a_folder_replaces_a_link_and_leaves_its_target(tmp_path, target):
+    (tmp_path / "best.ckpt").mkdir()
+    (tmp_path / "best.ckpt/meta.pt").write_text("best")
+    (tmp_path / "last.ckpt").symlink_to(target)
+    with storage.replacing(tmp_path / "last.ckpt") as partial:
+        partial.mkdir()
+        (partial / "meta.pt").write_text("last")
+    assert {path.name: (path / "meta.pt").read_text() for path in tmp_path.iterdir()} == {
+        "best.ckpt": "best",
+        "last.ckpt": "last",
+    }
+
+
+@on_ranks((2, 1))
+def test_a_shard_with_damaged_contents_is_named(layout):
+    trainer = layout.fit(WithAdam, labelled(1), state_dict_type="sharded").trainer
+    trainer.save_checkpoint(path := layout.folder / "saved.ckpt")
+    if trainer.is_global_zero:
+        victim = max(path.glob("*.distcp"))
+        victim.write_bytes(bytes(victim.stat().st_size))
+        with pytest.raises(PipelineError, match=r"saved.ckpt is cut short or damaged"):
+            storage.awake(storage.read(path, weights_only=True))
 
 
 def test_a_folder_that_is_no_checkpoint_is_never_replaced(tmp_path):

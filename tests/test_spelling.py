@@ -33,6 +33,7 @@ def test_times(typed):
         ({"schedule": "zero-buble"}, "Did you mean 'zero_bubble'"),
         ({"start_method": "frok"}, "Did you mean 'fork'"),
         ({"digest": "loss"}, "Did you mean 'losses'"),
+        ({"cuts": 3}, "list of module paths"),
         ({"bitwise": "false"}, "True or False"),
         *(({"memory_limit": size}, "such as '20GB'") for size in ("20 gigs", "1,5GB", 0, 0.8, True, "80%")),
         *(({"timeout": time}, "number of seconds") for time in (0, -1, "soon", "10ms", "1:30", float("inf"))),

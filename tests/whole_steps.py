@@ -126,7 +126,7 @@ class Run(NamedTuple):
     module: nn.Module
 
 
-def run(folder, make_module, batches, ranks=1, strategy=None, flags=None, validation=None, **options):
+def run(folder, make_module, batches, ranks=1, strategy=None, flags=None, validation=None, resume=None, **options):
     """Call it on every rank. With a stock `strategy` on one device, each rank trains by itself."""
     module, outputs, notebook, rank = seeded(make_module), Outputs(), Notebook(), rank_zero_only.rank
     start = nn.utils.parameters_to_vector(module.parameters()).detach()
@@ -138,7 +138,7 @@ def run(folder, make_module, batches, ranks=1, strategy=None, flags=None, valida
     data.val_dataloader = lambda: loader(validation, trainer if ranks > 1 else None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer.fit(module, datamodule=data)
+        trainer.fit(module, datamodule=data, ckpt_path=resume)
     rank_zero_only.rank = rank
     verdict = None if strategy else standing_of(trainer.strategy, "training_step").verdict
     return Run(

@@ -14,9 +14,9 @@ from typing_extensions import override
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.streams import Streams
 from lightning_pp.plugin import precision, private
-from lightning_pp.plugin.closures import repeats_closure, stepping_in_lockstep
 from lightning_pp.plugin.digests import Digests
 from lightning_pp.plugin.hooks import users_hooks
+from lightning_pp.plugin.optimizers import updating_in_lockstep
 from lightning_pp.plugin.window import Window
 from lightning_pp.plugin.zeroing import zeroed_afterwards
 from lightning_pp.runtime.lockstep.session import Lockstep
@@ -31,14 +31,14 @@ class PipelineLoop(private.AutomaticOptimization):
         super().__init__(trainer)
         self._updates = Lockstep(pipeline.ranks, pipeline.weights, Streams(pipeline.ranks.device))
         self._window, self._digests, self._edits = window, digests, pipeline.lender.edits
+        self._weights = pipeline.weights
         self._zeroes_afterwards = "on_before_zero_grad" in users_hooks(trainer, pipeline.ranks)
         self._until_stepped = contextlib.ExitStack()
 
     @override
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> dict[str, Any]:
         with self._until_stepped:
-            if repeats_closure(type(optimizer)):  # type: ignore[arg-type]
-                self._until_stepped.enter_context(stepping_in_lockstep(optimizer, self._updates))
+            self._until_stepped.enter_context(updating_in_lockstep(optimizer, self._updates, self._weights))
             outputs = super().run(optimizer, batch_idx, kwargs)
         digests = self._digests and self._digests.after_update()
         return {"digests": digests, **outputs} if digests else outputs

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,7 +73,8 @@ class Options:
             raise ValueError(f"`recompute` must be True, False or a list of chunks, such as [0, 1], not {chosen!r}.")
         if self.schedule == "1f1b" and self.chunks not in (None, 1):
             raise ValueError(f"'1f1b' has one chunk on a stage. For `chunks={self.chunks}` use 'interleaved'.")
-        if self.cuts is not None and (isinstance(self.cuts, str) or not all(isinstance(c, str) for c in self.cuts)):
+        is_listed = isinstance(self.cuts, Iterable) and not isinstance(self.cuts, str)
+        if self.cuts is not None and not (is_listed and all(isinstance(cut, str) for cut in self.cuts)):
             raise ValueError(f"`cuts` must be a list of module paths, such as ['blocks.4'], not {self.cuts!r}.")
         if self.split_batch is not None and not callable(self.split_batch):
             raise ValueError(f"`split_batch` must be a function of (batch, count), not {self.split_batch!r}.")

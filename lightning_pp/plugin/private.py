@@ -11,6 +11,7 @@ from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper, _DataLoaderIterDataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
@@ -122,6 +123,12 @@ def resuming_from(trainer: Trainer, choose: Callable[[Any], Any]) -> tuple[Any, 
     connector = trainer._checkpoint_connector
     stock = connector.resume_start
     return connector, "resume_start", lambda path=None, **kwargs: stock(choose(path), **kwargs)
+
+
+def checkpoint_folders(trainer: Trainer) -> list[Any]:
+    """Where `ckpt_path="last"` looks. The callbacks themselves settle that only later."""
+    savers: list[Any] = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+    return [saver._ModelCheckpoint__resolve_ckpt_dir(trainer) for saver in savers]
 
 
 def loop_wrapped(trainer: Trainer, around: Callable[[Callable[[], Any]], Any]) -> tuple[Any, str, Any]:

@@ -12,9 +12,8 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.partition.ghosts import Absent, source_of
 from lightning_pp.partition.trees import named_tensors
 from lightning_pp.plugin import old_package, private
+from lightning_pp.plugin.optimizers import has_own_kernels
 from lightning_pp.plugin.options import Options
-
-_WITH_OWN_KERNELS = ("apex", "bitsandbytes", "deepspeed", "transformer_engine")
 
 
 def check_launch(accelerator: object, start_method: str) -> None:
@@ -55,10 +54,15 @@ def check_optimization(module: LightningModule, optimizers: list[Optimizer], opt
     if options.digest and is_manual:
         _refuse("`digest` with manual optimization", "Leave `digest` out.")
     for optimizer in optimizers:
-        if is_manual and type(optimizer).__module__.partition(".")[0] in _WITH_OWN_KERNELS:
+        if is_manual and has_own_kernels(optimizer):
             _refuse(
                 f"{type(optimizer).__name__} with manual optimization, since its kernels go round torch's dispatcher",
                 "Use an optimizer of `torch.optim`, with `fused=True` for speed.",
+            )
+        if has_own_kernels(optimizer) and optimizer.defaults.get("max_grad_norm"):
+            _refuse(
+                f"`max_grad_norm` in {type(optimizer).__name__}, whose kernels would see only one stage's gradients",
+                "Set it to 0, and give the Trainer a `gradient_clip_val`.",
             )
         if hasattr(optimizer, "consolidate_state_dict"):
             _refuse(type(optimizer).__name__, "Use a plain optimizer: each stage keeps only its own state anyway.")

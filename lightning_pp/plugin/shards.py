@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import operator
+import pickle
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -26,11 +27,16 @@ from lightning_pp.plugin.formats import KEY, WEIGHTS, check_version
 from lightning_pp.runtime.ranks import Ranks
 
 META = "meta.pt"
+UNREADABLE = (OSError, EOFError, RuntimeError, KeyError, ValueError, pickle.UnpicklingError)
 _Place = tuple[Any, ...]  # keys, from the checkpoint down
 
 
 def is_sharded(path: Path) -> bool:
     return (path / META).is_file()
+
+
+def damaged(path: Path, error: Exception) -> PipelineError:
+    return PipelineError(f"The checkpoint {path} is cut short or damaged, so resume from an earlier one: {error}")
 
 
 def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, Any]:
@@ -46,8 +52,9 @@ def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, A
             node[last] = values_of(weight)
             places.append(place)
     planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # which is replica 0, whose buffers count
+    writer = _Writer(folder)
     try:
-        dcp.save(own, checkpoint_id=folder, planner=planner, process_group=ranks.host, no_dist=ranks.host is None)
+        dcp.save(own, storage_writer=writer, planner=planner, process_group=ranks.host, no_dist=ranks.host is None)
     except dcp.CheckpointException as error:
         causes = "; ".join(f"rank {rank}: {cause}" for rank, (cause, _) in error.failures.items())
         raise ranks.agree_on(
@@ -90,6 +97,16 @@ def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
     return checkpoint
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):  # `torch.save` hides a full disk behind "unexpected pos"
+                raise error.__context__ from None
+            raise
+
+
 class _OpenFiles(FileSystem):
     """A save may replace or remove the folder before its last tensor has been read."""
 
@@ -121,7 +138,10 @@ class _Reader(dcp.FileSystemReader):
         planner = DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(target, self._index)
         self.set_up_storage_reader(self._index, is_coordinator=False)
-        self.read_data(planner.create_local_plan(), planner).wait()
+        try:
+            self.read_data(planner.create_local_plan(), planner).wait()
+        except UNREADABLE as error:
+            raise damaged(Path(self.path), error) from error
         return target[name]
 
 

@@ -18,6 +18,7 @@ _SECONDS: dict[str, float] = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
 }
+_LONGEST = 10**9  # seconds, or 31 years. torch's deadlines overflow at 292.
 
 
 def one_of(option: str, given: Any, names: Sequence[str | None]) -> Any:
@@ -48,7 +49,7 @@ def as_duration(option: str, given: Any) -> timedelta:
             f"`{option}` must be a positive number of seconds, a timedelta, or a time such as '90s', '30min' or "
             f"'1:30:00', not {given!r}."
         )
-    return timedelta(seconds=seconds)
+    return timedelta(seconds=min(seconds, _LONGEST))
 
 
 def _bare(name: Any) -> str:

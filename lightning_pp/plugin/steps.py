@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
+from torch import Tensor
 
 from lightning_pp.errors import UncuttableError
 from lightning_pp.microbatch.verdict import Policy
@@ -170,13 +171,15 @@ class Steps:
     def _step(
         self, hook: str, rest: tuple[Any, ...], context: Callable[[], contextlib.AbstractContextManager[Any]]
     ) -> Callable[[Any, bool], Any]:
+        unregistered = self._pipeline.gradients.unregistered() if hook == "training_step" else []
+
         def step(data: Any, muted: bool) -> Any:
             # Loggers do nothing on other ranks than 0.
             with (
                 context(),
                 casting_each_use() if self._options.bitwise else contextlib.nullcontext(),
                 shadowed([(rank_zero_only, "rank", 1)] * muted),
-                self._in_lockstep() if self._pipeline.lockstep.is_running else self._replayed(),
+                self._in_lockstep() if self._pipeline.lockstep.is_running else self._replayed(unregistered),
             ):
                 return getattr(self._module, hook)(data, *rest)
 
@@ -188,7 +191,7 @@ class Steps:
             yield
 
     @contextlib.contextmanager
-    def _replayed(self) -> Iterator[None]:
+    def _replayed(self, unregistered: list[Tensor]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._pipeline.router.surveying:
                 self._surroundings = self._surroundings or Surroundings(self._trainer)
@@ -197,6 +200,11 @@ class Steps:
                 stack.enter_context(patched(kind, name, _refuse_generation))
             stack.enter_context(self._counting.step(in_lockstep=False))
             yield
+        if unregistered:  # only now, so that a probe has seen the layers
+            raise UncuttableError(
+                f"The optimizer trains a tensor of shape {tuple(unregistered[0].shape)} that is no parameter of the "
+                "module. Make it an `nn.Parameter` of the module."
+            )
 
     def _run(self, task: Evaluation, batch: Any) -> Outcome:
         if isinstance(batch, private.BatchIterator):

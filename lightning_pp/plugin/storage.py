@@ -1,7 +1,7 @@
 """Checkpoints on a local disk, of either kind: replace them atomically, and read them without filling memory."""
 
 import contextlib
-import pickle
+import os
 import shutil
 import zipfile
 from collections.abc import Iterator
@@ -32,16 +32,27 @@ def replacing(path: Path) -> Iterator[Path]:
     partial, previous = partial_of(path), _previous_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(partial)
+    partial.touch()  # Lightning's writer would swallow a PermissionError
+    partial.unlink()
     try:
         yield partial
         # Only a file can replace a file in one step. `read` finds a checkpoint that was set aside.
-        if path.exists() and (path.is_dir() or partial.is_dir()):
+        if os.path.lexists(path) and (path.is_dir() or partial.is_dir()):
             _remove(previous)
             path.rename(previous)
         partial.replace(path)
         _remove(previous)
     finally:
         _remove(partial)
+
+
+def put_back(folder: Path) -> None:
+    """The checkpoints that a save had set aside when it was killed. Several ranks may do this at once."""
+    for previous in folder.glob(".*.previous"):
+        path = previous.with_name(previous.stem.removeprefix("."))
+        if not os.path.lexists(path):
+            with contextlib.suppress(FileNotFoundError):
+                previous.rename(path)
 
 
 def read(path: Path, weights_only: bool | None) -> dict[str, Any]:
@@ -55,12 +66,10 @@ def read(path: Path, weights_only: bool | None) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(path))
     except PipelineError:
         raise
-    except (OSError, EOFError, RuntimeError, KeyError, pickle.UnpicklingError) as error:
+    except shards.UNREADABLE as error:
         if "weights_only" in str(error) and "GLOBAL" in str(error):
             raise
-        raise PipelineError(
-            f"The checkpoint {path} is cut short or damaged, so resume from an earlier one: {error}"
-        ) from error
+        raise shards.damaged(path, error) from error
 
 
 def awake(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -70,4 +79,4 @@ def awake(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)

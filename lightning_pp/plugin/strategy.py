@@ -236,6 +236,11 @@ class PPAlignStrategy(DDPStrategy):
         super().set_world_ranks()
 
     @override
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        vars(self.launcher)["launch"] = functools.partial(transfer.launch_with_last_put_back, self.launcher)
+
+    @override
     def setup_environment(self) -> None:
         count_replicas(self.num_nodes * self.num_processes, self._stages)  # refuses before any rank connects
         self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises

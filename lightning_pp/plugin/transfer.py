@@ -58,6 +58,14 @@ def write_folder(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, ranks:
                 replacement.close()
 
 
+def launch_with_last_put_back(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+    """The launch is all that a strategy sees before Lightning looks for `ckpt_path="last"`."""
+    if any(isinstance(argument, str) and argument == "last" for argument in args):
+        for folder in filter(private.is_local_path, private.checkpoint_folders(trainer)):
+            storage.put_back(Path(folder).expanduser())
+    return type(launcher).launch(launcher, function, *args, trainer=trainer, **kwargs)
+
+
 def read_file(io: CheckpointIO, path: Any, weights_only: bool | None) -> dict[str, Any]:
     if _is_ours_to_handle(io, path):
         checkpoint = storage.read(Path(path).expanduser(), weights_only)

@@ -1,10 +1,11 @@
 """Treat the stages' gradients as those of one model: divide them, and measure them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_pp.runtime.lockstep.session import Lockstep
 from lightning_pp.runtime.ranks import Ranks
@@ -13,14 +14,22 @@ from lightning_pp.runtime.whereabouts import waits_for
 
 
 class Gradients:
-    def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights, lockstep: Lockstep) -> None:
-        self._root, self._ranks, self._weights, self._lockstep = root, ranks, weights, lockstep
+    def __init__(
+        self, ranks: Ranks, weights: Weights, lockstep: Lockstep, optimizers: Callable[[], Sequence[Optimizer]]
+    ) -> None:
+        self._root, self._ranks, self._weights, self._lockstep = weights.root, ranks, weights, lockstep
+        self._optimizers = optimizers
+
+    def unregistered(self) -> list[Tensor]:
+        """What the optimizers train besides the module's parameters. Every stage has all of it, with its gradient."""
+        registered = set(map(id, self._root.parameters()))
+        groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
+        return [t for group in groups for t in group["params"] if id(t) not in registered and t.requires_grad]
 
     def divide(self, divisor: float) -> None:
         """A divisor of zero means that the window had no weight, and so has no gradient."""
-        for parameter in self._root.parameters() if divisor != 1 else ():
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad.div_(divisor) if divisor else None
+        _divide(self._root.parameters(), divisor)
+        _divide(self.unregistered(), divisor / self._ranks.replicas)  # as under DDP, each replica has its own
 
     @waits_for("the other stages' share of the gradients' norm")
     def norms(self, gradients: Iterable[Tensor | None], order: float = 2.0) -> Tensor:
@@ -41,15 +50,26 @@ class Gradients:
                 and id(gradient) in given
                 and (is_whole or self._weights.holders_of(name)[0] == self._ranks.stage)
             ):
-                values = gradient.coalesce().values() if gradient.is_sparse else gradient
-                norms[position] = torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, wide))
+                norms[position] = _norm(gradient, order, wide)
         if self._ranks.pipeline is not None and not is_whole:
             dist.all_reduce(norms, group=self._ranks.pipeline)
-        return norms
+        others = [t.grad for t in self.unregistered() if t.grad is not None and id(t.grad) in given]
+        return torch.cat([norms, *(_norm(gradient, order, wide).to(norms).reshape(1) for gradient in others)])
 
     def norm(self, parameters: Iterable[Tensor]) -> Tensor:
         """The 2-norm over all stages. Collective over a replica."""
         return torch.linalg.vector_norm(self.norms(parameter.grad for parameter in parameters))
 
     def are_the_models(self, gradients: Iterable[Tensor]) -> bool:
-        return set(map(id, gradients)) <= {id(parameter.grad) for parameter in self._root.parameters()}
+        return set(map(id, gradients)) <= {id(t.grad) for t in (*self._root.parameters(), *self.unregistered())}
+
+
+def _divide(tensors: Iterable[Tensor], divisor: float) -> None:
+    for tensor in tensors if divisor != 1 else ():
+        if tensor.grad is not None:
+            tensor.grad = tensor.grad.div_(divisor) if divisor else None
+
+
+def _norm(gradient: Tensor, order: float, wide: torch.dtype) -> Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, wide))

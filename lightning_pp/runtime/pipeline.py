@@ -80,7 +80,7 @@ class Pipeline:
         self.lender = Lender(self.weights, ranks, self._transport, request.memory)
         self.stopwatch: Stopwatch | None = None
         self.lockstep = Lockstep(ranks, self.weights, self._streams)
-        self.gradients = Gradients(root, ranks, self.weights, self.lockstep)
+        self.gradients = Gradients(ranks, self.weights, self.lockstep, optimizers)
         self._sums = (OrderedSums if request.bitwise else BucketSums)(root, ranks, self.weights)
         self._sums_are_ordered = request.bitwise and ranks.replicas > 1
         self._batch_norms = BatchNorms(root, ranks)
