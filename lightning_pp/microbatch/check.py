@@ -81,6 +81,7 @@ class SplitCheck:
         """`route` has one chunk. `known` is what earlier checks have found with the same layers open."""
         whole, parts, changed_buffer = self._trace(route)
         mixing = set(known.mixing - known.counts if known else ()) | (doubt.mixing if doubt else set())
+        mixing |= _given_other_floats(whole, parts)
         wanted = set(doubt.wanted if doubt else ())
         reading = frozenset(
             key[0][0]
@@ -299,6 +300,16 @@ _SIMPLIFY = "To let them overlap, compute it from each sample's own values, with
 def _listed(keys: Sequence[CallKey]) -> str:
     sites = list(dict.fromkeys(key[1] for key in keys))
     return (" and ".join(sites[:2]) + " and others" * (len(sites) > 2)) or "the loss"
+
+
+def _given_other_floats(whole: Ran, parts: Sequence[Ran]) -> set[CallKey]:
+    """Calls that take a number of the batch, such as a threshold. They mix samples even while it has no effect."""
+    return {
+        key
+        for key, call in whole.trace.calls.items()
+        if any(output.shape for output in call.outputs.values()) and all(map(math.isfinite, call.floats))
+        if any(part.trace.calls.get(key, call).floats != call.floats for part in parts)
+    }
 
 
 def _carried(whole: Ran, root: torch.nn.Module) -> list[str]:

@@ -8,6 +8,7 @@ from lightning_pp.partition.joins import Share, Timing
 from lightning_pp.partition.tape import CallKey, ValueKey
 
 _SAMPLES, _CALL, _ONLY_PART, _ONLY_WHOLE, _READ = "samples", "call", "only in a part", "only in the whole", "read"
+_GIVEN = "given"
 
 
 class Doubt(PipelineError):
@@ -35,12 +36,13 @@ def observations_of(share: Share, samples: int) -> set[Hashable]:
 
 
 def differences(share: Share, whole: Share, path_before_tail: set[tuple[Any, str]]) -> set[Hashable]:
-    """The lines at which a micro-batch and the whole batch read other numbers, or go other ways."""
+    """The lines at which a micro-batch and the whole batch read or use other numbers, or go other ways."""
     found: set[Hashable] = {(_ONLY_PART, site) for _, site in share.path - whole.path}
     found.update((_ONLY_WHOLE, site) for _, site in path_before_tail - share.path)
     for key in share.reads.keys() & whole.reads.keys():
         if (value := whole.reads[key]) != share.reads[key]:
             found.add((_READ, key[1], value if isinstance(value, bool) else None))
+    found.update((_GIVEN, key[1]) for key, given in share.numbers.items() if whole.numbers.get(key, given) != given)
     return found
 
 

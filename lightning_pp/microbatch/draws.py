@@ -2,20 +2,24 @@
 
 The whole batch's run keeps what it draws, and a micro-batch's run gets its rows of that. Dropout cannot mix samples,
 and its masks would take as much memory as the activations, so it is off wherever they are large or out of sight.
+A draw from a seed of the step's own is left as it is: in a real run, every micro-batch would start from that seed.
 """
 
+import contextlib
 import itertools
+import random
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_pp import torch_private
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.streams import host_state
+from lightning_pp.shadowing import patched
 
 _aten = torch.ops.aten
 _SMALLEST_MASK = 2**16  # elements
@@ -36,16 +40,28 @@ class Draws(torch_private.TorchDispatchMode):
         self._span: tuple[int, int, int] | None = None
         self._follows_host = True
         self._host: object = None
+        self._seeds: list[int] = []
 
-    def begin(self, samples: Sequence[int] = (), index: int = 0, follows_host: bool = True) -> "Draws":
-        """For a run of the whole batch or, given the `samples` of each micro-batch, of one of those."""
+    @contextlib.contextmanager
+    def running(self, samples: Sequence[int] = (), index: int = 0, follows_host: bool = True) -> Iterator[None]:
+        """Around a run of the whole batch or, given the `samples` of each micro-batch, of one of those."""
         starts = [0, *itertools.accumulate(samples)]
         self._span = (starts[index], starts[index + 1], starts[-1]) if samples else None
         self._seen, self.from_host, self.place = Counter(), {}, None
         self._host, self._follows_host = host_state(), follows_host
-        return self
+        self._seeds = _global_seeds()
 
-    def paused(self) -> AbstractContextManager[Any]:
+        def noted(seed: Callable[..., None]) -> Callable[..., None]:
+            def reseed(*args: Any, **kwargs: Any) -> None:
+                self._follows_host = False
+                seed(*args, **kwargs)
+
+            return reseed
+
+        with patched(random, "seed", noted(random.seed)), patched(np.random, "seed", noted(np.random.seed)), self:
+            yield
+
+    def paused(self) -> contextlib.AbstractContextManager[Any]:
         """For work that is not the step's."""
         return torch_private.without_dispatch_mode(self)
 
@@ -61,7 +77,9 @@ class Draws(torch_private.TorchDispatchMode):
         if calm := torch_private.without_dropout(op, args, kwargs):
             return op(*calm[0], **calm[1])
         self.count, result = self.count + 1, op(*args, **kwargs)
-        return self._as_in_the_whole(op, args, result) if isinstance(result, Tensor) else result
+        generators = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator)]
+        is_ours = {*_global_seeds(), *(generator.initial_seed() for generator in generators)} <= set(self._seeds)
+        return self._as_in_the_whole(op, args, result) if is_ours and isinstance(result, Tensor) else result
 
     def _as_in_the_whole(self, op: Any, args: Any, drawn: Tensor) -> Tensor:
         # With other bounds, as in `randperm(len(x))`, it is another draw.
@@ -81,6 +99,10 @@ class Draws(torch_private.TorchDispatchMode):
             self.has_rows_from_host |= op is _aten.lift_fresh.default
             kept = kept.narrow(dim, kept.shape[dim] * start // total, kept.shape[dim] * (end - start) // total)
         return drawn.copy_(kept) if kept.shape == drawn.shape else drawn
+
+
+def _global_seeds() -> list[int]:
+    return [generator.initial_seed() for generator in (torch.default_generator, *torch.cuda.default_generators)]
 
 
 def _is_permutation(tensor: Tensor) -> bool:

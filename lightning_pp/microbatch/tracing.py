@@ -38,6 +38,7 @@ class TracedCall:
     parameters: set[str]
     shapes: list[tuple[int, ...]]  # of its inputs
     along: set[int]  # the dimensions of its first input along which it moves or normalises elements
+    floats: list[float]  # among its Python arguments. Unlike a whole number, none can be a size.
     outputs: dict[int, Sketch] = field(default_factory=dict)  # a write in place counts as an output
     size: int = 0  # bytes of the outputs
     writes: bool = False
@@ -110,6 +111,7 @@ class TracedPass(Pass):
             {self._names[id(tensor)] for tensor in inputs if id(tensor) in self._names},
             [() if tensor.is_nested else tuple(tensor.shape) for tensor in inputs],
             functions.dims_moved(function, args, kwargs),
+            [argument for argument in (*args, *kwargs.values()) if isinstance(argument, float)],
         )
         reads = self._draws.reads
         result = super()._call(key, function, args, kwargs, run)

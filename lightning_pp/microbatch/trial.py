@@ -91,7 +91,7 @@ class Trial:
         traced.rows = rows or traced.rows
         state.restart(0, like=0, within=route.joins.split_metrics if route.joins and part else ())
         with state.view(0), self._interceptor.handled_by(traced, notes):
-            with self.draws.begin(() if part is None else self.samples, part or 0):
+            with self.draws.running(() if part is None else self.samples, part or 0):
                 output = traced.run(self._step, data)
             trace = traced.trace
             trace.returned = traced.sources_of(reachable_tensors(output))
@@ -103,7 +103,7 @@ class Trial:
         """With its whole graph, and on the module as the part before has left it."""
         data = fresh_copy(self.whole if part is None else self.parts[part].data)
         self._seeding(BatchDraws(on_host=True), part)
-        draws = self.draws.begin(() if part is None else self.samples, part or 0)
+        draws = self.draws.running(() if part is None else self.samples, part or 0)
         with self._state.view(0), self._interceptor.handled_by(Handler(), []), draws:
             return self._step(data)
 
@@ -116,7 +116,7 @@ class Trial:
         state.restart(WHOLE, like=0, within=route.joins.split_metrics)
         data = fresh_copy(self.whole if part is None else self.parts[part].data)
         with state.view(WHOLE), self._interceptor.handled_by(whole_pass, notes):
-            with self.draws.begin(follows_host=route.batch_draws.on_host):
+            with self.draws.running(follows_host=route.batch_draws.on_host):
                 output = whole_pass.run(self._step, data, state.changed_tensors)
             if is_final:
                 self.effects = self._effects()

@@ -15,6 +15,7 @@ from lightning_pp.partition.functions import READS
 from lightning_pp.partition.reductions import Count, Reduction, count_of, reduction_of
 from lightning_pp.partition.tape import CallKey, Entry, split_result
 from lightning_pp.partition.trees import tensors_in
+from lightning_pp.partition.values import numbers_in
 
 
 class Layout(NamedTuple):
@@ -70,12 +71,14 @@ class Share:
     entries: dict[CallKey, Entry] = field(default_factory=dict)
     kept: dict[CallKey, Kept] = field(default_factory=dict)
     reads: dict[CallKey, Any] = field(default_factory=dict)  # Python numbers that the step took from tensors
+    numbers: dict[CallKey, tuple[Any, ...]] = field(default_factory=dict)  # Python numbers that it gave to calls
     inner_reads: dict[tuple[Any, str], set[Any]] = field(default_factory=dict)  # likewise, by layer call and line
     path: set[tuple[Any, str]] = field(default_factory=set)  # the sites that it came to, with the layer call before
 
     def note(self, key: CallKey, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         if tensors_in((args, kwargs), []):  # a checkpoint makes tensors from nothing, but not when it is replayed
             self.path.add(key[:2])
+        self.numbers[key] = numbers_in([*args, *kwargs.values()])
         if type(result) in (bool, int, float) and function in READS:
             self.reads[key] = result
 

@@ -57,6 +57,7 @@ class Splitter:
         self._count, self._size, self._custom, self._wary = count, size, custom, wary
         # Earlier batches tell whether a list runs over samples, for the day when its length does not.
         self._per_sample: dict[str, bool] = {}
+        self._latest_samples = 1
 
     def split(self, batch: Any, smallest: int = 1) -> list[MicroBatch]:
         """Consecutive pieces, the larger ones first. The count gives way so that they hold `smallest` samples."""
@@ -77,6 +78,7 @@ class Splitter:
             )
         count = self._count
         if samples is not None:
+            self._latest_samples = samples
             count = math.ceil(samples / self._size) if self._size else max(1, min(count, samples // smallest))
         if self._custom is not None:
             pieces = list(self._custom(batch, count))
@@ -84,7 +86,7 @@ class Splitter:
                 raise PipelineError("`split_batch` returned no micro-batches. It must return a list of one or more.")
             return [MicroBatch(*pair) for pair in zip(pieces, _sizes(batch, pieces, samples), strict=True)]
         if samples is None:
-            return [MicroBatch(batch, 1)]
+            return self._uncounted(batch)
         size, longer = (self._size, 0) if self._size else divmod(samples, count)
         starts = [min(samples, index * size + min(index, longer)) for index in range(count + 1)]
         return [MicroBatch(_take(batch, "batch", paths, slice(a, b)), b - a) for a, b in itertools.pairwise(starts)]
@@ -100,7 +102,11 @@ class Splitter:
         try:
             return [] if is_empty(batch) else [MicroBatch(batch, sum(piece.samples for piece in self.split(batch)))]
         except PipelineError:
-            return [MicroBatch(batch, 1)]
+            return self._uncounted(batch)
+
+    def _uncounted(self, batch: Any) -> list[MicroBatch]:
+        """A batch whose samples cannot be counted weighs as much as its neighbours do."""
+        return [MicroBatch(batch, self._latest_samples if self._wary else 1)]
 
     def excerpt(
         self, batch: Any, micro_batches: Sequence[MicroBatch], indices: Sequence[int]

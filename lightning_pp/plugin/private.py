@@ -18,6 +18,7 @@ from lightning.pytorch.loops.optimization.automatic import ClosureResult, _Autom
 from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.strategies.launchers import multiprocessing
 from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.data import _extract_batch_size
 from torch import Tensor, nn
 from torchmetrics import Metric
 
@@ -43,6 +44,13 @@ def call_hook(trainer: Trainer, name: str, *args: Any) -> None:
 
 def closes_window(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
+
+
+def batch_size_of(batch: Any) -> int | None:
+    """The weight that `self.log` would give a value, without its warning about an ambiguous batch."""
+    with contextlib.suppress(RecursionError):
+        return next(filter(None, _extract_batch_size(batch)), None)
+    return None
 
 
 def logs_this_batch(trainer: Trainer) -> bool:

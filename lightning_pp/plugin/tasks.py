@@ -15,7 +15,7 @@ from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.partition.chunks import Start
 from lightning_pp.partition.microbatches import MicroBatch, Splitter
 from lightning_pp.partition.trees import detached
-from lightning_pp.plugin import logs, losses, outputs, precision
+from lightning_pp.plugin import logs, losses, outputs, precision, private
 from lightning_pp.plugin.losses import Score
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.signals import Signals
@@ -59,6 +59,7 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         self._samples: list[int] = []
+        self._whole: Any = None  # the batch, if it has not been split
         self._scores: dict[int, Score | None] = {}
         self._outputs: dict[int, Any] = {}
 
@@ -83,6 +84,7 @@ class Evaluation:
 
     def begin(self, micro_batches: list[MicroBatch]) -> None:
         self._samples, self._scores, self._outputs = [micro_batch.samples for micro_batch in micro_batches], {}, {}
+        self._whole = micro_batches[0].data if len(micro_batches) == 1 and not self.takes_iterator else None
         self.step_values.begin_batch()
 
     def finish(self, index: int, output: Any) -> Start | None:
@@ -126,10 +128,11 @@ class Evaluation:
         return output, sendable, ReplicaSummary(*losses.to_floats(scores), isinstance(output, Mapping))
 
     def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> StageReport:
+        size = private.batch_size_of(self._whole) if whole_notes or any(notes.values()) else None
         if whole_notes is None:
-            calls = logs.to_plain(notes, self._samples)
+            calls = logs.to_plain(notes, [size] if size else self._samples)
         else:
-            calls = logs.to_plain({(0, 0): whole_notes}, [sum(self._samples)])
+            calls = logs.to_plain({(0, 0): whole_notes}, [size or sum(self._samples)])
         return StageReport(calls, whole_notes is not None, self.trainer.should_stop, self.signals.received)
 
     def _merged(self) -> tuple[Any, list[Score | None]]:

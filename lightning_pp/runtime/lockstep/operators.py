@@ -80,7 +80,8 @@ class Operators(torch_private.EagerDispatchMode):
             # A static key-value cache is allocated like this, and belongs with its layer.
             if kind is Kind.ALLOCATION and self.in_module and torch.Size(args[0]).numel() >= _SMALLEST_CACHE:
                 return self._run(op, traits, args, kwargs, inputs, self._alone[self._current])
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+            if has_graph and op is not torch_private.READ_NUMBER:  # rank 0 alone may read a loss
                 self._link.trail = hash((self._link.trail, origin))
             result = op(*args, **kwargs)
             self._origins.pass_on(origin, result)
