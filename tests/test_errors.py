@@ -151,7 +151,7 @@ UNCUTTABLE = {
 @pytest.mark.parametrize("module", [*UNCUTTABLE, Unrepeatable], ids=lambda module: module.__name__)
 def test_bitwise_refuses_a_step_that_cannot_be_cut(module):
     pattern = UNCUTTABLE.get(module, "Two runs of the step on one micro-batch differ")
-    assert_refused(pattern, module, cuts=["blocks.2"], bitwise=True)
+    assert_refused(pattern, module, cuts=["blocks.2"], bitwise=True, micro_batches=4)
 
 
 @pytest.mark.parametrize("module", UNCUTTABLE, ids=lambda module: module.__name__)

@@ -106,7 +106,10 @@ def test_a_fault_ends_every_rank(jobs, fault, stage, place):
         elif fault == "stall":
             assert f"longer than the timeout of {TIMEOUT} seconds" in text
             assert re.search(rf"Rank {rank} \(stage {stage}\) was busy at \S+test_faults.py:\d+ in `strike`", text)
-            assert len(re.findall(r"Rank \d \(stage \d\) waited for (stage|every rank|rank \d|another)", text)) == 2
+            assert (
+                len(re.findall(r"Rank \d \(stage \d\) waited for (stage|every rank|rank \d|another|the other)", text))
+                == 2
+            )
         elif other != rank:
             assert f"Rank {rank} (stage {stage}) did not answer" in text
     if (fault, stage, place) == ("stall", 1, "forward"):

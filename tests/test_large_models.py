@@ -178,7 +178,7 @@ def test_a_call_in_the_middle_of_an_update_is_refused_by_name(layout):
         def configure_gradient_clipping(self, optimizer, *_, **__):
             self(torch.ones(1, WIDTH))
 
-    with pytest.raises(PipelineError, match=r"reads `.*weight`.*at the end of a batch"):
+    with pytest.raises(PipelineError, match=r"reads `.*weight`.*hooks around a batch"):
         layout.fit(TooEarly, labelled())
 
 

@@ -27,7 +27,7 @@ from lightning_pp.partition.sites import is_users_file
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import MOST_VISITS, Exploration, Joining, Surveyor, on_trial
 from lightning_pp.shadowing import switched
-from lightning_pp.torch_private import FakeTensor
+from lightning_pp.torch_private import NEEDS_VALUES, FakeTensor
 
 # An evaluation step that comes back to a segment more often is generating, which a pipeline only slows down.
 MOST_EVALUATION_VISITS = 4
@@ -112,7 +112,8 @@ class Ladder:
         except Unsplittable as refusal:
             return self._unsplit(refusal, chosen)
         except Exception as error:
-            if isinstance(error, UncuttableError) or (isinstance(error, PipelineError) and self._exploration is None):
+            is_final = isinstance(error, (PipelineError, *NEEDS_VALUES)) and self._exploration is None
+            if is_final or isinstance(error, UncuttableError):
                 raise  # no plan can be made, whatever the batch
             raising = Unsplittable(f"on micro-batches {described(error)}", _ANY_SIZE)
             return self._unsplit(raising, chosen)._replace(is_lasting=False)

@@ -126,6 +126,8 @@ class WholePass(TorchFunctionMode, Handler):
             else:
                 result = self._repeat(key, function, run, inputs, args, kwargs)
         self.share.note(key, function, args, kwargs, result)
+        if key in joins.mixing:  # what micro-batches have made of it does not count
+            del self.share.numbers[key]
         self._path += [key[:2]] * bool(tensors_in((args, kwargs), []))
         if key in joins.skipped:
             self.path_before_tail.update(self._path)

@@ -31,6 +31,7 @@ from lightning_pp.partition.state import tensor_name
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.visits import chunks_of, meeting_places, merge_visits, segment_of, visits_of
 from lightning_pp.schedule.generators import SPLITTING_BACKWARD
+from lightning_pp.torch_private import NEEDS_VALUES
 
 MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -100,7 +101,9 @@ class Surveyor:
                 plan, _, findings = self.explore(None, None)
                 return holders_by_layer(root, plan, set(map(tensor_name, findings.layer_writes)))
         except Exception as error:
-            if isinstance(error, PipelineError) and not isinstance(error, CutError):
+            if isinstance(error, NEEDS_VALUES) or (
+                isinstance(error, PipelineError) and not isinstance(error, CutError)
+            ):
                 raise
         statistics = {name for name, _ in root.named_buffers() if name.rpartition(".")[2] in _STATISTICS}
         return holders_by_layer(root, plan_by_weights(root, request, is_training), statistics)

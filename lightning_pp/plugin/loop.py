@@ -31,14 +31,14 @@ class PipelineLoop(private.AutomaticOptimization):
         super().__init__(trainer)
         self._updates = Lockstep(pipeline.ranks, pipeline.weights, Streams(pipeline.ranks.device))
         self._window, self._digests, self._edits = window, digests, pipeline.lender.edits
-        self._weights = pipeline.weights
+        self._pipeline = pipeline
         self._zeroes_afterwards = "on_before_zero_grad" in users_hooks(trainer, pipeline.ranks)
         self._until_stepped = contextlib.ExitStack()
 
     @override
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> dict[str, Any]:
         with self._until_stepped:
-            self._until_stepped.enter_context(updating_in_lockstep(optimizer, self._updates, self._weights))
+            self._until_stepped.enter_context(updating_in_lockstep(optimizer, self._updates, self._pipeline))
             outputs = super().run(optimizer, batch_idx, kwargs)
         digests = self._digests and self._digests.after_update()
         return {"digests": digests, **outputs} if digests else outputs

@@ -11,7 +11,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_pp.runtime.lockstep.session import Lockstep, PeerFailure
-from lightning_pp.runtime.weights import Weights
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.shadowing import shadowed
 
 _WITH_OWN_KERNELS = ("apex", "bitsandbytes", "deepspeed", "transformer_engine")
@@ -47,7 +48,7 @@ def may_couple_parameters(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, weights: Weights) -> Iterator[None]:
+def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, pipeline: Pipeline) -> Iterator[None]:
     """If the optimizer needs that. Its closure runs as any batch does, so the micro-batches still overlap."""
     step = optimizer.step
 
@@ -56,7 +57,7 @@ def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, weights: Weig
             with lockstep.paused(keeps_state=True):
                 return closure()
 
-        with _update(optimizer, lockstep):
+        with _update(optimizer, lockstep, pipeline.ranks):
             return step(closure=paused, **kwargs)
 
     def after_the_closure(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -65,8 +66,8 @@ def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, weights: Weig
             def then_lockstep() -> Any:
                 stack.close()  # in case it is called again
                 loss = closure() if closure else None
-                if weights.is_spread:
-                    stack.enter_context(_update(optimizer, lockstep))
+                if pipeline.weights.is_spread:
+                    stack.enter_context(_update(optimizer, lockstep, pipeline.ranks))
                 return loss
 
             if closure is not None:
@@ -82,9 +83,16 @@ def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, weights: Weig
 
 
 @contextlib.contextmanager
-def _update(optimizer: Optimizer, lockstep: Lockstep) -> Iterator[None]:
+def _update(optimizer: Optimizer, lockstep: Lockstep, ranks: Ranks) -> Iterator[None]:
+    place = "in the optimizer's step"
     try:
-        with lockstep.running("in the optimizer's step", [optimizer], updates=True):
+        with lockstep.running(place, [optimizer], updates=True):
             yield
     except PeerFailure as stopped:
+        ranks.in_batch = True  # the update is half made, so no checkpoint may be saved
         raise stopped.failure.as_error(None) from None
+    except Exception as error:
+        if error is not ranks.agreed:  # as a failure of the closure is
+            ranks.in_batch = True
+            error.add_note(f"This happened on rank {ranks.rank}, stage {ranks.stage}, {place}.")
+        raise

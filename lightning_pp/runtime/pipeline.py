@@ -64,6 +64,11 @@ class _Status(NamedTuple):
     has_rough_logs: bool = False
 
 
+def _with_gradient_dropped(status: _Status) -> _Status:
+    """Then a backward that another replica has left alone in a collective can be run again too."""
+    return status._replace(repairable=True) if status.failure and status.failure.is_a(AbandonedError) else status
+
+
 class Pipeline:
     def __init__(
         self,
@@ -183,6 +188,8 @@ class Pipeline:
         statuses = self._run_route(work, course, sums, gradient, task.closes_window and not has_late_factor)
         self._transport.finish()
         if any(status.failure for status in statuses):
+            if joins and not joins.only_logs and all(status.can_drop for status in statuses):
+                statuses = list(map(_with_gradient_dropped, statuses))
             self._repair(work, course, statuses, sums, gradient)
             return None
         tallies = [status.tally for status in statuses]
