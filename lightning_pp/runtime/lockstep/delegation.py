@@ -12,7 +12,7 @@ import operator
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -80,9 +80,10 @@ class Delegation:
                 stack.callback(kept.clear)
             yield
 
-    def release_arguments(self) -> None:
-        """After each call of the model, so that no cache is kept alive."""
-        self._arguments.clear()
+    def keep_only(self, arguments: Iterable[Any]) -> None:
+        """Before each call of the model, so that a cache which is no longer in use is not kept alive."""
+        for unused in self._arguments.keys() - set(map(id, arguments)):
+            del self._arguments[unused]
 
     def _call(self, path: str, layer: nn.Module, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         self._calls[id(layer)] += 1

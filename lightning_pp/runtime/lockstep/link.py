@@ -8,19 +8,20 @@ import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.partition.sites import call_site
 from lightning_pp.runtime.failures import Failure
-from lightning_pp.runtime.gathering import begin_gathering
+from lightning_pp.runtime.gathering import begin_exchange
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.torch_private import unobserved
 
-_NEWS, _TOLD_AT_ONCE = "news", 6
-_CAPACITY = 8192  # bytes of a message that takes one collective. The state of torch's generator fits.
+_NEWS, _TOLD_AT_ONCE = "news", 12  # a message costs the teller as much as six items cost the others
+_CAPACITY = 8192  # bytes of a message that takes one send. The state of torch's generator fits.
 
 
 class Stopped(BaseException):
@@ -44,7 +45,7 @@ class Link:
         self._ranks, self._host = ranks, ranks.pipeline_for("lockstep", "gloo")
         self._outbox: list[tuple[Hashable, int, Any]] = []
         self._inbox: list[tuple[Hashable, int, Any]] = []
-        self._answers: Callable[[], tuple[list[_Said], int]] | None = None
+        self._answers: Callable[[], list[_Said]] | None = None
 
     def begin(self) -> None:
         self.trail, self.failure, self.is_alike, self._outbox, self._inbox = 0, None, True, [], []
@@ -87,8 +88,12 @@ class Link:
 
     def carry(self, topic: Hashable, data: Tensor | None, source: int, targets: Sequence[int]) -> None:
         """Copy bytes from the source stage's `data` into that of the target stages. The other stages have none."""
-        self.meet(topic)
-        if data is None:
+        is_small = data is not None and data.is_cpu and self.stage == source and len(data) <= _CAPACITY // 2
+        enclosed = self.meet(topic, data.clone().numpy().tobytes() if data is not None and is_small else None)[source]
+        if data is None or is_small:
+            return
+        if enclosed is not None:
+            data.copy_(torch.frombuffer(bytearray(enclosed), dtype=torch.uint8))
             return
         is_direct = data.is_cpu or dist.get_backend(self._ranks.pipeline) != "gloo"
         group, buffer = self._host if data.is_cpu else self._ranks.pipeline, data if is_direct else data.cpu()
@@ -116,7 +121,7 @@ class Link:
 
     def _send(self, own: _Said) -> None:
         with unobserved():
-            self._answers = begin_gathering(own, self._host, _CAPACITY) if self._host else lambda: ([own], 0)
+            self._answers = begin_exchange(own, self._host, _CAPACITY) if self._host else lambda: [own]
 
     @waits_for("the other stages, in lockstep")
     def _listen(self) -> list[_Said]:
@@ -125,7 +130,7 @@ class Link:
         if answers is None:
             return []
         with unobserved():
-            everyone = answers()[0][::-1]
+            everyone = answers()[::-1]
         odd = next((stage for stage, said in enumerate(everyone) if said.position != everyone[-1].position), None)
         failures = [said.failure for said in everyone if said.failure]
         self.is_alike = odd is None

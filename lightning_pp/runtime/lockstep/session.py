@@ -168,7 +168,7 @@ class Lockstep:
             assert self._weights.layout is not None
             enter(self._delegation.installed(self._weights.layout.opened))
             enter(self._operators)
-        enter(outermost_calls(self._call))
+        enter(outermost_calls(self._call, may_compile=not self._weights.is_spread))
         self.is_running = True
 
     def _switch_off(self) -> None:
@@ -183,12 +183,12 @@ class Lockstep:
         self._places.fill_survivors()
 
     def _call(self, module: nn.Module, call: Callable[[], Any], arguments: Any) -> Any:
+        self._delegation.keep_only(arguments)
         self._operators.in_module = True
         try:
             result = self.around_call(call)
         finally:
             self._operators.in_module = False
-            self._delegation.release_arguments()
         self._link.flush()
         # Code that runs on rank 0 alone can then read it. A key-value cache lies deeper, and stays where it is.
         parts = (

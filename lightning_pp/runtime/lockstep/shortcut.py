@@ -1,4 +1,4 @@
-"""Run the commonest kind of operator with little Python: it has its inputs on one stage, and gives one new tensor.
+"""Run the commonest kinds of operators with little Python: those whose inputs are all on one stage, or on every one.
 
 Generation makes thousands of small calls for each token, so its speed is decided here.
 """
@@ -56,7 +56,11 @@ class Shortcut:
             else:
                 return _NO_SHORTCUT
         if not is_placed:
-            return _NO_SHORTCUT
+            if torch.is_grad_enabled():
+                return _NO_SHORTCUT
+            result = traits.run(*args)
+            origins.pass_on(hash(tuple(numbers[1:])) if len(numbers) > 1 else 0, result)
+            return None, result
         key = tuple(parts)
         if (known := self._known.get(key)) is None:
             return key, None

@@ -6,12 +6,13 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_pp.partition import cells
 from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS
 
-_LEAVES = (Tensor, int, float, str, type(None))
+_LEAVES = (int, float, str, type(None), Tensor, torch.dtype, torch.device)
 
 
 class Watch:
