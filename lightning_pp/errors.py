@@ -4,6 +4,10 @@ import difflib
 from collections.abc import Iterable
 from typing import ClassVar
 
+import torch
+
+OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
+
 
 class PipelineError(RuntimeError):
     """The module, its data or the options cannot be pipelined as they are."""
@@ -30,6 +34,22 @@ class CutError(PipelineError):
 
 class UnplannedError(CutError):
     """A micro-batch took a path that the plan does not cover. A survey of that micro-batch may repair it."""
+
+
+class LeakError(UnplannedError):
+    """A closed layer has done more than return a result. Opening it would make that visible."""
+
+    def __init__(self, message: str, layer: str = "") -> None:
+        super().__init__(message)
+        self.layer = layer
+
+
+class StateError(UnplannedError):
+    """The step has changed state that no probe has seen it change."""
+
+
+class UncheckedError(UnplannedError):
+    """A layer works in a way that no split check has seen."""
 
 
 class UncuttableError(CutError):

@@ -49,6 +49,8 @@ PRODUCTS = {
     _NODES.AddmmBackward0: ("_raw_saved_mat1", "_saved_mat1"),
     _NODES.MmBackward0: ("_raw_saved_self", "_saved_self"),
 }
+lazy_clone, is_copied_on_write = torch._lazy_clone, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+nodes_made = torch._C._autograd._get_sequence_nr  # by autograd, on this thread
 current_backward = torch._C._current_graph_task_id
 # Among the methods of a group. A monitored barrier has a timeout of its own to keep.
 _COLLECTIVE = re.compile("^(?!__|monitored).*(reduce|gather|scatter|broadcast|barrier|all_?to_?all)")
@@ -74,6 +76,10 @@ def unobserved() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
+def is_observed() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def beneath_python(op: Any) -> Callable[..., Any]:
     return op._op
 
@@ -85,6 +91,11 @@ def in_backward() -> bool:
 def version_of(tensor: Tensor) -> int:
     """A counter that in-place writes advance."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -123,8 +134,17 @@ def is_sole_user_of_storage(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and that object
 
 
-def is_in_a_graph(leaf: Tensor) -> bool:
-    return leaf._use_count() > 1  # type: ignore[attr-defined]
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """By a graph or a view. All of those together count as one reference to the Python object."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def saves_through_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_gradient_hooks(part: Tensor | nn.Module) -> bool:
+    return bool(part._backward_hooks or (isinstance(part, nn.Module) and part._backward_pre_hooks))
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
@@ -273,6 +293,11 @@ def raw_apply(function: Any) -> Callable[..., Any]:
     return super(_SingleLevelFunction, function).apply  # type: ignore[misc]
 
 
+def function_of(node: Any) -> type:
+    """The autograd Function that has made the node."""
+    return node._forward_cls
+
+
 def function_behind(value: Any) -> Any:
     """The autograd Function, if `value` is its `apply` in C."""
     is_apply = type(value) is types.BuiltinMethodType and value.__name__ == "apply"
@@ -297,7 +322,7 @@ def intercept_functions(
     """
 
     def begin_node(node: Any) -> None:
-        on_node(node._forward_cls.__name__)
+        on_node(function_of(node).__name__)
 
     def scripted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return handler(function.name, functools.partial(run_scripted, function), args, kwargs)

@@ -196,6 +196,7 @@ def test_an_exception_reaches_every_rank_and_no_weight_is_lost(stage, where):
 
     def work(folder):
         module, options = seeded(Model), {"cuts": ["blocks.1", "blocks.2"], "micro_batches": 4}
+        options["whole_batch"] = where == "forward"  # or the split check would meet the hook first
         with pytest.raises((ZeroDivisionError, RuntimeError)) as caught:
             make_trainer(3, folder, options).fit(module, loader(labelled()))
         return repr(caught.value), caught.value.__notes__, module.state_dict()

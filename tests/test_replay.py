@@ -16,6 +16,7 @@ from lightning_pp.partition.chunks import Chunks, Start
 from lightning_pp.partition.ghosts import fill, vacate
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.plan import Request
+from lightning_pp.partition.rehearsal import Rehearser
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import Surveyor
@@ -183,7 +184,9 @@ def check_program(seed):
             run_cut(work, interceptor, plan, route)
         except UnplannedError:
             repairs += 1
-            plan, route = Surveyor(work, interceptor, STREAMS, request).repair(plan, route)
+            surveyor = Surveyor(work, interceptor, STREAMS, request)
+            found = surveyor.cut(plan, route)
+            plan, route = surveyor.generalise(plan, route, "") if found == (plan, route) else found
             run_cut(work, interceptor, plan, route)
         STREAMS.seed(seed + step)
         loss = reference(batch)
@@ -195,9 +198,9 @@ def check_program(seed):
     return repairs
 
 
-@pytest.mark.filterwarnings("ignore:An early chunk")
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
-def test_a_program_cut_anywhere_gives_the_loss_and_gradients_of_the_uncut_run(first_seed):
+def test_a_program_cut_anywhere_gives_the_loss_and_gradients_of_the_uncut_run(first_seed, monkeypatch):
+    monkeypatch.setattr(Rehearser, "lagging_state", lambda *_: [])  # there is one micro-batch, so no state can lag
     with STREAMS.preserved():
         repairs = sum(map(check_program, range(first_seed, first_seed + 20)))
     assert repairs > 0, "no program took a new path, so the repair of routes went untested"
@@ -218,5 +221,5 @@ class Aliased(nn.Module):
 def test_a_write_to_a_view_that_crossed_apart_from_its_base_is_never_missed():
     module = Aliased()
     surveyor = Surveyor(Work(module, torch.ones(2, WIDTH), 0), Interceptor(module), STREAMS, Request(2, 1))
-    with pytest.raises(CutError, match=r"test_replay.py:\d+ reads the result of `layers.0`.*cuts=.*clone"):
+    with pytest.raises(CutError, match=r"test_replay.py:\d+ writes to the result of __getitem__.*clone"):
         surveyor.cut(None, None)

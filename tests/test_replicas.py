@@ -228,6 +228,8 @@ def noting_collectives(events):
 class Marks(L.Callback):
     """Split a rank's events by batch, and mark each gradient's arrival."""
 
+    __slots__ = ("events",)  # out of sight, since a step's write to a callback would count as its effect
+
     def __init__(self):
         self.events, self.batches = [], []
 
@@ -290,8 +292,7 @@ def test_logging_adds_no_collective_and_reads_no_value_inside_the_schedule(layou
         class Watched(torch.Tensor):
             @classmethod
             def __torch_function__(cls, function, types, args=(), kwargs=None):
-                # Only in the last batch: in a trial run, writing to a callback would count as the step's effect.
-                if len(marks.batches) == 2 and function.__name__ in ("item", "__float__", "tolist", "cpu", "__bool__"):
+                if function.__name__ in ("item", "__float__", "tolist", "cpu", "__bool__"):
                     marks.events.append("read")
                 return super().__torch_function__(function, types, args, kwargs)
 

@@ -25,6 +25,7 @@ from lightning_pp.partition.batch_draws import BatchDraws
 from lightning_pp.partition.joins import Joins, Layout, Share, Timing, merged
 from lightning_pp.partition.layers import METRICS, has_state, holds_compiled, is_sealed, lineage
 from lightning_pp.partition.plan import Route
+from lightning_pp.partition.rest import TO_A_HOOK
 from lightning_pp.partition.tape import CallKey, ValueKey
 from lightning_pp.torch_private import FakeTensor
 
@@ -76,6 +77,8 @@ class SplitCheck:
         self.has_logs = self.states_weight = False
         self._subject, self._trial, self._root, self._growth, self._stages = subject, trial, root, growth, stages
         self._tolerance = comparison.tolerance_for(rounding)
+        # Delayed scaling multiplies the gradients. That changes a backward which is not linear, such as a clamp.
+        self._gain = 1.0 if rounding == torch.finfo(torch.float16).eps else 2.0**16
 
     def run(self, route: Route, known: Joins | None, doubt: Doubt | None) -> Passed:
         """`route` has one chunk. `known` is what earlier checks have found with the same layers open."""
@@ -141,12 +144,12 @@ class SplitCheck:
         if stuck or is_heavy:
             users = stuck or behind or [key for key in tail.repeated if calls[key].parameters]
             if not (stuck or tail.ancestors(users) & layouts.mixing or behind):
-                raise Unsplittable(f"{tail.name(users[0])} changes the model's weights once a batch", _TO_A_HOOK)
+                raise Unsplittable(f"{tail.name(users[0])} changes the model's weights once a batch", TO_A_HOOK)
             raise Unsplittable(f"{tail.first_to_mix(users)} mixes samples before the last layers", _UNMIX)
         if openable := {key[0][0] for key in modules.keys() - sealed}:
             raise MustOpen(openable)
         if changed_buffer:
-            raise Unsplittable(f"a layer changes `{changed_buffer}` once for each call", _TO_A_HOOK)
+            raise Unsplittable(f"a layer changes `{changed_buffer}` once for each call", TO_A_HOOK)
         outputs = [layouts.of.get((key, at)) for key, c in calls.items() if c.function == "layer" for at in c.outputs]
         if outputs and all(layout == Layout("shared") for layout in outputs):
             raise Unsplittable("the entries that would be cut are not the ones that the layers work on", DECLARE, True)
@@ -174,7 +177,7 @@ class SplitCheck:
 
         late = dataclasses.replace(joins, timing=Timing.LATE)
         batch = JoinedBatch(late, trial.samples, trial.run_whole_pass, subject.loss if trains else None)
-        with trial.on(route):
+        with trial.on(route, self._gain):
             shares = [trial.run(index, rows).share for index in range(len(trial.parts))]
             found = [trial.take_gradients()]
             for index, share in enumerate(shares):
@@ -184,7 +187,7 @@ class SplitCheck:
             effects = trial.effects
             for index in range(len(shares)):
                 if (loss := batch.loss(index)) is not None:
-                    loss.backward()
+                    (loss * self._gain).backward()
             found.append(trial.take_gradients())
             timing = batch.earliest_timing() if trains else Timing.EARLY
             pooling = self._pooling(joins, shares, outputs.loss) if trains and subject.pools else None
@@ -194,9 +197,9 @@ class SplitCheck:
             whole.effects, effects, joins.split_metrics, self._tolerance
         )
         if trains and not difference:
-            difference = comparison.of_gradients(
-                self._expected_gradients(route, rows), found, layouts.of, self._tolerance
-            )
+            expected = self._expected_gradients(route, rows)
+            if gradient := comparison.of_gradients(expected, found, layouts.of, self._tolerance):
+                raise Unsplittable(f"{gradient} depends on how the batch is split, or on the loss's scale", _LINEAR)
         if inexact and not subject.training:
             difference = difference or f"the logged value {inexact[0]!r}"
         if difference and not joins.only_logs:
@@ -292,8 +295,11 @@ _UNMIX = (
     "treats each sample by itself, such as GroupNorm in place of batch norm. If the samples are not in the batch's "
     "first dimension, give `PPAlignStrategy(split_batch=...)`."
 )
-_TO_A_HOOK = "To let them overlap, make that change in a hook such as `on_train_batch_end`."
 _TO_THE_MODULE = "To let them overlap, return it or keep it in an attribute of the module."
+_LINEAR = (
+    "To let them overlap, keep gradient hooks and `backward` methods linear and within each sample. Clip with "
+    "`gradient_clip_val`, or in `on_before_optimizer_step`."
+)
 _SIMPLIFY = "To let them overlap, compute it from each sample's own values, with torch's operators."
 
 

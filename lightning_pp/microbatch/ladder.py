@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import os
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from lightning_pp.errors import CutError, PipelineError, UncuttableError, UnplannedError
+from lightning_pp.errors import LeakError, PipelineError, UncuttableError, UnplannedError
 from lightning_pp.microbatch import comparison, doubts
 from lightning_pp.microbatch.check import MustOpen, SplitCheck, Subject, Unsplittable
 from lightning_pp.microbatch.doubts import Doubt
@@ -19,13 +17,14 @@ from lightning_pp.microbatch.verdict import DECLARE, KEEP_APART, Policy, Rung, V
 from lightning_pp.partition.chunks import Start
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.joins import Share
-from lightning_pp.partition.layers import find_layers
+from lightning_pp.partition.layers import find_layers, openable
 from lightning_pp.partition.microbatches import MicroBatch, Splitter
 from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.probe import Findings
-from lightning_pp.partition.sites import is_users_file
+from lightning_pp.partition.sites import described
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.survey import MOST_VISITS, Exploration, Joining, Surveyor, on_trial
+from lightning_pp.partition.visits import turns_of
 from lightning_pp.shadowing import switched
 from lightning_pp.torch_private import NEEDS_VALUES, FakeTensor
 
@@ -126,6 +125,7 @@ class Ladder:
             explorations = [self._explore(plan, route, joining, index) for index in probed]
             self._exploration = explorations[0]._replace(opened=set().union(*(e.opened for e in explorations)))
             plan, opened, findings = self._exploration
+            self._refuse_long_loop(plan, findings)
             if opened != joining.opened:  # the calls have other keys now
                 joining = Joining(None, joining.draws, frozenset(opened))
             largest = max(findings.largest, findings.profile.activations.max(initial=0))
@@ -138,10 +138,13 @@ class Ladder:
                 break
             except MustOpen as more:
                 joining = Joining(None, joining.draws, joining.opened | more.layers)
-            except UnplannedError:  # a layer leaks on another micro-batch than the one that was probed
-                if probed == indices:
+            except UnplannedError as error:  # the step goes another way than on the micro-batch that was probed
+                if probed != indices:
+                    probed = indices
+                elif isinstance(error, LeakError) and (layer := openable(self._root, [error.layer])):
+                    joining = Joining(None, joining.draws, joining.opened | layer)
+                else:
                     raise
-                probed = indices
         joins = passed.joins
         if doubt and (unseen := doubt.unchecked - joins.checked):
             if growth > 1 or not all(map(doubts.may_be_a_loggers, unseen)):
@@ -166,6 +169,16 @@ class Ladder:
         return Climb(
             Verdict(passed.rung, passed.reason, "", joining, tuple(said), passed.is_tentative), self._exploration
         )
+
+    def _refuse_long_loop(self, plan: Plan, findings: Findings) -> None:
+        """Each chunk replays all the earlier ones, so the time of a loop grows with the square of its turns."""
+        turns = turns_of(self._root, plan, findings.calls)
+        is_loop = len(turns) > 2 * len(plan.placement) and self._task.policy is Policy.FREE
+        if is_loop and findings.profile.replay_share(turns) > 0.5 and self._whole_bytes(False) <= self._request.memory:
+            raise Unsplittable(
+                f"it goes back and forth between the stages {len(turns)} times, which is slower in micro-batches",
+                "To let them overlap all the same, state `micro_batches`.",
+            )
 
     def require_room_for_whole(self, verdict: Verdict, cause: Exception | None = None) -> None:
         needed, memory = self._whole_bytes(at_least=True), self._request.memory
@@ -263,14 +276,6 @@ class Ladder:
 
 
 _ANY_SIZE = "To let them overlap, make that line work on any part of a batch, of one sample too."
-
-
-def described(error: BaseException) -> str:
-    """A clause with the last line of the user's code that the error came through."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
-    line = f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else "the step"
-    text = str(error).strip().partition("\n")[0].rstrip(".")
-    return text if isinstance(error, (Doubt, CutError)) else f"{line} raises {type(error).__name__} ({text})"
 
 
 @contextlib.contextmanager

@@ -65,6 +65,7 @@ class TracedPass(Pass):
         super().__init__(*args)
         self.trace = Trace()
         self.rows: Callable[[ValueKey], bool] = lambda value: False  # whether a layer's output has rows for samples
+        self.gain = 1.0  # of the gradients with which it tests
         self._draws, self._on_gradient = draws, on_gradient
         self._names = {id(parameter): name for name, parameter in self._state.modules[""].named_parameters()}
         self._makers = WeakTensorKeyDictionary()
@@ -150,6 +151,9 @@ class TracedPass(Pass):
             call.count = float(count_of(function, args, kwargs))
             call.labels = self.sources_of(tensors_in((counted_labels(function, args),), []))
 
+    def _gradient_for(self, output: Tensor) -> Tensor:
+        return (output.detach() + 1).tanh_().mul_(self.gain)
+
     def _broken_off(self, key: CallKey, result: Any, arguments: list[Any]) -> Any:
         given = {storage_of(tensor) for tensor in reachable_tensors(arguments)}
         parts = split_result(result, arguments)[1]
@@ -164,7 +168,7 @@ class TracedPass(Pass):
             contextlib.suppress(RuntimeError),
             torch.autocast(parts[0].device.type if tested else "cpu", enabled=False),
         ):
-            torch.autograd.backward(tested, [(part.detach() + 1).tanh_() for part in tested], retain_graph=True)
+            torch.autograd.backward(tested, [self._gradient_for(part) for part in tested], retain_graph=True)
         stumps = {
             id(part): raw_apply(_Stump)(_ANCHOR, [part.detach()], (key, at), self._on_gradient)
             for at, part in outputs.items()

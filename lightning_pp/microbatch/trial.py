@@ -17,13 +17,14 @@ from lightning_pp.microbatch.sketches import Sketch
 from lightning_pp.microbatch.tracing import Trace, TracedPass
 from lightning_pp.microbatch.whole_pass import WholePass
 from lightning_pp.partition.batch_draws import BatchDraws, Seeding
+from lightning_pp.partition.cells import tensor_name
 from lightning_pp.partition.fingerprints import Fingerprint
 from lightning_pp.partition.intercept import Handler, Interceptor
 from lightning_pp.partition.joins import Share
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.rehearsal import own_gradients
-from lightning_pp.partition.state import ModuleState, Outline, find_tensor, tensor_name
+from lightning_pp.partition.state import ModuleState, Outline, find_tensor
 from lightning_pp.partition.streams import Streams, derive_seed
 from lightning_pp.partition.tape import Tape, ValueKey
 from lightning_pp.partition.trees import fresh_copy, reachable_tensors
@@ -64,19 +65,19 @@ class Trial:
         self._folded: dict[Any, Fingerprint] = {}
 
     @contextlib.contextmanager
-    def on(self, route: Route) -> Iterator[None]:
-        """Around some runs on this route."""
+    def on(self, route: Route, gain: float = 1.0) -> Iterator[None]:
+        """Around some runs on this route, whose gradients are `gain` times too large until they are taken."""
         root = self._interceptor.root
         layers = {path: root.get_submodule(path) for path in route.layers}
         names = {name for name, _ in root.named_parameters() if torch.is_grad_enabled()}
         with self._interceptor.installed(layers), own_gradients(root, names, self.draws.paused) as self._folded:
-            self._route = route
+            self._route, self.gain = route, gain
             self._state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
             self._arrived.clear()
             try:
-                yield
+                with self._state.on_trial():
+                    yield
             finally:
-                self._state.undo()
                 del self._state
 
     def run(self, part: int | None, rows: Callable[[ValueKey], bool] | None = None) -> Ran:
@@ -88,7 +89,7 @@ class Trial:
         traced = TracedPass(
             route, 0, Tape(), [], {}, state, self._streams, seeding, draws=self.draws, on_gradient=on_gradient
         )
-        traced.rows = rows or traced.rows
+        traced.rows, traced.gain = rows or traced.rows, self.gain
         state.restart(0, like=0, within=route.joins.split_metrics if route.joins and part else ())
         with state.view(0), self._interceptor.handled_by(traced, notes):
             with self.draws.running(() if part is None else self.samples, part or 0):
@@ -129,7 +130,8 @@ class Trial:
     def take_gradients(self) -> tuple[Gradients, list[dict[ValueKey, Sketch]]]:
         """What has arrived since this was last called: the whole's and all parameters', and each part's."""
         names = self._interceptor.root.named_parameters()
-        whole = Gradients(self._arrived[None], {name: self._folded[p] for name, p in names if p in self._folded})
+        folded = {name: self._folded[p].times(1 / self.gain) for name, p in names if p in self._folded}
+        whole = Gradients(self._arrived[None], folded)
         parts = [self._arrived[index] for index in range(len(self.parts))]
         self._arrived.clear()
         self._folded.clear()
@@ -143,7 +145,7 @@ class Trial:
 
     def _take_gradient(self, part: int | None, value: ValueKey, gradient: Tensor) -> None:
         with self.draws.paused():
-            arrived, sketch = self._arrived[part], Sketch.of(gradient)
+            arrived, sketch = self._arrived[part], Sketch.of(gradient / self.gain)
             arrived[value] = arrived[value].plus(sketch) if value in arrived else sketch
 
     def _effects(self) -> dict[str, list[Sketch]]:

@@ -9,14 +9,14 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_pp.partition.trees import children
-from lightning_pp.torch_private import no_overrides
+from lightning_pp.torch_private import BUFFERS, PARAMETERS, no_overrides
 
 Address = tuple[Any, ...]  # a module's name, then an attribute's name and the keys below it
 
@@ -34,6 +34,12 @@ class Reach(enum.Enum):
     CONTAINERS = enum.auto()
     USERS_OBJECTS = enum.auto()
     OBJECTS = enum.auto()
+
+
+class LargeArray(NamedTuple):
+    """A large array is data. Comparing it after each pass would cost more than the pass."""
+
+    array: np.ndarray
 
 
 class Flags:
@@ -54,11 +60,19 @@ class Flags:
             parameter.requires_grad = requires_grad
 
 
-def walk(node: Any, path: Address, reach: Reach, seen: set[int] | None = None) -> Iterator[tuple[Address, Any]]:
+def walk(
+    node: Any, path: Address, reach: Reach, seen: set[int] | None = None, with_large_arrays: bool = False
+) -> Iterator[tuple[Address, Any]]:
     """The cells and tensors at and below `node`."""
     seen = set() if seen is None else seen
-    if isinstance(node, (Tensor, *RANDOM_GENERATORS)) or _is_small_array(node, reach):
+    if isinstance(node, (Tensor, *RANDOM_GENERATORS)):
         yield path, node
+        return
+    if type(node) is np.ndarray and node.flags.writeable and not node.dtype.hasobject:
+        if node.nbytes <= (2**22 if reach is Reach.OBJECTS else 2**14):
+            yield path, node
+        elif with_large_arrays:
+            yield path, LargeArray(node)
         return
     if id(node) in seen:
         return
@@ -72,13 +86,12 @@ def walk(node: Any, path: Address, reach: Reach, seen: set[int] | None = None) -
     if len(path) < _DEEPEST and len(node) <= _WIDEST and not isinstance(node, set):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
             if not isinstance(child, (int, float, str)) and isinstance(key, (int, str)):
-                yield from walk(child, (*path, key), reach, seen)
+                yield from walk(child, (*path, key), reach, seen, with_large_arrays)
 
 
-def _is_small_array(node: Any, reach: Reach) -> bool:
-    """A large array is data. Comparing it after each pass would cost more than the pass."""
-    largest = 2**22 if reach is Reach.OBJECTS else 2**14
-    return type(node) is np.ndarray and node.flags.writeable and node.nbytes <= largest and not node.dtype.hasobject
+def tensor_name(path: Address) -> str:
+    """The name that `named_parameters` or `named_buffers` would give."""
+    return ".".join(str(key) for key in path if key not in ("", PARAMETERS, BUFFERS))
 
 
 def is_users_module(name: str) -> bool:

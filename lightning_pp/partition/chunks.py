@@ -82,6 +82,7 @@ class _Pending:
     receipts: dict[int, list[Receipt]] = field(default_factory=dict)  # by the chunk that sent them
     edges: dict[int, list[GradientEdge | None]] = field(default_factory=dict)  # by the chunk that they went to
     start: Start | None = None
+    as_saved: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 class Chunks:
@@ -113,6 +114,11 @@ class Chunks:
                 handover, output, share = (
                     self._forgetfully(run, chunk, index, inbox) if chunk in self._route.recomputed else run()
                 )
+                if torch.is_grad_enabled():
+                    pending.as_saved = self._state.as_saved()
+            if chunk == self._last and self._route.is_followed:
+                are_apart = self._route.is_cut and not self._route.bitwise and (joins is None or joins.only_logs)
+                self._state.require_foreseen(chunk, are_apart)
             if chunk == self._last:
                 pending.start = self._work.finish(index, output, share)
         for receipts in pending.receipts.values():
@@ -135,7 +141,7 @@ class Chunks:
         run: Callable[[Any, Any], None] = torch.autograd.backward
         if self._route.defers:
             run = self._deferrals.setdefault((chunk, index), Deferral()).backward
-        with self._state.view(chunk, self._carried(chunk), in_backward=True):
+        with self._state.view(chunk, self._carried(chunk), in_backward=True), pending.as_saved():
             if pending.start is not None and (loss := pending.start.loss()) is not None:
                 _start(loss, pending.start, roots, run)
             elif edges:

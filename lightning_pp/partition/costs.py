@@ -178,6 +178,12 @@ class Profile:
         )
         return tuple(Cost(*row) for row in np.stack(columns, axis=1).tolist())
 
+    def replay_share(self, first_calls: Sequence[int]) -> float:
+        """Of the time that chunks take which begin with these calls."""
+        costs = self.costs(first_calls, False, [False] * len(first_calls))
+        replay = self._total("taped")[list(first_calls)].sum() * self.machine.replay
+        return float(replay / sum(cost.forward + cost.backward + cost.weights for cost in costs))
+
     def activations_of(self, first_calls: np.ndarray) -> np.ndarray:
         return np.diff(self._total("activations")[np.append(first_calls, -1)])
 

@@ -37,6 +37,9 @@ class Fingerprint(NamedTuple):
             self.norm + other.norm, tuple(a + b for a, b in zip(self.products, other.products, strict=True))
         )
 
+    def times(self, factor: float) -> "Fingerprint":
+        return Fingerprint(self.norm * factor, tuple(product * factor for product in self.products))
+
     def distance(self, other: "Fingerprint") -> float:
         """About the norm of the difference."""
         return max(abs(a - b) for a, b in zip(self.products, other.products, strict=True))

@@ -6,24 +6,26 @@ switched on after a warm-up, so each call is watched too, in a cheaper way.
 
 import contextlib
 import functools
-import inspect
-import itertools
-import operator
 import types
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from lightning_pp.errors import UnplannedError
+from lightning_pp.errors import LeakError, UncheckedError
 from lightning_pp.partition import cells
-from lightning_pp.partition.cells import Address
+from lightning_pp.partition.cells import Address, Reach
+from lightning_pp.partition.layers import holds_compiled, is_synchronised
+from lightning_pp.partition.snapshots import Snapshot, parts_of
 from lightning_pp.partition.streams import host_state
-from lightning_pp.partition.trees import reachable_tensors
-from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, forward_hooks, is_compiled, version_of
+from lightning_pp.partition.survivors import WatchedCall
+from lightning_pp.partition.trees import reachable_tensors, tensors_in
+from lightning_pp.torch_private import forward_hooks, in_backward, is_compiled, nodes_made, version_of
 
 _PLAIN = (Tensor, int, float, str, type(None))
-_LARGEST_GLOBAL = 256  # a longer container is data
+_MOST_SIGNATURES = 4  # with more of one kind, the layer's graph depends on the data, as a mixture of experts' does
 
 
 class Filled(NamedTuple):
@@ -33,76 +35,99 @@ class Filled(NamedTuple):
     changes: list[tuple[Address, Any, Any]]
 
     def repeat_on(self, arguments: list[Any]) -> None:
-        places = dict(_argument_cells(arguments, objects=True))
+        places = dict(_argument_cells(arguments, Reach.OBJECTS))
         for path, stays, new in self.changes:
             cells.write(places[path], cells.patched(cells.read(places[path]), stays, new))
 
 
-class Guard:
-    def __init__(self, path: str, layer: nn.Module, may_write: Collection[Address]) -> None:
-        """`may_write` names the tensors that the layer is known to change in place."""
-        inner = {} if is_compiled(layer) else dict(layer.named_modules(prefix=path))
-        self._path = path
-        self._hooks = inner_hooks(layer)
-        self._namespaces = [space for module in inner.values() for space in (vars(module), vars(module)[BUFFERS])]
-        self._globals = list(
-            {id(found): found for part in inner.values() for found in _containers_named_by(part.__class__)}.values()
-        )
-        self._seen: list[dict[str, Any]] = [{} for _ in self._namespaces]
-        self._seen_values: list[Any] = []
-        self._attributes = [
-            (space, key)
-            for name, module in inner.items()
-            for space, prefix in ((vars(module), (name,)), (vars(module)[BUFFERS], (name, BUFFERS)))
-            for key, value in space.items()
-            if key not in MODULE_INTERNALS and not isinstance(value, (int, float, str))
-            if (*prefix, key) not in may_write
-        ]
+class Signatures:
+    """The ways in which a stage's closed layers have worked in batches that were checked.
 
-    def tensors(self) -> list[Tensor]:
-        """The buffers, and the like, that the layer is expected to leave alone."""
-        return [value for space, key in self._attributes if isinstance(value := space.get(key), Tensor)]
+    The split check cannot see a layer begin to mix samples later. But a call that goes a new way nearly always has
+    other switches, or makes another number of autograd nodes or hooks, and those cost nothing to count.
+    """
+
+    def __init__(self) -> None:
+        self.is_checked = False  # whether the current batch is
+        self._seen: dict[Hashable, set[tuple[int, int]]] = defaultdict(set)
+
+    def require(self, path: str, switches: tuple[bool, ...], nodes: int, hooks: int) -> None:
+        seen = self._seen[path, switches]
+        if len(seen) <= _MOST_SIGNATURES and (nodes, hooks) not in seen:
+            if not self.is_checked:
+                raise UncheckedError(f"`{path}` has begun to work in another way")
+            seen.add((nodes, hooks))
+
+
+class Guard:
+    """For one layer and one batch."""
+
+    def __init__(self, path: str, layer: nn.Module, signatures: Signatures | None) -> None:
+        self._path, self._signatures = path, signatures
+        self._keeps_its_own = holds_compiled(layer) or is_synchronised(layer)  # tensors, and changes its graph
+        self._modules = {} if is_compiled(layer) else dict(layer.named_modules(prefix=path))
+        self._hooks = inner_hooks(layer)
+        self._take_snapshot()
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool) -> Any:
         if any(self._hooks):
             self._stop("has a forward hook on one of its parts")
-        arguments = [*args, *kwargs.values()] if replayed_later else []
-        own, given = [v for space, key in self._attributes if isinstance(v := space.get(key), cells.CONTAINERS)], []
-        if not all(isinstance(argument, _PLAIN) for argument in arguments):
-            own += [cell for _, cell in _argument_cells(arguments, objects=False)]
-            given = [(path, cell, cells.read(cell)) for path, cell in _argument_cells(arguments, objects=True)]
-        if not self._is_as_last_seen():
-            self._seen = [dict(space) for space in self._namespaces]
-            self._seen_values = list(_values(self._seen))
-        contents, tensors = list(map(cells.read, own)), self.tensors()
-        versions, draws = list(map(version_of, tensors)), replayed_later and host_state()
-        outside = list(map(cells.read, self._globals))
-        result = forward(*args, **kwargs)
-        for cell, content in zip(self._globals, outside, strict=True):
-            if not cells.holds(cell, content) and _gained_a_graph(cell, content):
-                cells.write(cell, content)
-                self._stop("leaves a tensor in a global container")
-        if not (self._is_as_last_seen() and all(map(cells.holds, own, contents))):
-            for cell, content in zip(own + self._namespaces, contents + self._seen, strict=True):
-                cells.write(cell, content)
-            self._stop("sets an attribute or fills a container")
-        if versions != list(map(version_of, tensors)):
-            self._stop("changes a buffer")
-        if draws and draws != host_state():
-            self._stop("draws from Python's or NumPy's generator")
-        changes = [
-            (path, *cells.difference(content, cells.read(cell)))
-            for path, cell, content in given
-            if not cells.holds(cell, content)
-        ]
+        if not self._own.is_current():
+            self._take_snapshot()
+        arguments = [*args, *kwargs.values()]
+        given = _Arguments(arguments) if replayed_later and not all(isinstance(a, _PLAIN) for a in arguments) else None
+        draws, nodes, hooks = replayed_later and host_state(), nodes_made(), RemovableHandle.next_id
+        call = functools.partial(forward, *args, **kwargs)
+        is_followed = not (self._keeps_its_own or in_backward())  # a recomputation repeats a call that has been
+        watched = WatchedCall(call, tensors_in(arguments, [])) if replayed_later and is_followed else None
+        kept, result = (watched.kept(), watched.result) if watched else ([], call())
+        deed, changes = self._misdeed(given, draws), given.changes() if given else []
+        if kept and not deed and set(map(id, kept)) - set(map(id, reachable_tensors(changes))):
+            deed = "keeps a tensor besides returning its result"
+        if deed:
+            if watched:
+                watched.take_back(kept)
+            self._stop(deed)
+        if self._signatures and is_followed:
+            switches = *self._switches, *(each is not None and each is not False for each in arguments)
+            self._signatures.require(self._path, switches, nodes_made() - nodes, RemovableHandle.next_id - hooks)
         return Filled(result, changes) if changes else result
 
-    def _is_as_last_seen(self) -> bool:
-        seen, spaces = self._seen_values, self._namespaces
-        return sum(map(len, spaces)) == len(seen) and all(map(operator.is_, _values(spaces), seen))
+    def _take_snapshot(self) -> None:
+        self._own = Snapshot(parts_of(self._modules))
+        self._switches = [item for item in self._own.items if type(item) is bool] if self._signatures else []
 
-    def _stop(self, deed: str) -> None:
-        raise UnplannedError(f"`{self._path}` {deed}, which it did not for the same micro-batch in a probe.")
+    def _misdeed(self, given: "_Arguments | None", draws: Any) -> str | None:
+        if self._own.restore() + (given.containers.restore() if given else []):
+            return "sets an attribute or fills a container"
+        if given and given.are_written():
+            return "writes to a tensor in an object that it is given"
+        return "draws from Python's or NumPy's generator" if draws and draws != host_state() else None
+
+    def _stop(self, deed: str) -> NoReturn:
+        raise LeakError(f"`{self._path}` {deed}, which it did not for the same micro-batch in a probe.", self._path)
+
+
+class _Arguments:
+    """What lies in a call's arguments. A layer may fill an object, since later passes can repeat that."""
+
+    def __init__(self, arguments: list[Any]) -> None:
+        captured = [value for argument in arguments for value in _captured_by(argument)]
+        self.containers = Snapshot(_argument_cells(arguments + captured, Reach.CONTAINERS))
+        found = _argument_cells(arguments, Reach.OBJECTS)
+        self._cells = [(path, cell, cells.read(cell)) for path, cell in found if isinstance(cell, cells.CONTAINERS)]
+        direct = {id(tensor) for _, tensor in _argument_cells(arguments, Reach.CONTAINERS)}
+        self._versions = [(t, version_of(t)) for _, t in found if isinstance(t, Tensor) and id(t) not in direct]
+
+    def are_written(self) -> bool:
+        return any(version_of(tensor) != version for tensor, version in self._versions)
+
+    def changes(self) -> list[tuple[Address, Any, Any]]:
+        return [
+            (path, *cells.difference(content, cells.read(cell)))
+            for path, cell, content in self._cells
+            if not cells.holds(cell, content)
+        ]
 
 
 def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
@@ -111,58 +136,16 @@ def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
     return [hooks for part in parts for hooks in forward_hooks(part)]
 
 
-def global_state(layer: nn.Module) -> list[Any]:
-    """What the user's classes in the layer can reach by a name, and what lies in it. Compare the items by identity."""
-    kinds = {type(part) for part in layer.modules() if cells.is_users_module(type(part).__module__)}
-    named = [item for kind in kinds for item in _named_by(kind)]
-    named += [value for item in named if isinstance(item, type) for value in vars(item).values()]
-    found = [cell for item in named for _, cell in cells.walk(item, (), cells.Reach.USERS_OBJECTS)]
-    containers = (cell for cell in found if isinstance(cell, cells.CONTAINERS))
-    return named + [item for cell in containers for item in (cell.values() if isinstance(cell, dict) else cell)]
+def _captured_by(argument: Any) -> Iterator[Any]:
+    """What a callback can fill."""
+    if isinstance(argument, types.BuiltinMethodType):
+        yield argument.__self__
+    elif isinstance(argument, types.FunctionType):
+        for cell in argument.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is not filled yet
+                yield cell.cell_contents
 
 
-@functools.cache
-def _containers_named_by(layer_type: Any) -> list[Any]:
-    return [
-        item for item in _named_by(layer_type) if isinstance(item, cells.CONTAINERS) and len(item) <= _LARGEST_GLOBAL
-    ]
-
-
-def _named_by(layer_type: Any) -> list[Any]:
-    """What the class's own code can reach by a name: class attributes, globals and closures."""
-    pending = [
-        value
-        for kind in layer_type.__mro__
-        if not kind.__module__.startswith(("torch", "builtins"))
-        for name, value in vars(kind).items()
-        if not name.startswith("__")
-    ]
-    found: dict[int, Any] = {}
-    while pending:
-        item = pending.pop()
-        if id(item) in found:
-            continue
-        found[id(item)] = item
-        if isinstance(item, types.FunctionType) and cells.is_users_module(item.__module__ or ""):
-            with contextlib.suppress(ValueError):  # a closure that is not filled yet
-                names = inspect.getclosurevars(item)
-                pending += [*names.globals.values(), *names.nonlocals.values()]
-    return list(found.values())
-
-
-def _gained_a_graph(cell: Any, before: Any) -> bool:
-    return any(tensor.grad_fn for tensor in reachable_tensors(cells.difference(before, cells.read(cell))[1]))
-
-
-def _values(spaces: list[dict[str, Any]]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(map(dict.values, spaces))
-
-
-def _argument_cells(arguments: list[Any], objects: bool) -> list[tuple[Address, Any]]:
-    return [
-        (path, found)
-        for index, argument in enumerate(arguments)
-        if not isinstance(argument, _PLAIN)
-        for path, found in cells.walk(argument, (index,), cells.Reach.OBJECTS if objects else cells.Reach.CONTAINERS)
-        if isinstance(found, cells.CONTAINERS)
-    ]
+def _argument_cells(arguments: list[Any], reach: Reach) -> list[tuple[Address, Any]]:
+    others = ((index, argument) for index, argument in enumerate(arguments) if not isinstance(argument, _PLAIN))
+    return [part for index, argument in others for part in cells.walk(argument, (index,), reach)]

@@ -3,14 +3,17 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
+import torch
 from torch import nn
 
 from lightning_pp.errors import CutError
+from lightning_pp.partition.cells import tensor_name
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.plan import Plan, Route
 from lightning_pp.partition.rehearsal import Lessons
-from lightning_pp.partition.state import tensor_name
+from lightning_pp.partition.sources import span_of
 from lightning_pp.partition.trees import named_tensors
+from lightning_pp.torch_private import address_of, no_overrides
 
 
 def assign_holders(root: nn.Module, plan: Plan, route: Route, lessons: Lessons) -> Plan:
@@ -27,6 +30,9 @@ def assign_holders(root: nn.Module, plan: Plan, route: Route, lessons: Lessons) 
                 used[names[id(tensor)]] += [plan.stage_of(segment or 0)] * (closed and path in route.probed)
     everywhere = {tensor_name(path) for path in route.glue_writes}
     everywhere.update(names[id(p)] for m in root.modules() if isinstance(m, METRICS) for p in m.parameters())
+    sharing = sharing_memory(root)
+    for name in set().union(*sharing) & layer_stages.keys():  # a copy that came later would not share it
+        used[name].append(layer_stages[name])
     ghosted = plan.ghosted | parameters.keys() | ({tensor_name(path) for path in route.layer_writes} & used.keys())
     holders = dict(plan.holders)
     for name, stages in used.items():
@@ -41,7 +47,7 @@ def assign_holders(root: nn.Module, plan: Plan, route: Route, lessons: Lessons) 
             raise CutError(f"The step reads `{name}` outside the layer that keeps it. Read it inside that layer.")
         stages = [*holders.get(name, ()), *stages] or [layer_stages.get(name, plan.stages - 1)]
         holders[name] = tuple(dict.fromkeys(stages))
-    return dataclasses.replace(plan, holders=holders, ghosted=frozenset(ghosted))
+    return dataclasses.replace(plan, holders=_kept_together(sharing, holders), ghosted=frozenset(ghosted))
 
 
 def holders_by_layer(root: nn.Module, plan: Plan, changing: Collection[str]) -> Plan:
@@ -59,7 +65,33 @@ def holders_by_layer(root: nn.Module, plan: Plan, changing: Collection[str]) -> 
     everywhere = {names[id(p)] for m in root.modules() if isinstance(m, METRICS) for p in m.parameters()}
     for name, _ in root.named_parameters():
         holders.setdefault(name, tuple(range(plan.stages)) if name in everywhere else (plan.stages - 1,))
-    return dataclasses.replace(plan, holders=holders, ghosted=frozenset(holders))
+    return dataclasses.replace(plan, holders=_kept_together(sharing_memory(root), holders), ghosted=frozenset(holders))
+
+
+def sharing_memory(root: nn.Module) -> list[set[str]]:
+    """The groups of parameters that overlap, as tied ones do after `load_state_dict(assign=True)`."""
+    with no_overrides():
+        real = [(n, p) for n, p in root.named_parameters() if type(p) is nn.Parameter and p.layout is torch.strided]
+        spans = [
+            (address_of(p), span_of(p), n)
+            for n, p in real
+            if p.numel() and not p.is_meta and p.untyped_storage().nbytes()
+        ]
+    groups: list[set[str]] = []
+    end = 0
+    for start, size, name in sorted(spans):
+        groups += [set()] * (start >= end)
+        groups[-1].add(name)
+        end = max(end, start + size)
+    return [group for group in groups if len(group) > 1]
+
+
+def _kept_together(sharing: list[set[str]], holders: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """An update of one parameter changes those that share its memory, so a stage that holds one must hold all."""
+    for group in sharing:
+        stages = sorted({stage for name in group for stage in holders[name]})
+        holders.update({name: tuple(dict.fromkeys((*holders[name], *stages))) for name in group})
+    return holders
 
 
 def find_homes(

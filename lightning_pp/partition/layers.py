@@ -1,12 +1,12 @@
 """Find the layers of a module: the parts that are placed whole."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
-from lightning_pp.torch_private import is_compiled
+from lightning_pp.torch_private import has_gradient_hooks, is_compiled
 
 METRICS = (Metric, MetricCollection)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -43,8 +43,23 @@ def is_sealed(module: nn.Module) -> bool:
     return is_compiled(module) or isinstance(module, OrderedSyncBatchNorm)
 
 
+def openable(root: nn.Module, paths: Iterable[str]) -> set[str]:
+    modules = dict(root.named_modules())
+    return {path for path in paths if path and not any(is_sealed(modules[p]) for p in lineage(path))}
+
+
 def holds_compiled(module: nn.Module) -> bool:
     return any(map(is_compiled, module.modules()))
+
+
+def is_synchronised(module: nn.Module) -> bool:
+    """Whether a call of it talks to the other replicas."""
+    return any(isinstance(part, OrderedSyncBatchNorm) for part in module.modules())
+
+
+def with_gradient_hooks(root: nn.Module) -> list[str]:
+    """The names of such modules and parameters."""
+    return [name for name, part in (*root.named_modules(), *root.named_parameters()) if has_gradient_hooks(part)]
 
 
 def has_state(module: nn.Module) -> bool:

@@ -85,6 +85,7 @@ class Route:
     opened: frozenset[str] = frozenset()
     layers: Mapping[str, int | None] = field(default_factory=dict)  # layer -> segment
     probed: frozenset[str] = frozenset()  # the layers that a probe has seen at work
+    unprobed: frozenset[str] = frozenset()  # those of the others whose first call needs a new plan
     # (chunk, a value that is alive at its cut) -> the chunks that read it
     readers: Mapping[tuple[int, ValueKey], frozenset[int]] = field(default_factory=dict)
     watched: frozenset[Attribute] = frozenset()  # attributes that the step changes

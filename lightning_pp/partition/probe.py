@@ -14,7 +14,7 @@ from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import UncuttableError
 from lightning_pp.partition import cells
 from lightning_pp.partition.batch_draws import BatchDraws, Seeding
-from lightning_pp.partition.cells import Address, Reach
+from lightning_pp.partition.cells import Address, Reach, tensor_name
 from lightning_pp.partition.chunks import Work
 from lightning_pp.partition.costs import MACHINES, Meter, Profile
 from lightning_pp.partition.guards import inner_hooks
@@ -22,8 +22,9 @@ from lightning_pp.partition.intercept import Call, Handler, Interceptor, OpWatch
 from lightning_pp.partition.layers import holds_compiled, lineage
 from lightning_pp.partition.pickling import UNPICKLABLE
 from lightning_pp.partition.plan import Request
+from lightning_pp.partition.rest import unwritten
 from lightning_pp.partition.sites import call_site
-from lightning_pp.partition.state import Attribute, ModuleState, Outline, tensor_name
+from lightning_pp.partition.state import Attribute, ModuleState, Outline
 from lightning_pp.partition.streams import Streams, host_state
 from lightning_pp.partition.tape import split_result
 from lightning_pp.partition.trees import fresh_copy, reachable_tensors, tensors_in
@@ -59,7 +60,7 @@ def probe(
         state = ModuleState(Outline(interceptor.root, (), None), None)
         data = fresh_copy(work.data(0))
         seeding = Seeding(streams, draws, work.seed(0), work.batch_seed)
-        with state.view(0):
+        with state.view(0), unwritten(state.large_arrays()):
             watcher = _Probe(state, layers, opened, request)
             try:
                 with watcher.watching(), interceptor.handled_by(watcher, []), seeding.watching():

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.errors import CutError
+from lightning_pp.errors import OUT_OF_MEMORY, CutError, PipelineError
 from lightning_pp.partition import cells
 from lightning_pp.partition.bitwise import BitwiseChunks
+from lightning_pp.partition.cells import tensor_name
 from lightning_pp.partition.chunks import Chunks, Packet, Start, Work, Worker
 from lightning_pp.partition.fingerprints import Fingerprint
 from lightning_pp.partition.intercept import Interceptor, OpWatcher
@@ -21,7 +22,8 @@ from lightning_pp.partition.joins import Share
 from lightning_pp.partition.layers import METRICS
 from lightning_pp.partition.plan import Route
 from lightning_pp.partition.replay import Handover, Pass
-from lightning_pp.partition.state import Attribute, ModuleState, Outline, find_tensor, tensor_name
+from lightning_pp.partition.sites import described
+from lightning_pp.partition.state import Attribute, ModuleState, Outline, find_tensor
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.tape import ValueKey
 from lightning_pp.partition.trees import named_tensors
@@ -60,7 +62,15 @@ class Rehearser:
         """Raise CutError unless the cut step gives the uncut step's results and gradients."""
         uncut, rounding = _uncut(route), 0.0 if route.bitwise else self.rounding
         expected, _ = self._run(uncut)
-        actual, lessons = self._run(route)
+        try:
+            actual, lessons = self._run(route)
+        except (PipelineError, *OUT_OF_MEMORY):
+            raise
+        except Exception as error:
+            raise CutError(
+                f"The cut step fails where the uncut step does not: {described(error)}. Look for state that is kept "
+                "outside the module, or choose other cuts with `PPAlignStrategy(cuts=[...])`."
+            ) from error
         if (difference := _first_difference(expected, actual, rounding)) is None:
             return lessons
         if repeated := _first_difference(expected, self._run(uncut)[0], rounding):
@@ -104,7 +114,7 @@ class Rehearser:
             # With every home in chunk 0, each gradient takes the longest way that it could.
             bitwise = BitwiseChunks(rehearsal, {}, root) if route.bitwise else None
             chunks = range(len(route.segments))
-            try:
+            with state.on_trial():
                 for _ in range(forwards):
                     _forward(bitwise or rehearsal, chunks)
                 impression.results.update(_side_effects(state, route))
@@ -115,8 +125,6 @@ class Rehearser:
                 for name, parameter in reversed(list(root.named_parameters())):
                     gradient = Fingerprint.of(bitwise.gradients.get(name) if bitwise else parameter.grad)
                     impression.gradients[f"the gradient of `{name}`"] = folded[parameter].plus(gradient)
-            finally:
-                state.undo()
         return impression, rehearsal.lessons
 
 

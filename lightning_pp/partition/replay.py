@@ -202,7 +202,7 @@ class Pass(TorchFunctionMode, Handler):
         watcher = ReadWatcher() if joins and path in joins.reading_layers else None
 
         def call() -> Any:
-            guard, replayed_later = self._state.guards[path], not self._last or joins is not None
+            guard, replayed_later = self._state.guard(path), not self._last or joins is not None
             with watcher or contextlib.nullcontext():
                 return self._compiler.call_with(guard.call, forward, args, kwargs, replayed_later)
 
@@ -344,7 +344,7 @@ class Pass(TorchFunctionMode, Handler):
         if self._replaying:
             return
         segment, segments, region = self._route.layers[path], self._route.segments, self._region
-        if path not in self._route.probed:
+        if path in self._route.unprobed:
             raise UnplannedError(f"{call_site()} calls `{path}`, which the same micro-batch did not call in a probe.")
         earliest = max(self._chunk, self._route.not_before.get(path, 0))
         if segment is None or (segment == segments[self._chunk] and earliest == self._chunk):
@@ -381,6 +381,7 @@ class Pass(TorchFunctionMode, Handler):
             self._read(results + self._state.changed_tensors() + reachable_tensors(self.share.kept))
             if self._route.joins is not None:
                 self._read([self._state.modules[""].get_parameter(name) for name in self._route.joins.parameters])
+                self.share.path.update((None, f"a gradient hook on `{name}`") for name in self._state.hooked)
                 self.share.entries = {entry.key: entry for entry in (*self._tape.entries, *self.values.entries)}
         else:
             self._hand_over(len(self._route.segments) - 1, None, self._streams.position(), results)

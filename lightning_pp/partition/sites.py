@@ -3,9 +3,12 @@
 import functools
 import os
 import sys
+import traceback
 from types import CodeType, FrameType
 
 import torch
+
+from lightning_pp.errors import PipelineError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_THE_USERS = _PACKAGE, os.path.dirname(torch.__file__) + os.sep
@@ -23,8 +26,16 @@ def call_site() -> str:
     return _names[position]
 
 
-def is_users_file(filename: str) -> bool:
-    return not _is_passed_over(filename)
+def described(error: BaseException) -> str:
+    """A clause for an error. One of ours speaks for itself."""
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return text if isinstance(error, PipelineError) else f"{line_of(error)} raises {type(error).__name__} ({text})"
+
+
+def line_of(error: BaseException) -> str:
+    """The last line of the user's code that an error came through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_passed_over(frame.filename)]
+    return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else "the step"
 
 
 def is_our_own(frame: FrameType) -> bool:

@@ -14,19 +14,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.errors import UnplannedError
+from lightning_pp.errors import StateError, UncuttableError, UnplannedError
 from lightning_pp.partition import cells
-from lightning_pp.partition.cells import Address, Reach
+from lightning_pp.partition.backups import are_same
+from lightning_pp.partition.cells import Address, Reach, tensor_name
 from lightning_pp.partition.ghosts import Absent
-from lightning_pp.partition.guards import Guard
-from lightning_pp.partition.layers import METRICS, glue_modules, lineage
+from lightning_pp.partition.guards import Guard, Signatures
+from lightning_pp.partition.layers import METRICS, glue_modules, lineage, with_gradient_hooks
+from lightning_pp.partition.rest import TO_A_HOOK, Rest
 from lightning_pp.partition.sites import call_site
+from lightning_pp.partition.snapshots import Snapshot, parts_of
 from lightning_pp.partition.trees import reachable_tensors
-from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES, storage_of, unobserved
+from lightning_pp.torch_private import (
+    BUFFERS,
+    MODULE_INTERNALS,
+    PARAMETERS,
+    SUBMODULES,
+    is_held_by_torch,
+    is_sole_user_of_storage,
+    no_overrides,
+    set_version,
+    storage_of,
+    unobserved,
+    version_of,
+)
 
 Attribute = tuple[str, str]  # a module's name, and an attribute of it
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _FLAGS = ("", "<flags>")
-_LARGEST_BACKUP = 2**16  # elements. Running statistics are small, and masks and tables are constant.
 
 
 class Patch(NamedTuple):
@@ -60,7 +75,6 @@ class Outline:
         self.glue = self.modules.keys() if watched is None else glue_modules(root, closed).keys()
         self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
         self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
-        self.guards = {path: Guard(path, self.modules[path], layer_writes) for path in closed}
 
     def walk(self) -> Iterator[tuple[Address, Any]]:
         yield _FLAGS, self.flags  # first, so that they are easily left out
@@ -76,10 +90,13 @@ class Outline:
 class ModuleState:
     """The module as it stood when a batch began, and each chunk's changes since."""
 
-    def __init__(self, outline: Outline, written: Collection[Address] | None) -> None:
+    def __init__(
+        self, outline: Outline, written: Collection[Address] | None, signatures: Signatures | None = None
+    ) -> None:
         """`written` names the tensors that glue changes in place; None means all but the parameters."""
-        self.modules, self.guards = outline.modules, outline.guards
-        self._outline = outline
+        self.modules, self._outline, self._signatures = outline.modules, outline, signatures
+        self._guards: dict[str, Guard] = {}
+        self._rest: Rest | None = None
         self._cells: dict[Address, tuple[Any, Any]] = {}
         self.tensors: dict[Address, Tensor] = {}
         seen: set[int] = set()
@@ -101,17 +118,64 @@ class ModuleState:
                 seen.add(id(tensor))
                 self._data[path] = tensor, tensor.data
         self._views: dict[int, _View] = {}
-        local = [find_tensor(self.modules, path) for path in outline.layer_writes]
-        self._layer_writes = [tensor for tensor in local if tensor is not None]
-        # A guard notices a write only when it has happened.
-        local += [t for guard in self.guards.values() for t in guard.tensors() if t.numel() <= _LARGEST_BACKUP]
-        self._backups = [(t, t.data.clone()) for t in local if t is not None and not isinstance(t, Absent)]
+        local = {path: t for path in outline.layer_writes if (t := find_tensor(self.modules, path)) is not None}
+        self._layer_writes = list(local.values())
+        # One that shares its memory with another of the user's tensors must keep that memory.
+        self._savable = {p: t for p, t in local.items() if t.layout is torch.strided and is_sole_user_of_storage(t)}
+        self._savable |= {p: t for p, (t, _) in self._data.items() if not isinstance(self.modules[p[0]], METRICS)}
+        self._backups = [(tensor, tensor.data.clone()) for tensor in self._layer_writes]
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Within the block, a view that has changed anything unforeseen raises when it ends."""
+        foreseen = [*(cell for cell, _ in self._cells.values()), *(t for t, _ in self._data.values())]
+        self._rest = Rest(self.modules[""], set(map(id, foreseen + self._layer_writes)))
+        try:
+            yield
+        finally:
+            self._rest.release()
+            self._rest = None
+
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        with self.guarded():
+            try:
+                yield
+            finally:
+                self.undo()
+
+    @functools.cached_property
+    def hooked(self) -> list[str]:
+        with no_overrides():
+            return with_gradient_hooks(self.modules[""])
+
+    def large_arrays(self) -> list[tuple[Address, Any]]:
+        """Those that the views leave out."""
+        return [entry for entry in Snapshot(parts_of(self.modules)).arrays if entry[0] not in self._cells]
+
+    def guard(self, path: str) -> Guard:
+        if path not in self._guards:
+            self._guards[path] = Guard(path, self.modules[path], self._signatures)
+        return self._guards[path]
 
     def undo(self) -> None:
         """Give up the batch. The views need no undoing, since none is on show."""
+        if self._rest:
+            self._rest.undo()
         for tensor, backup in self._backups:
-            if tensor.layout is torch.strided and not _same(tensor.data, backup):  # it may be an expanded constant
+            if tensor.layout is torch.strided and not are_same(tensor.data, backup):  # it may be an expanded constant
                 tensor.data.copy_(backup)
+
+    def require_foreseen(self, chunk: int, are_apart: bool) -> None:
+        """Of the last chunk's changes. Where micro-batches `are_apart`, an early chunk might have to see them."""
+        watched, contents = self._outline.watched, self._views[chunk].contents
+        if watched is None:  # in a dry run
+            return
+        if _FLAGS in contents and contents[_FLAGS][1] != self._cells[_FLAGS][1][1]:
+            raise UncuttableError("The step freezes or unfreezes weights. Do that in a hook.")
+        for name, key in self._attributes_in(contents) - set(watched) if are_apart else ():
+            if not isinstance(self.modules[name], METRICS):
+                raise StateError(f"The step has begun to change `{tensor_name((name, key))}`. {TO_A_HOOK}")
 
     @contextlib.contextmanager
     def view(
@@ -121,6 +185,10 @@ class ModuleState:
         if chunk not in self._views:
             self._views[chunk] = _View({}, {path: data.clone() for path, (_, data) in self._data.items()})
         view = self._views[chunk]
+        with self._rest.kept(in_backward) if self._rest else contextlib.nullcontext():
+            yield from self._shown(view, carried, in_backward)
+
+    def _shown(self, view: _View, carried: Callable[[Attribute], bool], in_backward: bool) -> Iterator[None]:
         self._show(view)
         try:
             yield
@@ -163,6 +231,28 @@ class ModuleState:
 
         return revisited
 
+    def as_saved(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """In a view, after a forward: a way to show its backward the tensors that later forwards will write to."""
+        saved = [(t, t.data, version_of(t)) for path, t in self._savable.items() if self._may_be_saved(path, t)]
+        for tensor, data, _ in saved:
+            tensor.data = data.clone()
+
+        @contextlib.contextmanager
+        def shown() -> Iterator[None]:
+            now = [(tensor, tensor.data, version_of(tensor)) for tensor, _, _ in saved]
+            _set_all(saved)
+            try:
+                yield
+            finally:
+                _set_all(now)
+
+        return shown
+
+    def _may_be_saved(self, path: Address, tensor: Tensor) -> bool:
+        """A batch norm that is training saves its statistics, but its backward does not read them."""
+        is_unread = path[-1] in STATISTICS and self.modules[path[0]].training
+        return not is_unread and (is_held_by_torch(tensor) or not is_sole_user_of_storage(tensor))
+
     def _replace(self, contents: dict[Address, Any], data: list[tuple[Tensor, Tensor]]) -> None:
         self._show(_View({path: self._cells[path][1] for path in self._changes()} | contents))
         for tensor, values in data:
@@ -170,17 +260,20 @@ class ModuleState:
 
     def changed_attributes(self) -> dict[Attribute, Any]:
         """The attributes that the current view has changed, with their values."""
+        return {
+            (name, key): self._outline.flags if (name, key) == _FLAGS else vars(self.modules[name]).get(key)
+            for name, key in self._attributes_in(self._changes())
+        }
+
+    def _attributes_in(self, changes: Mapping[Address, Any]) -> set[Any]:
         changed: set[Any] = set()
-        for path, content in self._changes().items():
+        for path, content in changes.items():
             if len(path) == 1:
                 removed, new = cells.difference(self._cells[path][1], content)
                 changed.update((path[0], key) for key in (*removed, *new))
             else:
                 changed.add(path[:2])
-        return {
-            (name, key): self._outline.flags if (name, key) == _FLAGS else vars(self.modules[name]).get(key)
-            for name, key in changed
-        }
+        return changed
 
     def changed_tensors(self) -> list[Tensor]:
         """The tensors that the current view has put on the module, and those that it may have written to."""
@@ -189,17 +282,19 @@ class ModuleState:
 
     def rewritten(self) -> list[Address]:
         """The tensors whose contents differ in the current view."""
-        return [path for path, (tensor, data) in self._data.items() if not _same(tensor.data, data)]
+        return [path for path, (tensor, data) in self._data.items() if not are_same(tensor.data, data)]
 
     def rewritten_by_layers(self) -> list[str]:
         """The names of the tensors that closed layers have changed in place."""
-        changed = {id(t) for t, backup in self._backups if t.layout is torch.strided and not _same(t.data, backup)}
+        changed = {id(t) for t, backup in self._backups if t.layout is torch.strided and not are_same(t.data, backup)}
         return sorted(tensor_name(p) for p in self._outline.layer_writes if id(find_tensor(self.modules, p)) in changed)
 
     def patch(self, chunk: int, can_send: Callable[[Any], bool]) -> Patch:
         """The last chunk's changes, for the other stages."""
         view = self._views[chunk]
-        patch = Patch({}, [], {path: data for path, data in view.data.items() if not _same(data, self._data[path][1])})
+        patch = Patch(
+            {}, [], {path: data for path, data in view.data.items() if not are_same(data, self._data[path][1])}
+        )
         for path, content in view.contents.items():
             stays, new = cells.difference(self._cells[path][1], content)
             if not can_send(new):
@@ -266,6 +361,12 @@ class ModuleState:
                 tensor.data = original.copy_(data) if original.shape == data.shape else data.clone()
 
 
+def _set_all(entries: list[tuple[Tensor, Tensor, int]]) -> None:
+    for tensor, data, version in entries:
+        tensor.data = data
+        set_version(tensor, version)
+
+
 def find_tensor(modules: Mapping[str, nn.Module], path: Address) -> Tensor | None:
     node: Any = modules[path[0]]
     for key in path[1:]:
@@ -274,14 +375,3 @@ def find_tensor(modules: Mapping[str, nn.Module], path: Address) -> Tensor | Non
         except (LookupError, TypeError):
             return None
     return node if isinstance(node, Tensor) and not isinstance(node, Absent) else None
-
-
-def tensor_name(path: Address) -> str:
-    """The name that `named_parameters` or `named_buffers` would give."""
-    return ".".join(str(key) for key in path if key not in ("", PARAMETERS, BUFFERS))
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())

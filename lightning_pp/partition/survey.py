@@ -8,33 +8,33 @@ import bisect
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from lightning_pp.errors import CutError, PipelineError, UncuttableError
+from lightning_pp.errors import CutError, LeakError, PipelineError, UncuttableError
 from lightning_pp.partition.batch_draws import BatchDraws
 from lightning_pp.partition.by_weights import plan_by_weights
+from lightning_pp.partition.cells import tensor_name
 from lightning_pp.partition.chunks import Work
 from lightning_pp.partition.cuts import Row, canonical_path
 from lightning_pp.partition.holders import assign_holders, find_homes, holders_by_layer
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.joins import Joins
-from lightning_pp.partition.layers import find_layers, is_sealed, lineage
+from lightning_pp.partition.layers import find_layers, is_synchronised, lineage, openable
 from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.planner import Planner
 from lightning_pp.partition.probe import Findings, probe
 from lightning_pp.partition.rehearsal import Lessons, Rehearser
-from lightning_pp.partition.state import tensor_name
+from lightning_pp.partition.state import STATISTICS
 from lightning_pp.partition.streams import Streams
 from lightning_pp.partition.visits import chunks_of, meeting_places, merge_visits, segment_of, visits_of
 from lightning_pp.schedule.generators import SPLITTING_BACKWARD
 from lightning_pp.torch_private import NEEDS_VALUES
 
 MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Joining(NamedTuple):
@@ -66,30 +66,33 @@ class Surveyor:
     def cut(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> tuple[Plan, Route]:
         opened = self._opened_so_far(plan, route)
         # A layer may leak in a way that the probe cannot see. With every op on the tape, none can.
-        everything = self._openable(dict(self._root.named_modules()))
+        everything = openable(self._root, dict(self._root.named_modules()))
         errors = []
         with on_trial(self._root, self._streams):
-            for tried in (opened, everything):
+            while True:
                 try:
-                    return self._attempt(plan, route, tried, most_visits)
+                    return self._attempt(plan, route, opened, most_visits)
                 except UncuttableError:
                     raise
                 except CutError as error:
                     errors.append(error)
-        raise errors[0]
+                    leaking = openable(self._root, [error.layer] if isinstance(error, LeakError) else ()) - opened
+                    if opened >= everything:
+                        raise errors[0] from errors[0].__cause__
+                    opened = opened | (leaking or everything)
 
     def explore(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> Exploration:
         """What probes alone can tell. Nothing is rehearsed, so the weights need no values."""
         with on_trial(self._root, self._streams):
             return self._explore(plan, self._opened_so_far(plan, route), most_visits)
 
-    def repair(self, plan: Plan, route: Route) -> tuple[Plan, Route]:
-        """After a micro-batch has left the route. If it keeps to it in a survey, trade speed for generality."""
-        found = self.cut(plan, route)
+    def generalise(self, plan: Plan, route: Route, leaking: str) -> tuple[Plan, Route]:
+        """Trade speed for generality, after a micro-batch has left the route but has kept to it in a survey."""
+        if leaking:
+            return self.cut(plan, dataclasses.replace(route, opened=route.opened | openable(self._root, [leaking])))
+        found = plan, route.sending_everything()
         if found == (plan, route):
-            found = plan, route.sending_everything()
-        if found == (plan, route):
-            everything = frozenset(self._openable(dict(self._root.named_modules())))
+            everything = frozenset(openable(self._root, dict(self._root.named_modules())))
             found = self.cut(plan, dataclasses.replace(route, opened=everything))
         return found
 
@@ -105,7 +108,7 @@ class Surveyor:
                 isinstance(error, PipelineError) and not isinstance(error, CutError)
             ):
                 raise
-        statistics = {name for name, _ in root.named_buffers() if name.rpartition(".")[2] in _STATISTICS}
+        statistics = {name for name, _ in root.named_buffers() if name.rpartition(".")[2] in STATISTICS}
         return holders_by_layer(root, plan_by_weights(root, request, is_training), statistics)
 
     def _probe(self, layers: Mapping[str, nn.Module], opened: set[str]) -> Findings:
@@ -116,11 +119,7 @@ class Surveyor:
 
     def _around_cuts(self) -> set[str]:
         targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
-        return self._openable(parent for target in targets for parent in list(lineage(target))[1:])
-
-    def _openable(self, paths: Iterable[str]) -> set[str]:
-        modules = dict(self._root.named_modules())
-        return {path for path in paths if path and not any(is_sealed(modules[p]) for p in lineage(path))}
+        return openable(self._root, (parent for target in targets for parent in list(lineage(target))[1:]))
 
     def _explore(self, plan: Plan | None, opened: set[str], most_visits: int) -> Exploration:
         """Probe until no more layers need opening."""
@@ -129,7 +128,7 @@ class Surveyor:
             findings = self._probe(layers, opened)
             if plan is not None:
                 visits_of(self._root, plan, findings.calls, most_visits)
-            more = self._openable(findings.leaks) - opened
+            more = openable(self._root, findings.leaks) - opened
             if not more and plan is None:
                 row = Row(layers, opened, findings)
                 if not (more := row.to_open(self._request)):
@@ -150,12 +149,12 @@ class Surveyor:
         route, lessons = _rehearse(rehearser, route)
         route = _informed(route, old, lessons)
         if lagging := rehearser.lagging_state(route):
-            warnings.warn(
-                f"An early chunk of the step reads state that a later one changes, among {lagging}. Micro-batches "
-                "overlap, so it sees an older value, and results differ from one process's. "
-                "Change it before the first layer, or in a hook such as `on_train_batch_end`.",
-                stacklevel=1,
-            )
+            cause = f"An early chunk of the step reads state that a later one changes, among {lagging}"
+            remedy = "Change it before the first layer, or in a hook such as `on_train_batch_end`."
+            if not route.bitwise:
+                raise UncuttableError(f"{cause}, and would see an older value if micro-batches overlapped. {remedy}")
+            result = "Micro-batches overlap, so it sees an older value, and results differ from one process's."
+            warnings.warn(f"{cause}. {result} {remedy}", stacklevel=1)
         plan = assign_holders(self._root, plan, route, lessons)
         if route.bitwise and torch.is_grad_enabled():
             known = old.homes if old.segments == route.segments else {}
@@ -196,6 +195,7 @@ class Surveyor:
         may_defer = split and route.is_cut and not route.bitwise and torch.is_grad_enabled()
         return dataclasses.replace(
             route,
+            unprobed=frozenset(p for p in layers.keys() - route.probed if route.bitwise or is_synchronised(layers[p])),
             not_before=meeting_places(dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers),
             costs=findings.profile.costs(first_calls, split, [c in route.recomputed for c in range(len(segments))]),
             defers=may_defer and (old.defers or not old.placement),
@@ -219,7 +219,7 @@ def on_trial(root: nn.Module, streams: Streams) -> Iterator[None]:
 def _rehearse(rehearser: Rehearser, route: Route) -> tuple[Route, Lessons]:
     if route.defers:
         # A hook on a weight's transpose, say, cannot be seen in the graph. Such a model keeps its backward whole.
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError):  # a CutError is one
             return route, rehearser.rehearse(route)
     route = dataclasses.replace(route, defers=False)
     return route, rehearser.rehearse(route)

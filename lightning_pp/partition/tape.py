@@ -49,6 +49,7 @@ class Made(NamedTuple):
 
     spec: Spec
     family: ValueKey
+    strides: tuple[int, ...] | None = None  # unless it is contiguous
 
 
 class Known(NamedTuple):

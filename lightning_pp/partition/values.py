@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_pp.errors import CutError
+from lightning_pp.errors import CutError, UncuttableError
 from lightning_pp.partition.ghosts import Absent, Ghost, Spec, refuse
+from lightning_pp.partition.ghosts import describe as describe_origin
 from lightning_pp.partition.pickling import UNPICKLABLE, put_together
+from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.tape import CallKey, Entry, Known, Made, Tape, ValueKey, split_result
 from lightning_pp.torch_private import base_of, storage_of, version_of
 
@@ -64,6 +66,7 @@ class Values:
         self._free: dict[int, Tensor] = {}  # by storage: the first tensor that had it
         self._adopted: dict[int, _Value] = {}  # by storage
         self._stale: dict[int, tuple[ValueKey, Tensor]] = {}  # by storage
+        self._packed: dict[int, ValueKey] = {}  # by storage: slices that have arrived dense
         self._kept: dict[ValueKey, Tensor] = {}
         self._versions: list[tuple[_Value, Tensor, int]] = []
 
@@ -142,7 +145,7 @@ class Values:
             family = value_of(sharing[storage]).family if storage in sharing else (key, position)
             family = families.setdefault(storage, family)
             self._add((key, position), family, part, len(self.entries))
-            return Made(Spec.of(part), family)
+            return Made(Spec.of(part), family, _odd_strides(part))
 
         skeleton: bytes | str | None
         try:
@@ -221,6 +224,11 @@ class Values:
 
     def _write(self, value: _Value, tensor: Tensor) -> None:
         """Relatives that crossed a cut separately no longer share the memory, and so miss this write."""
+        if packed := self._packed.get(storage_of(tensor)):
+            raise UncuttableError(
+                f"{call_site()} writes to {describe_origin(packed)} or to a copy of it. The two cannot be told apart, "
+                "since it has lost its strides at a cut. Take a `.clone()` and write to that."
+            )
         self.writes += 1
         self.writers[value.family] = self._chunk
         for relative in self._families[value.family]:
@@ -239,6 +247,8 @@ class Values:
             self._add(key, made.family, tensor, None)
         else:
             self.received[storage_of(tensor)] = key
+            if made.strides not in (None, _odd_strides(tensor)):
+                self._packed[storage_of(tensor)] = key
             self._versions.append((self._add(key, made.family, tensor, None), tensor, version_of(tensor)))
             if tensor.shape != made.spec.shape or tensor.requires_grad != made.spec.requires_grad:
                 self.stand_ins[id(tensor)] = tensor, Ghost(made.spec, key)
@@ -271,6 +281,10 @@ class Values:
                 if candidate is part:
                     return Known(among, address)
         raise TypeError(f"it holds a {type(part).__name__} that is no part of the model")
+
+
+def _odd_strides(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_contiguous() else tensor.stride()
 
 
 def numbers_in(arguments: list[Any]) -> tuple[Any, ...]:

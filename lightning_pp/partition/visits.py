@@ -6,9 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import UncuttableError
-from lightning_pp.partition.layers import has_state, lineage
+from lightning_pp.partition.layers import has_state, is_synchronised, lineage
 from lightning_pp.partition.plan import Plan, Route
 
 
@@ -24,6 +23,13 @@ def visits_of(root: nn.Module, plan: Plan, calls: list[str], most_visits: int) -
         advice = " Choose `PPAlignStrategy(cuts=[...])` outside the loop that does this." * torch.is_grad_enabled()
         raise UncuttableError(f"The step goes back and forth between the stages {len(segments)} times.{advice}")
     return segments
+
+
+def turns_of(root: nn.Module, plan: Plan, calls: list[str]) -> list[int]:
+    """The first call, and those at which the step goes over to another segment."""
+    modules = dict(root.named_modules())
+    placed = [(at, s) for at, path in enumerate(calls) if (s := segment_of(plan, path, modules[path])) is not None]
+    return [0, *(at for (_, before), (at, segment) in itertools.pairwise(placed) if segment != before)]
 
 
 def chunks_of(calls: list[str], route: Route, old: Route) -> list[int]:
@@ -43,7 +49,7 @@ def meeting_places(
     """A micro-batch that skips a detour would reach a layer in an earlier chunk than one that takes it."""
     places = dict(old.not_before) if old.segments == route.segments else {}
     for path, chunk in first_called_in.items():
-        if route.layers[path] is not None and any(isinstance(m, OrderedSyncBatchNorm) for m in layers[path].modules()):
+        if route.layers[path] is not None and is_synchronised(layers[path]):
             places[path] = chunk
     return places
 

@@ -11,13 +11,32 @@ from torch import Tensor
 from lightning_pp.partition.trees import data_children, rebuild
 
 
-def merge(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
+class Positions:
+    """Tell a count from a position in the run: a whole number that has always equalled one of the Trainer's."""
+
+    def __init__(self) -> None:
+        self.now: dict[str, int] = {}  # such as the batch's index
+        self._equalled: dict[tuple[Any, ...], set[str]] = {}  # by place in the output
+
+    def include(self, place: tuple[Any, ...], values: list[Any]) -> bool:
+        if not all(type(value) is int for value in values):
+            return False
+        equal = {name for name, position in self.now.items() if all(value == position for value in values)}
+        self._equalled[place] = equal & self._equalled.get(place, equal)
+        return bool(self._equalled[place])
+
+
+def merge(
+    outputs: Sequence[Any], samples: Sequence[int], positions: Positions | None = None, place: tuple[Any, ...] = ()
+) -> Any:
     """Rows are joined, fractions averaged by samples, and counts added. What cannot be merged comes as a list."""
     present = [(output, count) for output, count in zip(outputs, samples, strict=True) if output is not None]
     if len(present) <= 1:
         return present[0][0] if present else None
     values, samples = [output for output, _ in present], [count for _, count in present]
     first = values[0]
+    if positions is not None and positions.include(place, values):
+        return first
     if all(isinstance(value, (Tensor, np.ndarray, numbers.Real)) for value in values):
         return _merge_numbers(values, samples)
     if any(type(value) is not type(first) for value in values):
@@ -30,7 +49,8 @@ def merge(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
     if isinstance(first, tuple) and all(isinstance(item, str) for item in first) and lists_samples(values, samples):
         return sum(values, ())
     keys = dict.fromkeys(key for own in entries for key in own or ())
-    return rebuild(first, {key: merge([(own or {}).get(key) for own in entries], samples) for key in keys})
+    columns = {key: [(own or {}).get(key) for own in entries] for key in keys}
+    return rebuild(first, {key: merge(column, samples, positions, (*place, key)) for key, column in columns.items()})
 
 
 def lists_samples(values: list[Any], samples: Sequence[int]) -> bool:

@@ -25,6 +25,7 @@ from lightning_pp.plugin.fetching import SharedIterator
 from lightning_pp.plugin.logs import Recorder
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.options import Options
+from lightning_pp.plugin.outputs import Positions
 from lightning_pp.plugin.predictions import Experience, Prediction, UnjoinableError
 from lightning_pp.plugin.rank_zero import output_on_rank_zero
 from lightning_pp.plugin.reporting import BatchLosses
@@ -36,6 +37,7 @@ from lightning_pp.plugin.window import Window, position_of
 from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.runtime.task import Outcome
 from lightning_pp.shadowing import patched, shadowed
+from lightning_pp.torch_private import in_backward
 
 
 class Steps:
@@ -55,10 +57,10 @@ class Steps:
         self._training_splitter = options.splitter(self._ranks.stages)
         self._splitters: dict[str, Splitter] = defaultdict(lambda: options.evaluation_splitter(self._ranks.stages))
         self._experiences: dict[str, Experience] = defaultdict(Experience)
+        self._positions: dict[str, Positions] = defaultdict(Positions)
         self._recorder = Recorder(pipeline.interceptor, self._ranks.device, self._ranks.replicas)
         self._step_values = StepValues(pipeline.interceptor.metrics)
         self._timeline = Timeline(trainer, pipeline) if options.timeline else None
-        self._buffers_differ = False
         self._surroundings: Surroundings | None = None  # of the current batch
         modules = self._module.modules()
         self._generators = generate_methods(module for module in modules if hasattr(module, "generation_config"))
@@ -96,6 +98,7 @@ class Steps:
             window=window,
             factors=factors,
             delayed=options.delay_loss_scaling,
+            in_lockstep=lambda: self._pipeline.lockstep.is_running,
         )
         with self._timeline.measuring() if self._timeline else contextlib.nullcontext():
             outcome = self._run(task, batch)
@@ -193,9 +196,10 @@ class Steps:
     @contextlib.contextmanager
     def _replayed(self, unregistered: list[Tensor]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self._pipeline.router.surveying:
+            on_trial = self._pipeline.router.surveying
+            if on_trial or (self._pipeline.repeats_the_step and not self._options.bitwise and not in_backward()):
                 self._surroundings = self._surroundings or Surroundings(self._trainer)
-                stack.enter_context(self._surroundings.kept())
+                stack.enter_context(self._surroundings.kept(on_trial))
             for kind, name in self._generators if self._ranks.stages > 1 and not self._options.bitwise else ():
                 stack.enter_context(patched(kind, name, _refuse_generation))
             stack.enter_context(self._counting.step(in_lockstep=False))
@@ -210,9 +214,9 @@ class Steps:
         if isinstance(batch, private.BatchIterator):
             batch, task.takes_iterator = SharedIterator(batch, self._pipeline.lockstep), True
             task.why_lockstep = task.why_lockstep or "it takes `dataloader_iter`"
-        if task.training or self._buffers_differ:
-            self._pipeline.weights.follow_first_replica()
-        self._buffers_differ = task.training
+        task.positions, trainer = self._positions[task.name], self._trainer
+        index = trainer.fit_loop.batch_idx if task.training else private.evaluation_position(trainer)[0]
+        task.positions.now = {"batch": index, "step": trainer.global_step, "epoch": trainer.current_epoch}
         # A step that is never replayed can log for itself.
         logging = self._recorder.direct() if task.why_lockstep else self._recorder.replacements()
         try:

@@ -1,10 +1,10 @@
-"""Find and undo what a trial run does outside the module: to optimizers, schedulers, datasets and callbacks."""
+"""Find and undo what a replayed step does outside the module: to optimizers, schedulers, datasets and callbacks."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch import Tensor, nn
@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from lightning_pp.errors import UncuttableError
+from lightning_pp.errors import PipelineError, UncuttableError
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Reach
 from lightning_pp.partition.ghosts import Absent
+from lightning_pp.partition.rest import TO_A_HOOK, read_only
 from lightning_pp.partition.sites import call_site
+from lightning_pp.partition.snapshots import ATOMS, Snapshot, is_long
 from lightning_pp.partition.trees import children
 from lightning_pp.torch_private import no_overrides, unobserved, version_of
 
@@ -25,52 +27,65 @@ _OPENED = (Optimizer, LRScheduler, Dataset, Sampler)
 
 
 class Surroundings:
+    """For one batch."""
+
     def __init__(self, trainer: Trainer) -> None:
         self.effect: str | None = None  # a clause that names the first thing that a run has changed
-        self._optimizers = trainer.optimizers
-        self._cells: list[tuple[str, Any, Any]] = []
-        arrays: list[tuple[str, Any]] = []
-        for name, found in _parts_of(trainer):
-            if isinstance(found, (Tensor, np.ndarray)):
-                arrays.append((name, found))
-            else:
-                self._cells.append((name, found, cells.read(found)))
-        self._arrays: list[tuple[str, Any, Any]] = []
-        room = _COPIED
-        with unobserved(), no_overrides():
-            for name, array in sorted(arrays, key=lambda entry: entry[1].nbytes):
-                room -= array.nbytes
-                copy = None if room < 0 else array.detach().clone() if isinstance(array, Tensor) else array.tobytes()
-                self._arrays.append((name, array, copy))
+        self._trainer = trainer
+        self._take_snapshot()
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Around a trial run. An array that is too large to copy refuses to be written to."""
-        versions = {id(array): version_of(array) for _, array, _ in self._arrays if isinstance(array, Tensor)}
+    def kept(self, on_trial: bool) -> Iterator[None]:
+        """Around a run of the step. Trials are few, so there it copies more, and only notes an `effect`."""
+        if not self._snapshot.is_current():  # a gradient hook may keep its books in a callback
+            self._take_snapshot()
         with contextlib.ExitStack() as stack:
-            for optimizer in self._optimizers:
+            for optimizer in self._trainer.optimizers:
                 stack.callback(optimizer.register_step_pre_hook(_refuse_step).remove)
-            for _, array, copy in self._arrays:
-                if copy is None and isinstance(array, np.ndarray) and array.flags.writeable:
-                    array.setflags(write=False)
-                    stack.callback(array.setflags, write=True)
-            stack.callback(self._undo, versions)
+            copies = self._copies if on_trial else {}
+            stack.enter_context(read_only([entry for entry in self._snapshot.arrays if id(entry[1]) not in copies]))
+            with no_overrides():
+                stack.callback(self._undo, list(map(version_of, self._tensors)), copies, on_trial)
             yield
 
-    def _undo(self, versions: dict[int, int]) -> None:
-        changed = []
+    def _take_snapshot(self) -> None:
+        self._parts = list(_parts_of(self._trainer))
+        self._snapshot = Snapshot(self._parts)
+        self._tensors = [tensor for _, tensor in self._snapshot.tensors]
+        vars(self).pop("_copies", None)
+
+    @functools.cached_property
+    def _copies(self) -> dict[int, tuple[str, Any, Any]]:
+        """By id. Of the long containers, and of as many tensors and large arrays as there is room for."""
+        copies = {id(cell): (name, cell, cells.read(cell)) for name, cell in self._parts if is_long(cell)}
+        room = _COPIED
         with unobserved(), no_overrides():
-            for name, cell, content in self._cells:
-                if not cells.holds(cell, content):
-                    changed.append(name)
-                    cells.write(cell, content)
-            for name, array, copy in self._arrays:
-                if isinstance(array, Tensor) and version_of(array) != versions[id(array)]:
-                    changed.append(name)
-                    array.data.copy_(array.data if copy is None else copy)
-                elif isinstance(copy, bytes) and not cells.holds(array, copy):
-                    changed.append(name)
-                    cells.write(array, copy)
+            for name, array in sorted(
+                self._snapshot.tensors + self._snapshot.arrays, key=lambda entry: entry[1].nbytes
+            ):
+                if (room := room - array.nbytes) >= 0:
+                    copy = array.detach().clone() if isinstance(array, Tensor) else array.tobytes()
+                    copies[id(array)] = name, array, copy
+        return copies
+
+    def _undo(self, versions: list[int], copies: dict[int, tuple[str, Any, Any]], on_trial: bool) -> None:
+        changed = []
+        for name, cell, content in copies.values():
+            if not isinstance(cell, Tensor) and not cells.holds(cell, content):
+                changed.append(name)
+                cells.write(cell, content)
+        changed += [name for name, _ in self._snapshot.restore()]
+        with no_overrides():
+            pairs = zip(self._snapshot.tensors, versions, strict=True)
+            for name, tensor in [entry for entry, version in pairs if version_of(entry[1]) != version]:
+                changed.append(name)
+                if id(tensor) in copies:
+                    with unobserved():
+                        tensor.data.copy_(copies[id(tensor)][2])
+                elif not on_trial:
+                    raise PipelineError(f"The step has begun to change {name} in place. Change it in a hook.")
+        if changed and not on_trial:
+            raise UncuttableError(f"The step changes {changed[0]}, which is meant to happen once a batch. {TO_A_HOOK}")
         if changed and self.effect is None:
             self.effect = f"it changes {changed[0]}, which is meant to happen once a batch"
 
@@ -99,20 +114,22 @@ def _parts_of(trainer: Trainer) -> Iterator[tuple[str, Any]]:
         visited.add(id(owner))
         label = type(owner).__name__
         for key, value in vars(owner).items():
-            is_state = isinstance(owner, Optimizer) and key != "param_groups"
-            for _, found in () if is_state else cells.walk(value, (key,), Reach.USERS_OBJECTS, seen):
+            if type(value) in ATOMS:
+                continue
+            for _, found in _walk(owner, key, value, seen):
                 if isinstance(found, (nn.Parameter, Absent)):
                     continue
                 yield f"`{label}.{key}`", found
                 entries = children(found) if isinstance(found, (dict, list)) and len(found) <= 256 else None
                 pending += [inner for inner in (entries or {}).values() if isinstance(inner, _OPENED)]
-                yield from ((f"`{label}.{key}`", a) for a in (entries or {}).values() if _is_large_array(a))
             pending += [value] * isinstance(value, _OPENED)
-            if _is_large_array(value):
-                yield f"`{label}.{key}`", value
         yield f"the {label}", vars(owner)
 
 
-def _is_large_array(value: Any) -> bool:
-    """`cells.walk` leaves these out."""
-    return type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject and value.nbytes > 2**14
+def _walk(owner: Any, key: str, value: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
+    """An optimizer's state and its lists of parameters are left out."""
+    if isinstance(owner, Optimizer):
+        if key != "param_groups":
+            return iter(())
+        seen.update(id(group["params"]) for group in value)
+    return cells.walk(value, (key,), Reach.USERS_OBJECTS, seen, with_large_arrays=True)

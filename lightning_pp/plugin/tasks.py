@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.joined_batch import JoinedBatch
@@ -19,6 +20,7 @@ from lightning_pp.plugin import logs, losses, outputs, precision, private
 from lightning_pp.plugin.losses import Score
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.signals import Signals
+from lightning_pp.plugin.stock_scale import may_be_nonlinear, weights_gradients_times
 from lightning_pp.plugin.surroundings import Surroundings
 from lightning_pp.plugin.window import Window
 
@@ -55,6 +57,7 @@ class Evaluation:
     fewest_samples: int = 1  # in a micro-batch
     pools: bool = False
     closes_window: bool = False
+    positions: outputs.Positions | None = None
     training = optimizes = False
 
     def __post_init__(self) -> None:
@@ -138,7 +141,7 @@ class Evaluation:
     def _merged(self) -> tuple[Any, list[Score | None]]:
         order = range(len(self._samples))
         parts = [self._outputs[index] for index in order]
-        output = losses.with_total_weight(outputs.merge(parts, self._samples), parts)
+        output = losses.with_total_weight(outputs.merge(parts, self._samples, self.positions), parts)
         return output, [self._scores[index] for index in order]
 
     def _joined(self, joined: JoinedBatch) -> tuple[Any, list[Score | None]]:
@@ -189,11 +192,18 @@ class Training(Evaluation):
     window: Window
     factors: Mapping[str, float]
     delayed: bool
+    in_lockstep: Callable[[], bool]
     training = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._calibration: tuple[float, bool] | None = None
+        self._has_made_hooks = False
+
+    def step(self, data: Any, muted: bool = True) -> Any:
+        hooks, output = RemovableHandle.next_id, super().step(data, muted)
+        self._has_made_hooks = RemovableHandle.next_id != hooks
+        return output
 
     def finish(self, index: int, output: Any) -> Start | None:
         loss = self.loss(output)
@@ -205,8 +215,30 @@ class Training(Evaluation):
         weight = self._keep(index, output, self._losses_in(output), loss)
         if loss is None or not weight:  # with no weight, its loss may well be NaN
             return None
+        if self._needs_stock_scale(loss, weight):
+            return self._at_stock_scale(loss, weight)
         scaled = self._scaled(loss, weight)
         return Start(lambda: scaled, self.backward)
+
+    def _needs_stock_scale(self, loss: Tensor, weight: float) -> bool:
+        assert self.window.unit is not None
+        is_whole = len(self._samples) == 1 and self.policy.has_whole_batches and not self.window.has_stated_weights
+        if not (is_whole and self.delayed) or weight * self.trainer.accumulate_grad_batches == self.window.unit:
+            return False
+        return self.in_lockstep() and may_be_nonlinear(loss, self.trainer.lightning_module, self._has_made_hooks)
+
+    def _at_stock_scale(self, loss: Tensor, weight: float) -> Start:
+        trainer, unit, batches = self.trainer, self.window.unit, self.trainer.accumulate_grad_batches
+        assert unit is not None
+        scaled = precision.scaled(trainer.precision_plugin, loss / batches)
+        optimized = (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
+        weights = list(dict.fromkeys((*trainer.lightning_module.parameters(), *optimized)))
+
+        def backward(loss: Tensor) -> None:
+            with weights_gradients_times(weight * batches / unit, weights):
+                self.backward(loss)
+
+        return Start(lambda: scaled, backward)
 
     def loss(self, output: Any) -> Tensor | None:
         return None if output is None else losses.trained_loss(output, self.factors)

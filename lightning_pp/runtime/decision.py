@@ -4,21 +4,30 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_pp.errors import CutError, NoRoomError, PipelineError
+from lightning_pp.errors import (
+    OUT_OF_MEMORY,
+    CutError,
+    NoRoomError,
+    PipelineError,
+    StateError,
+    UncheckedError,
+    UncuttableError,
+)
 from lightning_pp.microbatch.doubts import Doubt
-from lightning_pp.microbatch.ladder import MOST_EVALUATION_VISITS, Climb, Ladder, OneMicroBatch, described
+from lightning_pp.microbatch.ladder import MOST_EVALUATION_VISITS, Climb, Ladder, OneMicroBatch
 from lightning_pp.microbatch.verdict import KEEP_APART, Policy, Rung, Verdict, does_not_fit, uncuttable
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.microbatches import MicroBatch
 from lightning_pp.partition.plan import Plan, Request, Route
+from lightning_pp.partition.rest import TO_A_HOOK
+from lightning_pp.partition.sites import described
 from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.survey import Joining, Surveyor
+from lightning_pp.partition.survey import MOST_VISITS, Joining, Surveyor
 from lightning_pp.runtime.failures import Failure
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.work import BatchWork
 
 _MOST_CHECKS = 8  # of one batch
-_TO_A_HOOK = "To let them overlap, make that change in a hook such as `on_train_batch_end`."
 
 
 class Decision(NamedTuple):
@@ -67,6 +76,8 @@ class Decider:
             return self._in_lockstep(plan, Verdict(Rung.WHOLE, task.why_lockstep), can_probe=False)
         if plan is not None and len(set(plan.placement)) < plan.stages:  # a pipeline needs a layer on every stage
             return self._in_lockstep(plan, Verdict(Rung.APART if self._stays_apart else Rung.WHOLE))
+        if cause is not None and cause.is_a(UncuttableError):
+            raise UncuttableError(cause.text)
         may_check = task.policy is not Policy.APART and (verdict is None or joining.joins is not None)
         pieces = (
             work.micro_batches
@@ -77,18 +88,25 @@ class Decider:
             return self._in_lockstep(plan, None)._replace(whole=work.refusal)
         if not may_check or len(pieces) < 2:
             return self._uncheckable(plan, route, cause, index)
-        if cause and cause.is_a(CutError):
-            plan, route = self._cut(work.micro_batches, index, joining, plan, route, cause)
-            if route.opened == joining.opened:
-                return Decision(plan, route, verdict)
-            cause = None
+        if cause and cause.is_a(CutError) and not cause.is_a(UncheckedError):
+            try:
+                found = self._cut(work.micro_batches, index, joining, plan, route, cause)
+            except (PipelineError, *OUT_OF_MEMORY):
+                raise
+            except Exception as error:  # it may work on the whole batch
+                return Decision(plan, route, verdict, _once(error, cause), has_checked=True)
+            if found[1].opened == joining.opened and route and _changes_alike(route, found[1]):
+                return Decision(*found, verdict)
+            (plan, route), cause = found, None
         return self._checked(pieces, plan, route, joining, cause, min(index, len(pieces) - 1))
 
     def _uncheckable(self, plan: Plan | None, route: Route | None, cause: Failure | None, index: int) -> Decision:
         """Only the route is decided."""
         verdict, whole = self._standing.verdict, None
         joining = verdict.joining if verdict else Joining()
-        if cause is not None and not cause.is_a(CutError):  # other replicas' batches have been split
+        if cause is not None and (
+            cause.is_a(UncheckedError) or not cause.is_a(CutError)
+        ):  # other replicas' batches have been split
             assert route is not None
             return Decision(plan, route, verdict, _once(self._work.error, cause))
         try:
@@ -119,7 +137,8 @@ class Decider:
         while True:
             climb = ladder.climb(plan, route, joining, doubt, index)
             verdict = climb.verdict
-            if cause and verdict.joining.joins and (doubt is None or work.checks >= _MOST_CHECKS):
+            is_answered = doubt is not None or (cause is not None and cause.is_a(UncheckedError))
+            if cause and verdict.joining.joins and (not is_answered or work.checks >= _MOST_CHECKS):
                 climb = Climb(_once(work.error, cause), climb.exploration, is_lasting=False)
             if climb.verdict.rung is Rung.WHOLE:
                 return self._whole(ladder, climb, None if is_first else plan, route, cause)
@@ -162,16 +181,16 @@ class Decider:
 
     def _uncuttable(self, plan: Plan | None, route: Route | None, error: str) -> Decision:
         verdict = uncuttable(error, self._stays_apart)
-        if route is None or self._standing.is_restless or self._stays_apart:
+        if route is None or self._standing.is_restless:
             return self._in_lockstep(plan, verdict)
         return Decision(plan, route, self._standing.verdict, verdict, True)
 
     def _with_effect(self, plan: Plan | None, decision: Decision, effect: str) -> Decision:
-        if not self._stays_apart:
-            return self._in_lockstep(plan, Verdict(Rung.WHOLE, effect, _TO_A_HOOK))
+        if not self._request.bitwise or not self._stays_apart:
+            return self._in_lockstep(plan, Verdict(Rung.APART if self._stays_apart else Rung.WHOLE, effect, TO_A_HOOK))
         message = (
             f"`{self._task.name}` runs several times for a batch, and not equally often on all stages, but {effect}. "
-            "Make that change in a hook such as `on_train_batch_end`, or leave out `whole_batch` and `bitwise`."
+            "Make that change in a hook such as `on_train_batch_end`, or leave out `bitwise`."
         )
         return decision._replace(warnings=(*decision.warnings, message))
 
@@ -203,10 +222,10 @@ class Decider:
         cause: Failure | None,
     ) -> tuple[Plan | None, Route]:
         surveyor = self._surveyor(micro_batches, index, joining)
-        if not self._task.training:
-            found = surveyor.cut(plan, route, MOST_EVALUATION_VISITS)
-        else:
-            found = surveyor.repair(plan, route) if plan and route and cause else surveyor.cut(plan, route)
+        most_visits = MOST_VISITS if self._task.training else MOST_EVALUATION_VISITS
+        found = surveyor.cut(plan, route, most_visits)
+        if plan and route and cause and found == (plan, route) and not cause.is_a(StateError):
+            found = surveyor.generalise(plan, route, cause.layer) if self._task.training or cause.layer else found
         if cause is not None and found == (plan, route):
             raise CutError(cause.text)
         return found
@@ -222,6 +241,11 @@ def _once(error: Exception | None, cause: Failure) -> Verdict:
     """The verdict on a batch that has failed in micro-batches, for a reason that no check could find."""
     reason = f"on micro-batches {described(error)}" if error else cause.text
     return Verdict(Rung.WHOLE, reason, f"To let them overlap, make it work on any part of a batch. Or {KEEP_APART}.")
+
+
+def _changes_alike(first: Route, second: Route) -> bool:
+    """Whether the step changes the same state on both, so that no new check is called for."""
+    return all(getattr(first, name) == getattr(second, name) for name in ("watched", "glue_writes", "layer_writes"))
 
 
 def _sends_alike(route: Route, verdict: Verdict) -> bool:

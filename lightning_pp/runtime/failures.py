@@ -16,11 +16,12 @@ class Failure(NamedTuple):
     place: str
     rank: int
     micro_batch: int
+    layer: str = ""  # that has leaked
 
     @staticmethod
     def of(error: Exception, place: str, rank: int, micro_batch: int = 0) -> "Failure":
         if isinstance(error, PipelineError):
-            return Failure(type(error), str(error), place, rank, micro_batch)
+            return Failure(type(error), str(error), place, rank, micro_batch, getattr(error, "layer", ""))
         return Failure(None, "".join(traceback.format_exception(error)).rstrip(), place, rank, micro_batch)
 
     def is_a(self, kind: type[PipelineError]) -> bool:

@@ -22,7 +22,7 @@ from lightning_pp.runtime.transport import Transport
 from lightning_pp.runtime.wants import Want
 from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.whereabouts import waits_for
-from lightning_pp.torch_private import is_in_a_graph, no_overrides, unobserved
+from lightning_pp.torch_private import is_held_by_torch, no_overrides, unobserved
 
 
 class Lender:
@@ -101,7 +101,7 @@ class Lender:
             self._borrowed.move_to_end(key)
         size, kept = sum(tensor.nbytes for tensor, _, _ in self._borrowed.values()), set(map(id, needed))
         for key, (tensor, _, _) in list(self._borrowed.items()):
-            if size > paging.RESIDENT and key not in kept and not is_in_a_graph(tensor):  # a backward would read it
+            if size > paging.RESIDENT and key not in kept and not is_held_by_torch(tensor):  # a backward would read it
                 size -= tensor.nbytes
                 self._return(key)
         self._borrow(sorted({indices[id(tensor)] for tensor in absent}))

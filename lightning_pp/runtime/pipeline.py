@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_pp.errors import CutError, PipelineError
+from lightning_pp.errors import OUT_OF_MEMORY, CutError, PipelineError, UncheckedError
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.trial import WHOLE
 from lightning_pp.microbatch.verdict import Policy, Verdict, does_not_fit, unsplit
@@ -22,6 +22,7 @@ from lightning_pp.partition.plan import Request, Route
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.streams import Streams
 from lightning_pp.runtime.actor import Actor
+from lightning_pp.runtime.agreement import Agreement, News
 from lightning_pp.runtime.batch_gradient import BatchGradient
 from lightning_pp.runtime.batch_norms import BatchNorms
 from lightning_pp.runtime.bucket_sums import BucketSums
@@ -84,6 +85,9 @@ class Pipeline:
         self.weights = Weights(root, ranks, self._transport)
         self.lender = Lender(self.weights, ranks, self._transport, request.memory)
         self.stopwatch: Stopwatch | None = None
+        self.repeats_the_step = False  # whether the current attempt runs its code more than once for a micro-batch
+        self._agreement = Agreement(self.weights, ranks, optimizers)
+        self._buffers_differ = False  # between the replicas
         self.lockstep = Lockstep(ranks, self.weights, self._streams)
         self.gradients = Gradients(ranks, self.weights, self.lockstep, optimizers)
         self._sums = (OrderedSums if request.bitwise else BucketSums)(root, ranks, self.weights)
@@ -108,14 +112,18 @@ class Pipeline:
         try:
             standing = self.router.standings[task.name]
             work = BatchWork(task, batch)
-            self._share(work, standing.is_whole or task.why_lockstep is not None)
-            is_due = not standing.is_surveyed or (task.policy is not Policy.APART and standing.is_due)
-            if is_due and not task.precedes_plan:
-                self._survey_ahead(work)
-            outcome = None
-            while outcome is None:
-                is_pipelined = task.name in self.router.courses and not work.is_whole
-                outcome = self._attempt(work) if is_pipelined else self._in_lockstep(work)
+            news = self._share(work, standing.is_whole or task.why_lockstep is not None, self._agreement.read())
+            with self._agreement.following(news):
+                if task.training or self._buffers_differ:
+                    self.weights.follow_first_replica()
+                self._buffers_differ = task.training
+                is_due = not standing.is_surveyed or (task.policy is not Policy.APART and standing.is_due)
+                if is_due and not task.precedes_plan:
+                    self._survey_ahead(work)
+                outcome = None
+                while outcome is None:
+                    is_pipelined = task.name in self.router.courses and not (work.is_whole or work.needs_lockstep)
+                    outcome = self._attempt(work) if is_pipelined else self._in_lockstep(work)
         except BaseException as error:
             self.ranks.in_batch = error is not self.ranks.agreed
             raise
@@ -127,25 +135,31 @@ class Pipeline:
     def _compare(self, own: _Status) -> list[_Status]:
         return self.ranks.exchange(own)
 
-    def _share(self, work: BatchWork, whole: bool) -> None:
-        """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth."""
+    def _share(self, work: BatchWork, whole: bool, news: News | None = None) -> News | None:
+        """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth.
+
+        Its `news` of the module go along, and every stage returns them.
+        """
         task, packet, work.is_whole = work.task, None, whole
         if task.takes_iterator:  # it shares each batch when the step asks for it
             work.micro_batches = [MicroBatch(work.batch, 1)]
-        elif self.ranks.is_last:
+        if self.ranks.is_last:
             try:
-                work.micro_batches = self._split(work)
-                packet = self._sharing.wrap_batch(work.micro_batches)
+                if not task.takes_iterator:
+                    work.micro_batches = self._split(work)
+                    packet = self._sharing.wrap_batch(work.micro_batches)
             except Exception as error:
                 work.micro_batches = []
                 self._note_failure(work, error, "while splitting the batch")
-            self._sharing.send(task.name, "batch", packet)
+            self._sharing.send_batch(task.name, packet, news)
         else:
-            work.micro_batches = self._sharing.receive_batch(task.name, work.batch)
+            micro_batches, news = self._sharing.receive_batch(task.name, work.batch)
+            work.micro_batches = work.micro_batches if task.takes_iterator else micro_batches
         work.slots = len(work.micro_batches)
         self._batch_norms.begin_batch()
         if self._batch_norms.are_synced or (task.training and self._sums_are_ordered):
             work.slots = max(self.ranks.exchange(work.slots))
+        return news
 
     def _split(self, work: BatchWork) -> list[Any]:
         task = work.task
@@ -251,8 +265,13 @@ class Pipeline:
         own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
         pools = course.route.joins is not None and course.route.joins.pooling
         pooling = Pooling(ranks) if pools and not work.is_taking_back else None
-        with self.interceptor.installed(course.layers), self._streams.preserved():
-            state = ModuleState(course.outline, route.glue_writes)
+        signatures = self.router.signatures[work.task.name] if route.joins and not route.joins.only_logs else None
+        if signatures:
+            signatures.is_checked = work.is_checked
+        self.repeats_the_step = route.is_followed
+        with self.interceptor.installed(course.layers), self._streams.preserved(), contextlib.ExitStack() as stack:
+            state = ModuleState(course.outline, route.glue_writes, signatures)
+            stack.enter_context(state.guarded() if route.is_followed else contextlib.nullcontext())
             if not work.is_taking_back:
                 work.joins, work.joined = route.joins, None
                 if ranks.is_last and route.joins and work.micro_batches:
@@ -276,6 +295,7 @@ class Pipeline:
             if work.is_taking_back or any(status.failure for status in statuses):
                 state.undo()
             else:
+                stack.close()
                 self._commit(work, state, view, statuses[ranks.rank_of(ranks.last_stage)].has_news)
         return statuses
 
@@ -333,7 +353,7 @@ class Pipeline:
         if isinstance(error, PipelineError):
             is_mendable = isinstance(error, (Doubt, CutError))
         else:  # it may work on the whole batch
-            is_mendable = work.is_joined and not isinstance(error, (torch.OutOfMemoryError, MemoryError))
+            is_mendable = work.is_joined and not isinstance(error, OUT_OF_MEMORY)
         is_followed = route.is_followed or isinstance(error, CutError)
         return is_followed and action.kind is Kind.FORWARD and is_mendable and not work.is_taking_back
 
@@ -349,7 +369,7 @@ class Pipeline:
     def _commit(self, work: BatchWork, state: ModuleState, view: int, has_news: bool) -> None:
         if self.ranks.is_last:
             if has_news:
-                self._sharing.send(work.task.name, "news", work.news)
+                self._sharing.send_news(work.task.name, work.news)
             state.commit(view)
         elif has_news:
             work.output, patch = self._sharing.receive_news(work.task.name)
@@ -369,7 +389,7 @@ class Pipeline:
         cause = self._find_cause(work, statuses)
         assert cause is not None
         needs_whole_batch = self._survey(work, cause.rank % self.ranks.replicas, cause)
-        starts_anew = needs_whole_batch or work.task.name not in self.router.courses  # in lockstep
+        starts_anew = work.needs_lockstep or work.task.name not in self.router.courses
         is_stale = work.task.training and (starts_anew or is_stale or (gradient is not None and cause.is_a(Doubt)))
         if is_stale and not is_dropped and any(status.backwards for status in statuses):
             self._take_back(work, course, statuses[self.ranks.replica].backwards)
@@ -404,13 +424,14 @@ class Pipeline:
 
     def _survey(self, work: BatchWork, replica: int, cause: Failure | None) -> bool:
         """Return whether the batch must be run whole."""
-        failure, error, needs_whole_batch = self.router.survey(work, replica, cause)
+        failure, error, whole, has_checked = self.router.survey(work, replica, cause)
         if failure is not None:
             work.error = error or work.error
             self._give_up(work, failure)
         work.failure = work.error = None
-        work.checks += cause is not None and cause.is_a(Doubt)
-        return needs_whole_batch
+        work.checks += cause is not None and (cause.is_a(Doubt) or cause.is_a(UncheckedError))
+        work.needs_lockstep, work.is_checked = whole is not None, work.is_checked or has_checked
+        return whole is not None and bool(whole.rung)
 
     def _give_up(self, work: BatchWork, failure: Failure) -> NoReturn:
         self._transport.finish()

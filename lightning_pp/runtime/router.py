@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pp.microbatch.verdict import Verdict, lost_overlap, verdict_line
+from lightning_pp.partition.guards import Signatures
 from lightning_pp.partition.intercept import Interceptor
 from lightning_pp.partition.plan import Plan, Request, Route
 from lightning_pp.partition.state import Outline
@@ -37,7 +38,8 @@ log = logging.getLogger("lightning.pytorch.lightning_pp")  # so that it is shown
 class Answer(NamedTuple):
     failure: Failure | None  # that remains
     error: Exception | None  # on the rank that did the survey, the exception that it met
-    needs_whole_batch: bool = False
+    whole: Verdict | None = None  # why this batch must run in lockstep
+    has_checked: bool = False
 
 
 @dataclass
@@ -76,6 +78,7 @@ class Router:
     ) -> None:
         self.courses: dict[str, Course] = {}
         self.standings: dict[str, Standing] = defaultdict(Standing)
+        self.signatures: dict[str, Signatures] = defaultdict(Signatures)
         self.surveying = False
         self._lender, self._batch_norms = lender, batch_norms
         self._request, self._interceptor, self._streams = request, interceptor, streams
@@ -112,7 +115,7 @@ class Router:
         task.calibrate(calibration)
         self._follow(task, decision, standing, was_planned=cause is None)
         is_stuck = (decision.plan, decision.route) == before and not (decision.whole or decision.has_checked)
-        return Answer(cause if is_stuck else None, None, decision.whole is not None and bool(decision.whole.rung))
+        return Answer(cause if is_stuck else None, None, decision.whole, decision.has_checked)
 
     def say_batch_is_whole(self, task: Task, verdict: Verdict) -> None:
         """Once for each kind of step. Collective over the world."""

@@ -47,18 +47,26 @@ class Sharing:
     def wrap_news(self, output: Any, patch: Patch) -> Packet | None:
         return wire.wrap((output, patch), self._module_names) if output is not None or any(patch) else None
 
-    def send(self, step: str, content: str, packet: Packet | None) -> None:
-        """`content` is "batch" or "news"."""
-        topic = content, step
-        for stage in range(self._ranks.last_stage):
-            self._transport.send(stage, (topic, stage), topic, packet or FAILED)
+    def send_batch(self, step: str, packet: Packet | None, enclosed: Any) -> None:
+        header, tensors = packet or FAILED
+        self._send(("batch", step), Packet((header, enclosed), tensors))
 
-    def receive_batch(self, step: str, own_batch: Any) -> list[MicroBatch]:
-        packet = self._receive(("batch", step))
-        return [] if packet.header is None else wire.unwrap(packet, lambda name: _local_definitions(own_batch)[name])
+    def send_news(self, step: str, packet: Packet | None) -> None:
+        self._send(("news", step), packet or FAILED)
+
+    def receive_batch(self, step: str, own_batch: Any) -> tuple[list[MicroBatch], Any]:
+        """And what was enclosed with it."""
+        (header, enclosed), tensors = self._receive(("batch", step))
+        if header is None:
+            return [], enclosed
+        return wire.unwrap(Packet(header, tensors), lambda name: _local_definitions(own_batch)[name]), enclosed
 
     def receive_news(self, step: str) -> tuple[Any, Patch]:
         return wire.unwrap(self._receive(("news", step)), self._modules.__getitem__)
+
+    def _send(self, topic: tuple[str, str], packet: Packet) -> None:
+        for stage in range(self._ranks.last_stage):
+            self._transport.send(stage, (topic, stage), topic, packet)
 
     def _receive(self, topic: tuple[str, str]) -> Packet:
         self._transport.expect(self._ranks.last_stage, [(topic, topic)])

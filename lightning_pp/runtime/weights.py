@@ -5,7 +5,6 @@ a source for each big parameter, such as a recipe, a file or host memory, and th
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -18,9 +17,8 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.partition import paging
 from lightning_pp.partition.by_weights import plan_by_weights
 from lightning_pp.partition.ghosts import Absent, fill, put_to_sleep, source_of, vacate, values_of
-from lightning_pp.partition.holders import holders_by_layer
+from lightning_pp.partition.holders import holders_by_layer, sharing_memory
 from lightning_pp.partition.plan import Plan, Request
-from lightning_pp.partition.sources import span_of
 from lightning_pp.partition.trees import named_tensors
 from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.transport import Transport
@@ -80,7 +78,7 @@ class Weights:
     def centralise(self) -> None:
         """Before the module moves to the device, so that the big parameters stay behind."""
         self.is_large = True
-        sharing = set().union(*self._ranks.exchange(_sharing_memory(self.root)))  # sending would part them
+        sharing = set().union(*self._ranks.exchange(set().union(*sharing_memory(self.root))))  # sending parts them
         for name, tensor in self.tensors():
             source = source_of(tensor)
             if paging.is_big_parameter(tensor) and name not in sharing:
@@ -232,14 +230,3 @@ class Weights:
         if data is not None:
             with torch.no_grad():
                 fill(tensor, data)
-
-
-def _sharing_memory(root: nn.Module) -> set[str]:
-    """The parameters that overlap another, as tied ones do after `load_state_dict(assign=True)`."""
-    real = [(n, p) for n, p in root.named_parameters() if not isinstance(p, Absent) and p.layout is torch.strided]
-    spans = sorted((p.data_ptr(), p.data_ptr() + span_of(p), name) for name, p in real if p.numel())
-    found: set[str] = set()
-    for position, (_, end, name) in enumerate(spans):
-        for _, _, other in itertools.takewhile(lambda span, end=end: span[0] < end, spans[position + 1 :]):  # type: ignore[misc]
-            found.update((name, other))
-    return found

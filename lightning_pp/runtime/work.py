@@ -36,6 +36,8 @@ class BatchWork:
     finished: set[int] = field(default_factory=set)
     slots: int = 0  # micro-batches in the schedule
     checks: int = 0
+    is_checked: bool = False  # by the split check
+    needs_lockstep: bool = False  # though its step has a route
     output: Any = None
     news: Packet | None = None
     joins: Joins | None = None  # of the current attempt

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from lightning_pp import torch_private
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.guards import global_state
 from lightning_pp.partition.intercept import OpWatcher
 from lightning_pp.partition.layers import find_layers, is_sealed
 from lightning_pp.partition.pickling import UNPICKLABLE
@@ -29,6 +28,7 @@ from lightning_pp.partition.trees import tensors_in
 from lightning_pp.runtime.lockstep import results
 from lightning_pp.runtime.lockstep.layer_call import ATOMS, LayerCall
 from lightning_pp.runtime.lockstep.link import Link
+from lightning_pp.runtime.lockstep.named_state import global_state
 from lightning_pp.runtime.lockstep.operators import Operators
 from lightning_pp.runtime.lockstep.places import Places, is_dense, place_of
 from lightning_pp.runtime.lockstep.traits import KNOWN, Kind, learn

@@ -1,0 +1,118 @@
+"""Notice and undo writes to tensors that a step was not expected to change.
+
+A version counter misses a write through `.data`, and tells of any other only when it is too late for a copy. Copying
+all weights for each batch would double their memory. So a backup shares its tensor's memory, and torch's copy-on-write
+parts them when something asks to write.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp import torch_private
+from lightning_pp.partition.paging import is_big_parameter
+from lightning_pp.torch_private import is_copied_on_write, storage_of, version_of
+
+_LARGEST_COPY = 2**16  # elements, of a tensor that cannot share memory with its backup
+_ASKS_TO_WRITE = "asks_to_write"  # marks a storage that would be copied for each batch
+
+
+@dataclass(slots=True)
+class _Backup:
+    name: Any
+    tensor: Tensor
+    data: Tensor  # keeps the storage, should `.data` be set
+    version: int
+    values: Tensor | None = None
+    is_shared: bool = False
+
+
+class Backups:
+    """Call `release` before the tensors are meant to change, or they will be copied then."""
+
+    def __init__(self, tensors: Iterable[tuple[Any, Tensor]]) -> None:
+        # A dispatch mode may page weights in and out.
+        may_share, found = not torch_private.is_observed(), {id(tensor): (name, tensor) for name, tensor in tensors}
+        with torch_private.unobserved(), torch_private.no_overrides():
+            self._backups = [_back_up(name, t, may_share) for name, t in found.values() if _is_plain(t)]
+        self._watched = list(self._backups)
+
+    def changed(self, undo: bool) -> list[tuple[Any, bool]]:
+        """The names of the tensors that have changed since the last call, each with whether that can be undone."""
+        with torch_private.no_overrides():
+            suspects = [
+                backup
+                for backup in self._watched
+                if version_of(backup.tensor) != backup.version
+                or not (is_copied_on_write(backup.tensor) if backup.is_shared else _has_its_storage(backup))
+            ]
+            changed = [backup for backup in suspects if _has_changed(backup)]
+        if changed:
+            self._watched = [backup for backup in self._watched if not any(backup is each for each in changed)]
+        for backup in changed if undo else ():  # at once, since the backwards of earlier micro-batches go on
+            _restore(backup)
+        return [(backup.name, backup.values is not None) for backup in changed]
+
+    def undo(self) -> None:
+        for backup in self._backups:
+            _restore(backup)
+
+    def release(self) -> None:
+        shared = [backup.data for backup in self._backups if backup.is_shared]
+        self._backups, self._watched = [], []
+        for data in shared:
+            torch_private.address_of(data)  # it takes the memory back, with no copy
+
+
+def are_same(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_real = type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
+    return is_real and tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > 0
+
+
+def _back_up(name: Any, tensor: Tensor, may_share: bool) -> _Backup:
+    backup, storage = _Backup(name, tensor, tensor.data, version_of(tensor)), tensor.untyped_storage()
+    # NumPy holds the address of memory that is not resizable, and the tensor would move away from there.
+    if may_share and storage.resizable() and _ASKS_TO_WRITE not in vars(storage):
+        with contextlib.suppress(RuntimeError):  # shared and mapped memory has no copy-on-write
+            backup.values, backup.is_shared = torch_private.lazy_clone(backup.data), True
+    if not backup.is_shared and tensor.numel() <= _LARGEST_COPY and not (is_big_parameter(tensor) and not may_share):
+        backup.values = backup.data.clone()
+    return backup
+
+
+def _restore(backup: _Backup) -> None:
+    with torch_private.unobserved(), torch_private.no_overrides():
+        if not _has_its_storage(backup):
+            backup.tensor.data = backup.data
+        if backup.values is None or (backup.is_shared and is_copied_on_write(backup.data)):
+            return
+        if not are_same(backup.data, backup.values):  # it may be an expanded constant
+            backup.data.copy_(backup.values)
+        torch_private.set_version(backup.tensor, backup.version)
+
+
+def _has_its_storage(backup: _Backup) -> bool:
+    return storage_of(backup.tensor) == storage_of(backup.data)
+
+
+def _has_changed(backup: _Backup) -> bool:
+    if version_of(backup.tensor) != backup.version or not _has_its_storage(backup):
+        return True
+    assert backup.values is not None
+    with torch_private.unobserved():
+        if not are_same(backup.data, backup.values):
+            return True
+    # Some kernels ask to write to what they only read, as the LSTM's and compiled ones do.
+    vars(backup.data.untyped_storage())[_ASKS_TO_WRITE] = True
+    backup.is_shared, backup.values = False, backup.values if backup.tensor.numel() <= _LARGEST_COPY else None
+    return False

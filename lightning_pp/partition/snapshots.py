@@ -1,0 +1,79 @@
+"""Notice that Python state has changed, and put it back. The comparison is quick enough for each call of a layer."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_pp.partition import cells
+from lightning_pp.partition.cells import Address, Reach
+from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS
+
+ATOMS = frozenset((bool, int, float, str, type(None)))
+_LONGEST = 1024  # items. A longer container is data, and only its length is compared.
+
+
+class Snapshot:
+    def __init__(self, parts: Iterable[tuple[Any, Any]]) -> None:
+        """Each part is a name and a cell, a tensor or a large array. The last two are only listed."""
+        self.tensors: list[tuple[Any, Tensor]] = []
+        self.arrays: list[tuple[Any, Any]] = []
+        self._short: list[tuple[Any, Any, Any]] = []  # each with its name and its content
+        self._long: list[tuple[Any, Any, int]] = []
+        self._others: list[tuple[Any, Any, Any]] = []
+        for name, part in parts:
+            if is_long(part):
+                self._long.append((name, part, len(part)))
+            elif isinstance(part, cells.CONTAINERS):
+                self._short.append((name, part, cells.read(part)))
+            elif isinstance(part, Tensor):
+                self.tensors.append((name, part))
+            elif type(part) is cells.LargeArray:
+                self.arrays.append((name, part.array))
+            else:
+                self._others.append((name, part, cells.read(part)))
+        self._views = [cell.values() if isinstance(cell, dict) else cell for _, cell, _ in self._short]
+        self.items = [*itertools.chain.from_iterable(self._views)]
+        self._sized = [*self._views, *(cell for _, cell, _ in self._long)]
+        self._lengths = list(map(len, self._sized))
+
+    def is_current(self) -> bool:
+        return (
+            list(map(len, self._sized)) == self._lengths
+            and all(map(operator.is_, itertools.chain.from_iterable(self._views), self.items))
+            and all(cells.holds(cell, content) for _, cell, content in self._others)
+        )
+
+    def restore(self) -> list[tuple[Any, Any]]:
+        """Return the name of each cell that had changed, with a key that had, if the cell is a dict."""
+        changed: list[tuple[Any, Any]] = []
+        for name, cell, content in () if self.is_current() else (*self._short, *self._others):
+            if not cells.holds(cell, content):
+                removed, new = cells.difference(content, dict(cell)) if isinstance(cell, dict) else ((), ())
+                changed.append((name, next(iter((*new, *removed)), None)))
+                cells.write(cell, content)
+        for name, cell, length in self._long:
+            changed += [(name, None)] * (len(cell) != length)
+            while len(cell) > length and not isinstance(cell, set):
+                cell.popitem() if isinstance(cell, dict) else cell.pop()
+        return changed
+
+
+def is_long(part: Any) -> bool:
+    return isinstance(part, cells.CONTAINERS) and len(part) > _LONGEST
+
+
+def parts_of(modules: Mapping[str, nn.Module]) -> Iterator[tuple[Address, Any]]:
+    """The modules' attributes, and what lies in the containers and the user's objects among them."""
+    seen: set[int] = set()
+    for name, module in modules.items():
+        space = vars(module)
+        yield (name,), space
+        for kind in (kind for kind in (PARAMETERS, BUFFERS) if type(space[kind]) is dict):  # TorchScript's are not
+            yield (name, kind), space[kind]
+            yield from (((name, kind, key), tensor) for key, tensor in space[kind].items() if tensor is not None)
+        for key, value in space.items():
+            if key not in MODULE_INTERNALS and type(value) not in ATOMS and not isinstance(value, nn.Module):
+                yield from cells.walk(value, (name, key), Reach.USERS_OBJECTS, seen, with_large_arrays=True)
