@@ -5,6 +5,7 @@ from 0 to 999: `python tests/random_modules.py 0 1000`.
 """
 
 import collections
+import faulthandler
 import os
 import random
 import sys
@@ -22,7 +23,7 @@ from lightning_pp.errors import PipelineError
 from random_parts import PARTS, ClampsTheGradient, Context, Part
 from training import CLASSES, WIDTH, labelled, loader, make_trainer, seeded, split_rows
 
-STEPS, SAMPLES = 6, 8
+STEPS, SAMPLES, DEADLINE = 6, 8, 60
 TRIGGERS = {
     "always": lambda step, inputs: True,
     "from step 2": lambda step, inputs: step >= 2,
@@ -126,6 +127,7 @@ def outcome_of(seed, case=None):
     case, batches = case or draw(seed), labelled(STEPS, SAMPLES, seed)
 
     def work(folder):
+        faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
         os.environ["TEST_REPLICAS"] = str(case.replicas)
         module, options = seeded(lambda: Module(case, True)), {"stages": case.stages, **case.options}
         # All replicas get the same batches, so that one device is the reference.
@@ -148,7 +150,7 @@ def outcome_of(seed, case=None):
         return "trained", module.state(), start, reference.state()
 
     try:
-        results = launch(case.stages * case.replicas, work, seconds=60)
+        results = launch(case.stages * case.replicas, work, seconds=DEADLINE)
     except AssertionError as error:
         return "hang" if "still running" in str(error) else "obscure", str(error)
     if failures := sorted(result for result in results if result[0] != "trained"):

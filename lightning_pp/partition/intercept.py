@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_pp import torch_private
 from lightning_pp.partition.aliases import find_aliases, late_bound
 from lightning_pp.partition.layers import METRICS
+from lightning_pp.partition.survivors import Leftovers
 from lightning_pp.partition.trees import detached, fresh_copy, tensors_in
 from lightning_pp.shadowing import shadowed
 
@@ -51,6 +52,7 @@ class Interceptor:
         self.root = root
         self.metrics = {path: module for path, module in root.named_modules() if isinstance(module, METRICS)}
         self.handler = _TRANSPARENT
+        self.leftovers = Leftovers()
         self._notes: list[Any] | None = None
         self._aliases = find_aliases(root)
 

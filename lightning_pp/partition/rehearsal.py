@@ -101,6 +101,12 @@ class Rehearser:
         return sorted(suspects) if _first_difference(expected, actual, self.rounding) else []
 
     def _run(self, route: Route, forwards: int = 1) -> tuple[_Impression, Lessons]:
+        try:
+            return self._run_once(route, forwards)
+        finally:
+            self.interceptor.leftovers.take_back()
+
+    def _run_once(self, route: Route, forwards: int) -> tuple[_Impression, Lessons]:
         impression, root = _Impression(), self.interceptor.root
 
         def tap(path: str, result: Any) -> None:

@@ -7,6 +7,7 @@ micro-batch in order, so its view is the truth, and it replaces the others when 
 import contextlib
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,6 +77,13 @@ class Outline:
         self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
         self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
 
+    @functools.cached_property
+    def aliased(self) -> set[Address]:
+        """The tensors that share their memory with another of the module's, and so must keep it."""
+        tensors = [(path, part) for path, part in parts_of(self.modules) if isinstance(part, Tensor)]
+        users = Counter(map(storage_of, {id(tensor): tensor for _, tensor in tensors}.values()))
+        return {path for path, tensor in tensors if users[storage_of(tensor)] > 1}
+
     def walk(self) -> Iterator[tuple[Address, Any]]:
         yield _FLAGS, self.flags  # first, so that they are easily left out
         for name, module in self.visited.items():
@@ -120,8 +128,7 @@ class ModuleState:
         self._views: dict[int, _View] = {}
         local = {path: t for path in outline.layer_writes if (t := find_tensor(self.modules, path)) is not None}
         self._layer_writes = list(local.values())
-        # One that shares its memory with another of the user's tensors must keep that memory.
-        self._savable = {p: t for p, t in local.items() if t.layout is torch.strided and is_sole_user_of_storage(t)}
+        self._savable = {p: t for p, t in local.items() if t.layout is torch.strided and p not in outline.aliased}
         self._savable |= {p: t for p, (t, _) in self._data.items() if not isinstance(self.modules[p[0]], METRICS)}
         self._backups = [(tensor, tensor.data.clone()) for tensor in self._layer_writes]
 

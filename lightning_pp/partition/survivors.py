@@ -11,14 +11,16 @@ import gc
 import itertools
 import operator
 import sys
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pp.partition import cells
+from lightning_pp.partition.ghosts import Ghost
 from lightning_pp.torch_private import is_held_by_torch, saves_through_hooks
 
 
@@ -53,19 +55,8 @@ class WatchedCall:
         return [t for t in kept if t.grad_fn is not None or not (are_packed or t.dtype is torch.uint8)]
 
     def take_back(self, tensors: list[Tensor]) -> None:
-        """Remove those with a graph from older containers that hold them, or a second try would count them twice."""
         new = set(map(id, self._made))
-        found: dict[int, Any] = {id(t): t for t in tensors if t.grad_fn is not None and id(t) in new}
-        ours, searched = {id(tensors), id(self._made), id(found), id(self), id(vars(self))}, 0
-        while len(found) > searched:  # each round goes up through the new containers
-            searched = len(found)
-            for holder in [each for each in gc.get_referrers(*found.values()) if id(each) not in ours]:
-                if id(holder) in new:
-                    found[id(holder)] = holder
-                elif isinstance(holder, cells.CONTAINERS) and not isinstance(holder, dict):
-                    cells.write(holder, [item for item in holder if id(item) not in found])
-                else:
-                    _zero_in(holder, found)
+        _take_back([tensor for tensor in tensors if id(tensor) in new], new, (tensors, self._made, self, vars(self)))
 
     def _references_in_result(self) -> Counter[int]:
         counts, pending = Counter([id(self.result)]), [] if isinstance(self.result, Tensor) else [self.result]
@@ -75,6 +66,60 @@ class WatchedCall:
                 counts[id(part)] += 1
                 pending += [part] * (counts[id(part)] == 1 and not isinstance(part, Tensor))
         return counts
+
+
+class Leftovers:
+    """The tensors of passes that were cut short. The lines that would have taken them out of a global have not run."""
+
+    def __init__(self) -> None:
+        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def note(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors.update((id(tensor), tensor) for tensor in tensors if _is_term(tensor))
+
+    def take_back(self) -> None:
+        """Before the step runs again from the same state."""
+        tensors = list(self._tensors.values())
+        self._tensors.clear()
+        _take_back(
+            [tensor for count, tensor in zip(_references(tensors), tensors, strict=True) if count], (), (tensors,)
+        )
+
+
+def _take_back(tensors: list[Tensor], new: Collection[int], ours: tuple[Any, ...]) -> None:
+    """Remove those with a graph from the containers that hold them, or a second try would count them twice.
+
+    Containers that are `new`, and tuples, are removed with them. It searches the whole heap.
+    """
+    found: dict[int, Any] = {id(tensor): tensor for tensor in tensors if _is_term(tensor)}
+    passed, searched = set(map(id, (*ours, ours, tensors, found))), 0
+    while len(found) > searched:
+        searched = len(found)
+        for holder in [each for each in _holders_of(found) if id(each) not in passed]:
+            if id(holder) in new or type(holder) is tuple:
+                found[id(holder)] = holder
+            elif isinstance(holder, cells.CONTAINERS) and not isinstance(holder, dict):
+                cells.write(holder, [item for item in holder if id(item) not in found])
+            else:
+                _zero_in(holder, found)
+
+
+def _holders_of(found: dict[int, Any]) -> list[Any]:
+    """The collector does not search what `gc.freeze` has set aside."""
+    is_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    try:
+        return gc.get_referrers(*found.values())
+    finally:
+        if is_frozen:
+            gc.freeze()
+
+
+def _is_term(tensor: Tensor) -> bool:
+    """Any other may be a cache that the step counts on."""
+    return (
+        tensor.requires_grad and not isinstance(tensor, nn.Parameter) and (type(tensor) is Ghost or not tensor.is_leaf)
+    )
 
 
 def _references(tensors: list[Tensor]) -> list[int]:
@@ -89,4 +134,4 @@ def _zero_in(holder: Any, found: Collection[int]) -> None:
     with contextlib.suppress(TypeError):  # it has no attributes
         slots = holder if isinstance(holder, dict) else vars(holder)
         for key in [key for key, value in slots.items() if id(value) in found and isinstance(value, Tensor)]:
-            slots[key] = torch.zeros_like(slots[key])
+            slots[key] = torch.zeros(slots[key].shape, dtype=slots[key].dtype, device=slots[key].device)

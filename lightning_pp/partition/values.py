@@ -207,6 +207,10 @@ class Values:
                 offers[value.key] = Offer(tensor, self._chunk)
         return offers
 
+    def alive(self) -> list[Tensor]:
+        """The results of calls that have not been freed."""
+        return [t for value in self._by_id.values() if value.key[1] >= 0 and (t := value.tensor()) is not None]
+
     def _find(self, tensor: Tensor) -> _Value | None:
         value = self._by_id.get(id(tensor))
         return value if value is not None and value.tensor() is tensor else None

@@ -218,6 +218,7 @@ class Pipeline:
     def _in_lockstep(self, work: BatchWork) -> Outcome:
         task, ranks = work.task, self.ranks
         self._transport.finish()
+        self.interceptor.leftovers.take_back()
         batch = LockstepBatch(work, self.lockstep, self.interceptor, self._streams, self._batch_norms)
         sums = self._sums if task.training and not task.optimizes else Sums()
         summary = report = None
@@ -386,6 +387,7 @@ class Pipeline:
             gradient.drop()
             is_dropped = True
         self._batch_norms.begin_batch()
+        self.interceptor.leftovers.take_back()
         cause = self._find_cause(work, statuses)
         assert cause is not None
         needs_whole_batch = self._survey(work, cause.rank % self.ranks.replicas, cause)

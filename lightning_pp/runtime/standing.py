@@ -1,12 +1,12 @@
 """Where one kind of step stands on the ladder, and when it is next checked. Every rank keeps the same."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 from lightning_pp.microbatch.verdict import Rung, Verdict
 
 _GROWTH, _LARGE_GROWTH = 8, 64  # of the intervals between checks. A large model's weights must be fetched for each.
-_PATIENCE = 8  # unplanned checks, before their share of the batches is looked at
-_MOST_DOUBTFUL = 0.25
+_PATIENCE, _WINDOW = 8, 32  # so many unplanned checks within so many batches cost more than the overlap gains
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Standing:
     idle_share: float | None = None  # as predicted for micro-batches
     is_surveyed: bool = False
     batches: int = 0
-    doubts: int = 0
+    doubts: deque[int] = field(default_factory=lambda: deque(maxlen=_PATIENCE))  # the latest batches that had one
     said: set[str] = field(default_factory=set)
     _next_check: int = 0
 
@@ -32,10 +32,10 @@ class Standing:
     @property
     def is_restless(self) -> bool:
         """Whether checks have become so frequent that whole batches would be faster."""
-        return self.doubts >= _PATIENCE and self.doubts > _MOST_DOUBTFUL * self.batches
+        return len(self.doubts) == _PATIENCE and self.batches - self.doubts[0] < _WINDOW
 
     def note_check(self, is_large: bool, was_planned: bool) -> None:
-        self.doubts += not was_planned
+        self.doubts.extend([] if was_planned else [self.batches])
         if self.batches >= self._next_check:
             is_soon = not self.batches and self.verdict is not None and self.verdict.is_tentative
             self._next_check = 1 if is_soon else max(1, self.batches) * (_LARGE_GROWTH if is_large else _GROWTH)
