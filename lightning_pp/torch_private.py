@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -141,6 +142,15 @@ def is_held_by_torch(tensor: Tensor) -> bool:
 
 def saves_through_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def any_gradient_hooks(modules: list[nn.Module], parameters: list[nn.Parameter]) -> bool:
+    places = (modules, "_backward_hooks"), (modules, "_backward_pre_hooks")
+    with no_overrides():
+        return any(
+            any(map(operator.attrgetter(name), parts))
+            for parts, name in (*places, (parameters, "_backward_hooks"), (parameters, "_post_accumulate_grad_hooks"))
+        )
 
 
 def has_gradient_hooks(part: Tensor | nn.Module) -> bool:

@@ -39,20 +39,21 @@ class Backups:
         may_share, found = not torch_private.is_observed(), {id(tensor): (name, tensor) for name, tensor in tensors}
         with torch_private.unobserved(), torch_private.no_overrides():
             self._backups = [_back_up(name, t, may_share) for name, t in found.values() if _is_plain(t)]
-        self._watched = list(self._backups)
+        self._watch(self._backups)
 
     def changed(self, undo: bool) -> list[tuple[Any, bool]]:
         """The names of the tensors that have changed since the last call, each with whether that can be undone."""
         with torch_private.no_overrides():
+            if all(map(is_copied_on_write, self._shared)) and not any(map(_looks_changed, self._unshared)):
+                return []
             suspects = [
                 backup
                 for backup in self._watched
-                if version_of(backup.tensor) != backup.version
-                or not (is_copied_on_write(backup.tensor) if backup.is_shared else _has_its_storage(backup))
+                if (not is_copied_on_write(backup.tensor) if backup.is_shared else _looks_changed(backup))
             ]
             changed = [backup for backup in suspects if _has_changed(backup)]
-        if changed:
-            self._watched = [backup for backup in self._watched if not any(backup is each for each in changed)]
+        gone = set(map(id, changed))
+        self._watch([backup for backup in self._watched if id(backup) not in gone])
         for backup in changed if undo else ():  # at once, since the backwards of earlier micro-batches go on
             _restore(backup)
         return [(backup.name, backup.values is not None) for backup in changed]
@@ -63,9 +64,14 @@ class Backups:
 
     def release(self) -> None:
         shared = [backup.data for backup in self._backups if backup.is_shared]
-        self._backups, self._watched = [], []
+        self._backups = []
+        self._watch([])
         for data in shared:
             torch_private.address_of(data)  # it takes the memory back, with no copy
+
+    def _watch(self, backups: list[_Backup]) -> None:
+        self._watched, self._unshared = backups, [backup for backup in backups if not backup.is_shared]
+        self._shared = [backup.tensor for backup in backups if backup.is_shared]
 
 
 def are_same(first: Tensor, second: Tensor) -> bool:
@@ -105,8 +111,12 @@ def _has_its_storage(backup: _Backup) -> bool:
     return storage_of(backup.tensor) == storage_of(backup.data)
 
 
+def _looks_changed(backup: _Backup) -> bool:
+    return version_of(backup.tensor) != backup.version or not _has_its_storage(backup)
+
+
 def _has_changed(backup: _Backup) -> bool:
-    if version_of(backup.tensor) != backup.version or not _has_its_storage(backup):
+    if _looks_changed(backup):
         return True
     assert backup.values is not None
     with torch_private.unobserved():

@@ -200,7 +200,7 @@ class Chunks:
                 has_returned = chunk == self._last
         finally:
             if not has_returned:
-                self._interceptor.leftovers.note(current.values.alive())
+                self._interceptor.leftovers.note(current.values.results())
         return current.handover, output, current.share if self._route.joins else None
 
     def _forgetfully(self, run: Callable[[], _Ending], chunk: int, index: int, inbox: Mapping[int, Packet]) -> _Ending:

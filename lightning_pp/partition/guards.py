@@ -17,14 +17,14 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pp.errors import LeakError, UncheckedError
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Address, Reach
-from lightning_pp.partition.layers import holds_compiled, is_synchronised
-from lightning_pp.partition.snapshots import Snapshot, parts_of
+from lightning_pp.partition.layers import is_sealed
+from lightning_pp.partition.snapshots import ATOMS, Snapshot, parts_of
 from lightning_pp.partition.streams import host_state
 from lightning_pp.partition.survivors import WatchedCall
 from lightning_pp.partition.trees import reachable_tensors, tensors_in
 from lightning_pp.torch_private import forward_hooks, in_backward, is_compiled, nodes_made, version_of
 
-_PLAIN = (Tensor, int, float, str, type(None))
+_PLAIN = ATOMS | {Tensor}
 _MOST_SIGNATURES = 4  # with more of one kind, the layer's graph depends on the data, as a mixture of experts' does
 
 
@@ -51,7 +51,7 @@ class Signatures:
         self.is_checked = False  # whether the current batch is
         self._seen: dict[Hashable, set[tuple[int, int]]] = defaultdict(set)
 
-    def require(self, path: str, switches: tuple[bool, ...], nodes: int, hooks: int) -> None:
+    def require(self, path: str, switches: Hashable, nodes: int, hooks: int) -> None:
         seen = self._seen[path, switches]
         if len(seen) <= _MOST_SIGNATURES and (nodes, hooks) not in seen:
             if not self.is_checked:
@@ -59,14 +59,24 @@ class Signatures:
             seen.add((nodes, hooks))
 
 
+class LayerParts(NamedTuple):
+    keeps_its_own: bool  # whether the compiler or batch norm keeps tensors in it, and changes its graph
+    modules: dict[str, nn.Module]  # with code of the user's or a library's. torch's own keep nothing in attributes.
+    hooks: list[dict[Any, Any]]
+
+    @staticmethod
+    def of(path: str, layer: nn.Module) -> "LayerParts":
+        inner = () if is_compiled(layer) else layer.named_modules(prefix=path)
+        modules = {name: module for name, module in inner if not type(module).__module__.startswith("torch.nn.")}
+        return LayerParts(any(map(is_sealed, layer.modules())), modules, inner_hooks(layer))
+
+
 class Guard:
     """For one layer and one batch."""
 
-    def __init__(self, path: str, layer: nn.Module, signatures: Signatures | None) -> None:
+    def __init__(self, path: str, parts: LayerParts, signatures: Signatures | None) -> None:
         self._path, self._signatures = path, signatures
-        self._keeps_its_own = holds_compiled(layer) or is_synchronised(layer)  # tensors, and changes its graph
-        self._modules = {} if is_compiled(layer) else dict(layer.named_modules(prefix=path))
-        self._hooks = inner_hooks(layer)
+        self._keeps_its_own, self._modules, self._hooks = parts
         self._take_snapshot()
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool) -> Any:
@@ -75,7 +85,7 @@ class Guard:
         if not self._own.is_current():
             self._take_snapshot()
         arguments = [*args, *kwargs.values()]
-        given = _Arguments(arguments) if replayed_later and not all(isinstance(a, _PLAIN) for a in arguments) else None
+        given = _Arguments(arguments) if replayed_later and not _PLAIN.issuperset(map(type, arguments)) else None
         draws, nodes, hooks = replayed_later and host_state(), nodes_made(), RemovableHandle.next_id
         call = functools.partial(forward, *args, **kwargs)
         is_followed = not (self._keeps_its_own or in_backward())  # a recomputation repeats a call that has been
@@ -89,13 +99,13 @@ class Guard:
                 watched.take_back(kept)
             self._stop(deed)
         if self._signatures and is_followed:
-            switches = *self._switches, *(each is not None and each is not False for each in arguments)
+            switches = self._switches, *[each is not None and each is not False for each in arguments]
             self._signatures.require(self._path, switches, nodes_made() - nodes, RemovableHandle.next_id - hooks)
         return Filled(result, changes) if changes else result
 
     def _take_snapshot(self) -> None:
         self._own = Snapshot(parts_of(self._modules))
-        self._switches = [item for item in self._own.items if type(item) is bool] if self._signatures else []
+        self._switches = self._own.switches() if self._signatures else frozenset()
 
     def _misdeed(self, given: "_Arguments | None", draws: Any) -> str | None:
         if self._own.restore() + (given.containers.restore() if given else []):
@@ -147,5 +157,9 @@ def _captured_by(argument: Any) -> Iterator[Any]:
 
 
 def _argument_cells(arguments: list[Any], reach: Reach) -> list[tuple[Address, Any]]:
-    others = ((index, argument) for index, argument in enumerate(arguments) if not isinstance(argument, _PLAIN))
+    others = (
+        (index, argument)
+        for index, argument in enumerate(arguments)
+        if type(argument) not in ATOMS and not isinstance(argument, Tensor)
+    )
     return [part for index, argument in others for part in cells.walk(argument, (index,), reach)]

@@ -152,6 +152,7 @@ class Pass(TorchFunctionMode, Handler):
             return self._within("function", self._opaque, key, "function", lambda: apply(*args, **kwargs), args, kwargs)
 
     def node(self, name: str) -> None:
+        self._state.has_code_in_backward |= name != "_Receive"
         if not (self._inside or self.handover):
             raise CutError(
                 f"{call_site()} calls the autograd Function {name} through an alias that the pipeline cannot follow. "

@@ -18,6 +18,7 @@ from lightning_pp.partition.sites import line_of
 from lightning_pp.partition.snapshots import Snapshot, parts_of
 
 TO_A_HOOK = "To let them overlap, make that change in a hook such as `on_train_batch_end`."
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class Rest:
@@ -37,7 +38,7 @@ class Rest:
                 self._take_snapshot()
             return
         try:
-            with read_only(self._snapshot.arrays):
+            with read_only(self._snapshot.arrays) if self._snapshot.arrays else _AS_THEY_ARE:
                 yield
         finally:
             changed, tensors = self._snapshot.restore(), self._backups.changed(undo=True)

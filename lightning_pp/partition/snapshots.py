@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from lightning_pp.partition import cells
 from lightning_pp.partition.cells import Address, Reach
-from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS
+from lightning_pp.torch_private import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES
 
 ATOMS = frozenset((bool, int, float, str, type(None)))
+_NEVER_SET = MODULE_INTERNALS - {"training"}
 _LONGEST = 1024  # items. A longer container is data, and only its length is compared.
 
 
@@ -34,22 +35,36 @@ class Snapshot:
                 self.arrays.append((name, part.array))
             else:
                 self._others.append((name, part, cells.read(part)))
-        self._views = [cell.values() if isinstance(cell, dict) else cell for _, cell, _ in self._short]
-        self.items = [*itertools.chain.from_iterable(self._views)]
-        self._sized = [*self._views, *(cell for _, cell, _ in self._long)]
+        # After a layer's kernels nothing is in the caches, so the time goes into each object that is touched.
+        dicts = [cell for _, cell, _ in self._short if isinstance(cell, dict)]
+        entries = [(cell, key) for cell in dicts for key in (cell.keys() - _NEVER_SET if SUBMODULES in cell else cell)]
+        self._dicts, self._keys = [cell for cell, _ in entries], [key for _, key in entries]
+        self._sequences = [cell for _, cell, _ in self._short if not isinstance(cell, dict)]
+        self._items = list(self._read())
+        self._sized = [cell for _, cell, _ in (*self._short, *self._long)]
         self._lengths = list(map(len, self._sized))
+
+    def switches(self) -> frozenset[tuple[Any, Any]]:
+        """The names of the dicts that hold True, with the keys."""
+        dicts = ((name, content) for name, _, content in self._short if isinstance(content, dict))
+        return frozenset((name, key) for name, content in dicts for key, value in content.items() if value is True)
 
     def is_current(self) -> bool:
         return (
             list(map(len, self._sized)) == self._lengths
-            and all(map(operator.is_, itertools.chain.from_iterable(self._views), self.items))
-            and all(cells.holds(cell, content) for _, cell, content in self._others)
+            and all(map(operator.is_, self._read(), self._items))
+            and (not self._others or all(cells.holds(cell, content) for _, cell, content in self._others))
         )
+
+    def _read(self) -> Iterator[Any]:
+        return itertools.chain(map(dict.get, self._dicts, self._keys), *self._sequences)
 
     def restore(self) -> list[tuple[Any, Any]]:
         """Return the name of each cell that had changed, with a key that had, if the cell is a dict."""
         changed: list[tuple[Any, Any]] = []
-        for name, cell, content in () if self.is_current() else (*self._short, *self._others):
+        if self.is_current():
+            return changed
+        for name, cell, content in (*self._short, *self._others):
             if not cells.holds(cell, content):
                 removed, new = cells.difference(content, dict(cell)) if isinstance(cell, dict) else ((), ())
                 changed.append((name, next(iter((*new, *removed)), None)))
@@ -71,9 +86,10 @@ def parts_of(modules: Mapping[str, nn.Module]) -> Iterator[tuple[Address, Any]]:
     for name, module in modules.items():
         space = vars(module)
         yield (name,), space
-        for kind in (kind for kind in (PARAMETERS, BUFFERS) if type(space[kind]) is dict):  # TorchScript's are not
-            yield (name, kind), space[kind]
-            yield from (((name, kind, key), tensor) for key, tensor in space[kind].items() if tensor is not None)
-        for key, value in space.items():
-            if key not in MODULE_INTERNALS and type(value) not in ATOMS and not isinstance(value, nn.Module):
+        for kind in PARAMETERS, BUFFERS:
+            if type(registered := space[kind]) is dict:  # TorchScript's are not
+                yield (name, kind), registered
+                yield from [((name, kind, key), tensor) for key, tensor in registered.items() if tensor is not None]
+        for key in [key for key in space if key not in MODULE_INTERNALS]:
+            if type(value := space[key]) not in ATOMS and not isinstance(value, nn.Module):
                 yield from cells.walk(value, (name, key), Reach.USERS_OBJECTS, seen, with_large_arrays=True)

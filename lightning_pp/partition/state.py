@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import StateError, UncuttableError, UnplannedError
 from lightning_pp.partition import cells
 from lightning_pp.partition.backups import are_same
 from lightning_pp.partition.cells import Address, Reach, tensor_name
 from lightning_pp.partition.ghosts import Absent
-from lightning_pp.partition.guards import Guard, Signatures
+from lightning_pp.partition.guards import Guard, LayerParts, Signatures
 from lightning_pp.partition.layers import METRICS, glue_modules, lineage, with_gradient_hooks
 from lightning_pp.partition.rest import TO_A_HOOK, Rest
 from lightning_pp.partition.sites import call_site
@@ -31,6 +32,7 @@ from lightning_pp.torch_private import (
     MODULE_INTERNALS,
     PARAMETERS,
     SUBMODULES,
+    any_gradient_hooks,
     is_held_by_torch,
     is_sole_user_of_storage,
     no_overrides,
@@ -42,6 +44,7 @@ from lightning_pp.torch_private import (
 
 Attribute = tuple[str, str]  # a module's name, and an attribute of it
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_BACKWARDS = ("backward", "on_before_backward", "on_after_backward")
 _FLAGS = ("", "<flags>")
 
 
@@ -71,11 +74,13 @@ class Outline:
     ) -> None:
         """With `watched=None`, look everywhere. Otherwise look at the glue's modules and the watched attributes."""
         self.modules = dict(root.named_modules())
-        self.flags = cells.Flags(list(self.modules.values()), list(root.parameters()))
+        self._parameters = list(root.parameters())
+        self.flags = cells.Flags(list(self.modules.values()), self._parameters)
         self.watched = watched
         self.glue = self.modules.keys() if watched is None else glue_modules(root, closed).keys()
         self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
         self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
+        self.layers = {path: LayerParts.of(path, self.modules[path]) for path in closed}
 
     @functools.cached_property
     def aliased(self) -> set[Address]:
@@ -83,6 +88,12 @@ class Outline:
         tensors = [(path, part) for path, part in parts_of(self.modules) if isinstance(part, Tensor)]
         users = Counter(map(storage_of, {id(tensor): tensor for _, tensor in tensors}.values()))
         return {path for path, tensor in tensors if users[storage_of(tensor)] > 1}
+
+    def has_code_in_backward(self) -> bool:
+        """As far as the module shows it. A step can add hooks and autograd Functions."""
+        own = (getattr(type(self.modules[""]), name, None) for name in _BACKWARDS)
+        is_overridden = any(method and not method.__module__.startswith("lightning.") for method in own)
+        return is_overridden or any_gradient_hooks(list(self.modules.values()), self._parameters)
 
     def walk(self) -> Iterator[tuple[Address, Any]]:
         yield _FLAGS, self.flags  # first, so that they are easily left out
@@ -105,6 +116,7 @@ class ModuleState:
         self.modules, self._outline, self._signatures = outline.modules, outline, signatures
         self._guards: dict[str, Guard] = {}
         self._rest: Rest | None = None
+        self.has_code_in_backward = outline.has_code_in_backward()  # of the user's
         self._cells: dict[Address, tuple[Any, Any]] = {}
         self.tensors: dict[Address, Tensor] = {}
         seen: set[int] = set()
@@ -154,7 +166,7 @@ class ModuleState:
     @functools.cached_property
     def hooked(self) -> list[str]:
         with no_overrides():
-            return with_gradient_hooks(self.modules[""])
+            return with_gradient_hooks(self.modules[""]) if self.has_code_in_backward else []
 
     def large_arrays(self) -> list[tuple[Address, Any]]:
         """Those that the views leave out."""
@@ -162,7 +174,7 @@ class ModuleState:
 
     def guard(self, path: str) -> Guard:
         if path not in self._guards:
-            self._guards[path] = Guard(path, self.modules[path], self._signatures)
+            self._guards[path] = Guard(path, self._outline.layers[path], self._signatures)
         return self._guards[path]
 
     def undo(self) -> None:
@@ -192,8 +204,13 @@ class ModuleState:
         if chunk not in self._views:
             self._views[chunk] = _View({}, {path: data.clone() for path, (_, data) in self._data.items()})
         view = self._views[chunk]
-        with self._rest.kept(in_backward) if self._rest else contextlib.nullcontext():
+        if self._rest is None or (in_backward and not self.has_code_in_backward):
             yield from self._shown(view, carried, in_backward)
+            return
+        hooks = RemovableHandle.next_id
+        with self._rest.kept(in_backward):
+            yield from self._shown(view, carried, in_backward)
+        self.has_code_in_backward |= RemovableHandle.next_id != hooks
 
     def _shown(self, view: _View, carried: Callable[[Attribute], bool], in_backward: bool) -> Iterator[None]:
         self._show(view)
@@ -240,6 +257,8 @@ class ModuleState:
 
     def as_saved(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """In a view, after a forward: a way to show its backward the tensors that later forwards will write to."""
+        if not self._savable:
+            return contextlib.nullcontext
         saved = [(t, t.data, version_of(t)) for path, t in self._savable.items() if self._may_be_saved(path, t)]
         for tensor, data, _ in saved:
             tensor.data = data.clone()

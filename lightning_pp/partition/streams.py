@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import random
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_TWISTER_BYTES = 625 * 4  # 624 words and a position
+_Twister = ctypes.c_char * (625 * 4)  # 624 words and a position
 _PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
+_PYTHONS_MEMORY = _Twister.from_address(id(_PYTHONS) + object.__basicsize__)
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -22,11 +24,15 @@ def derive_seed(*parts: int | str) -> int:
 def host_state() -> tuple[object, object]:
     """The position of Python's and NumPy's global generators."""
     # Read from memory: `getstate` and `state` take 40 times as long, and layers are checked one by one.
-    python = ctypes.string_at(id(_PYTHONS) + object.__basicsize__, _TWISTER_BYTES), _PYTHONS.gauss_next
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if isinstance(generator, np.random.MT19937):
-        return python, ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    return python, repr(generator.state)
+    memory = _memory_of(generator)
+    return (_PYTHONS_MEMORY.raw, _PYTHONS.gauss_next), repr(generator.state) if memory is None else memory.raw
+
+
+@functools.lru_cache(maxsize=1)  # which also keeps the generator alive
+def _memory_of(generator: Any) -> Any:
+    is_twister = isinstance(generator, np.random.MT19937)
+    return _Twister.from_address(generator.ctypes.state_address) if is_twister else None
 
 
 class Streams:

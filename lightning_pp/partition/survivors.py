@@ -11,8 +11,6 @@ import gc
 import itertools
 import operator
 import sys
-import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -23,6 +21,10 @@ from lightning_pp.partition import cells
 from lightning_pp.partition.ghosts import Ghost
 from lightning_pp.torch_private import is_held_by_torch, saves_through_hooks
 
+_MOST_YOUNG = 300
+_FIRST_SWEEP = 256  # references, before the dead ones are dropped
+_is_tensor = functools.partial(type.__instancecheck__, Tensor)
+
 
 class _Marker:
     pass
@@ -32,7 +34,8 @@ class WatchedCall:
     """Until `kept` has been asked, the result must have no other reference than this object's."""
 
     def __init__(self, call: Callable[[], Any], given: list[Tensor]) -> None:
-        self._given, self._before = given, _references(given)
+        self._given = list({id(tensor): tensor for tensor in given}.values())
+        self._before = _references(self._given)
         was_enabled = gc.isenabled()
         gc.disable()
         try:
@@ -44,26 +47,32 @@ class WatchedCall:
                 gc.enable()
         # No closure may hold `young`: it would be among those objects, and keep them all alive.
         self._made = list(itertools.takewhile(functools.partial(operator.is_not, marker), reversed(young)))
+        if was_enabled and len(young) > _MOST_YOUNG:  # or the next call would list them all again
+            del young
+            gc.collect(0)
 
     def kept(self) -> list[Tensor]:
-        returned, are_packed = self._references_in_result(), saves_through_hooks()
-        counts = [now - before for now, before in zip(_references(self._given), self._before, strict=True)]
-        made = [item for item in self._made if isinstance(item, Tensor)]
-        counts += [count - 1 for count in _references(made)]  # one is that of `_made`
-        kept = [t for t, count in zip(self._given + made, counts, strict=True) if count > returned[id(t)]]
+        tensors = [*self._given, *filter(_is_tensor, self._made)]
+        # `_given` or `_made` holds each too.
+        expected = [*self._before, *[0] * (len(tensors) - len(self._given))]
+        found = [
+            (t, n - old - 1) for t, n, old in zip(tensors, _references(tensors), expected, strict=True) if n - old > 1
+        ]
+        returned = self._references_in_result()
+        kept = [tensor for tensor, count in found if count > returned.get(id(tensor), 0)]
         # Hooks for saved tensors keep copies with no graph, and a checkpoint keeps the generators' states.
-        return [t for t in kept if t.grad_fn is not None or not (are_packed or t.dtype is torch.uint8)]
+        return [t for t in kept if t.grad_fn is not None or not (saves_through_hooks() or t.dtype is torch.uint8)]
 
     def take_back(self, tensors: list[Tensor]) -> None:
         new = set(map(id, self._made))
         _take_back([tensor for tensor in tensors if id(tensor) in new], new, (tensors, self._made, self, vars(self)))
 
-    def _references_in_result(self) -> Counter[int]:
-        counts, pending = Counter([id(self.result)]), [] if isinstance(self.result, Tensor) else [self.result]
+    def _references_in_result(self) -> dict[int, int]:
+        counts, pending = {id(self.result): 1}, [] if isinstance(self.result, Tensor) else [self.result]
         new = set(map(id, self._made)) if pending else ()
         while pending:
             for part in gc.get_referents(holder) if id(holder := pending.pop()) in new else ():
-                counts[id(part)] += 1
+                counts[id(part)] = counts.get(id(part), 0) + 1
                 pending += [part] * (counts[id(part)] == 1 and not isinstance(part, Tensor))
         return counts
 
@@ -72,14 +81,18 @@ class Leftovers:
     """The tensors of passes that were cut short. The lines that would have taken them out of a global have not run."""
 
     def __init__(self) -> None:
-        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._tensors: list[Callable[[], Tensor | None]] = []  # weak references
+        self._most = _FIRST_SWEEP
 
-    def note(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors.update((id(tensor), tensor) for tensor in tensors if _is_term(tensor))
+    def note(self, references: Iterable[Callable[[], Tensor | None]]) -> None:
+        self._tensors += references
+        if len(self._tensors) > self._most:
+            self._tensors = [reference for reference in self._tensors if reference() is not None]
+            self._most = _FIRST_SWEEP + 2 * len(self._tensors)
 
     def take_back(self) -> None:
         """Before the step runs again from the same state."""
-        tensors = list(self._tensors.values())
+        tensors = [tensor for reference in self._tensors if (tensor := reference()) is not None]
         self._tensors.clear()
         _take_back(
             [tensor for count, tensor in zip(_references(tensors), tensors, strict=True) if count], (), (tensors,)

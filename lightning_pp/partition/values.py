@@ -207,9 +207,9 @@ class Values:
                 offers[value.key] = Offer(tensor, self._chunk)
         return offers
 
-    def alive(self) -> list[Tensor]:
-        """The results of calls that have not been freed."""
-        return [t for value in self._by_id.values() if value.key[1] >= 0 and (t := value.tensor()) is not None]
+    def results(self) -> list[Callable[[], Tensor | None]]:
+        """Weak references to what the calls have made."""
+        return [value.tensor for value in self._by_id.values() if value.key[1] >= 0]
 
     def _find(self, tensor: Tensor) -> _Value | None:
         value = self._by_id.get(id(tensor))

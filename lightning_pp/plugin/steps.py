@@ -223,6 +223,8 @@ class Steps:
             with shadowed(logging + self._step_values.replacements()), unfused():
                 outcome = self._pipeline.run(task, batch)
         finally:
+            if self._surroundings:
+                self._surroundings.close()
             self._surroundings = None
         counting = [reports[:1] if reports[0].is_whole else reports for reports in outcome.reports]
         calls = [[call for report in reports for call in report.calls] for reports in counting]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -20,6 +20,7 @@ from lightning_pp.partition.rest import TO_A_HOOK, read_only
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.snapshots import ATOMS, Snapshot, is_long
 from lightning_pp.partition.trees import children
+from lightning_pp.shadowing import shadowed
 from lightning_pp.torch_private import no_overrides, unobserved, version_of
 
 _COPIED = 256 * 2**20  # bytes of tensors and arrays that are copied, the smallest first
@@ -31,25 +32,44 @@ class Surroundings:
 
     def __init__(self, trainer: Trainer) -> None:
         self.effect: str | None = None  # a clause that names the first thing that a run has changed
-        self._trainer = trainer
-        self._take_snapshot()
+        self._trainer, self._is_running = trainer, False
+        self._steps = contextlib.ExitStack()
+        self._steps.enter_context(shadowed([(each, "step", self._guarded(each.step)) for each in trainer.optimizers]))
+        self._is_deep: bool | None = None
 
     @contextlib.contextmanager
     def kept(self, on_trial: bool) -> Iterator[None]:
         """Around a run of the step. Trials are few, so there it copies more, and only notes an `effect`."""
-        if not self._snapshot.is_current():  # a gradient hook may keep its books in a callback
-            self._take_snapshot()
-        with contextlib.ExitStack() as stack:
-            for optimizer in self._trainer.optimizers:
-                stack.callback(optimizer.register_step_pre_hook(_refuse_step).remove)
-            copies = self._copies if on_trial else {}
-            stack.enter_context(read_only([entry for entry in self._snapshot.arrays if id(entry[1]) not in copies]))
-            with no_overrides():
-                stack.callback(self._undo, list(map(version_of, self._tensors)), copies, on_trial)
-            yield
+        # A gradient hook may keep its books in a callback.
+        if on_trial is not self._is_deep or not self._snapshot.is_current():
+            self._take_snapshot(on_trial)
+        copies = self._copies if on_trial else {}
+        with no_overrides():
+            versions = list(map(version_of, self._tensors))
+        arrays = [entry for entry in self._snapshot.arrays if id(entry[1]) not in copies]
+        self._is_running = True
+        try:
+            with read_only(arrays) if arrays else contextlib.nullcontext():
+                yield
+        finally:
+            self._is_running = False
+            if copies or versions or not self._snapshot.is_current():
+                self._undo(versions, copies, on_trial)
 
-    def _take_snapshot(self) -> None:
-        self._parts = list(_parts_of(self._trainer))
+    def close(self) -> None:
+        self._steps.close()
+
+    def _guarded(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if self._is_running:
+                raise UncuttableError(f"{call_site()} steps an optimizer, which is meant to happen once a batch.")
+            return step(*args, **kwargs)
+
+        return guarded
+
+    def _take_snapshot(self, is_deep: bool) -> None:
+        self._parts, self._is_deep = list(_parts_of(self._trainer, is_deep)), is_deep
         self._snapshot = Snapshot(self._parts)
         self._tensors = [tensor for _, tensor in self._snapshot.tensors]
         vars(self).pop("_copies", None)
@@ -90,12 +110,8 @@ class Surroundings:
             self.effect = f"it changes {changed[0]}, which is meant to happen once a batch"
 
 
-def _refuse_step(*_: Any) -> None:
-    raise UncuttableError(f"{call_site()} steps an optimizer, which is meant to happen once a batch.")
-
-
-def _parts_of(trainer: Trainer) -> Iterator[tuple[str, Any]]:
-    """Cells, tensors and arrays, each with a name."""
+def _parts_of(trainer: Trainer, is_deep: bool) -> Iterator[tuple[str, Any]]:
+    """Cells, tensors and arrays, each with a name. Unless it `is_deep`, the search leaves out what lies in lists."""
     module, seen, visited = trainer.lightning_module, set[int](), set[int]()
     callbacks = [c for c in trainer.callbacks if cells.is_users_module(type(c).__module__)]  # type: ignore[attr-defined]
     given = [trainer.train_dataloader, trainer.val_dataloaders, trainer.test_dataloaders, trainer.predict_dataloaders]
@@ -116,7 +132,8 @@ def _parts_of(trainer: Trainer) -> Iterator[tuple[str, Any]]:
         for key, value in vars(owner).items():
             if type(value) in ATOMS:
                 continue
-            for _, found in _walk(owner, key, value, seen):
+            is_data = not is_deep and type(value) is list and not isinstance(owner, Optimizer)
+            for _, found in [((), value)] if is_data else _walk(owner, key, value, seen):
                 if isinstance(found, (nn.Parameter, Absent)):
                     continue
                 yield f"`{label}.{key}`", found
