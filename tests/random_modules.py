@@ -12,10 +12,12 @@ import sys
 import traceback
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from launching import launch
@@ -122,46 +124,52 @@ def accumulate(module, batches, case):
             optimizer.zero_grad()
 
 
-def outcome_of(seed, case=None):
-    """One of "same", "refused", "wrong", "obscure" and "hang", and the details."""
-    case, batches = case or draw(seed), labelled(STEPS, SAMPLES, seed)
-
-    def work(folder):
-        faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
-        os.environ["TEST_REPLICAS"] = str(case.replicas)
-        module, options = seeded(lambda: Module(case, True)), {"stages": case.stages, **case.options}
-        # All replicas get the same batches, so that one device is the reference.
-        trainer = make_trainer(
-            case.stages * case.replicas, folder, options, use_distributed_sampler=False, **case.flags
-        )
-        with warnings.catch_warnings(action="ignore"):
-            try:
-                trainer.fit(module, loader(batches))
-            except Exception as error:
-                return "refused" if isinstance(error, PipelineError) else "obscure", traceback.format_exc()
-        if not trainer.is_global_zero:
-            return "trained", module.state(), None, None
+def train(case, batches, folder):
+    """On every rank. The module's state when it has been trained, and the reference's at its start and its end."""
+    os.environ["TEST_REPLICAS"], rank = str(case.replicas), rank_zero_only.rank
+    module, options = seeded(lambda: Module(case, True)), {"stages": case.stages, **case.options}
+    # All replicas get the same batches, so that one device is the reference.
+    trainer = make_trainer(case.stages * case.replicas, folder, options, use_distributed_sampler=False, **case.flags)
+    with warnings.catch_warnings(action="ignore"):
+        trainer.fit(module, loader(batches))
+    with mock.patch.dict(os.environ, RANK="0"):
         reference = seeded(lambda: Module(case))
         start = reference.state()
         if "whole_batch" in options:
             accumulate(reference, batches, case)
         else:
             make_trainer(1, folder, strategy="auto", **case.flags).fit(reference, loader(batches))
-        return "trained", module.state(), start, reference.state()
+    rank_zero_only.rank = rank
+    return module.state(), start, reference.state()
+
+
+def difference(state, start, expected):
+    """Each value is judged against how far training has moved it, so that a missed update cannot hide."""
+    for name, wanted in expected.items():
+        error, moved = (state[name] - wanted).norm(), (wanted - start[name]).norm()
+        if not error <= 1e-3 * moved + 1e-6 * wanted.norm() + 1e-7:
+            return f"{name} is off by {error:.2g} of {moved:.2g}"
+    return None
+
+
+def outcome_of(seed):
+    """One of "same", "refused", "wrong", "obscure" and "hang", and the details."""
+    case = draw(seed)
+
+    def work(folder):
+        faulthandler.dump_traceback_later(DEADLINE - 5, file=sys.__stderr__)
+        rank_zero_only.rank = int(os.environ["RANK"])
+        try:
+            found = difference(*train(case, labelled(STEPS, SAMPLES, seed), folder))
+        except Exception as error:
+            return "refused" if isinstance(error, PipelineError) else "obscure", traceback.format_exc()
+        return ("wrong", found) if found else None
 
     try:
         results = launch(case.stages * case.replicas, work, seconds=DEADLINE)
     except AssertionError as error:
         return "hang" if "still running" in str(error) else "obscure", str(error)
-    if failures := sorted(result for result in results if result[0] != "trained"):
-        return failures[0]
-    _, _, start, expected = results[0]
-    for rank, (_, state, *_) in enumerate(results):
-        for name, wanted in expected.items():
-            error, moved = (state[name] - wanted).norm(), (wanted - start[name]).norm()
-            if not error <= 1e-3 * moved + 1e-6 * wanted.norm() + 1e-7:
-                return "wrong", f"rank {rank}: {name} is off by {error:.2g} of {moved:.2g}"
-    return "same", ""
+    return min(filter(None, results), default=("same", ""))
 
 
 def describe(case):

@@ -61,13 +61,13 @@ class Signatures:
 
 class LayerParts(NamedTuple):
     keeps_its_own: bool  # whether the compiler or batch norm keeps tensors in it, and changes its graph
-    modules: dict[str, nn.Module]  # with code of the user's or a library's. torch's own keep nothing in attributes.
+    modules: dict[str, nn.Module]  # with other code than torch's, which returns all that it makes
     hooks: list[dict[Any, Any]]
 
     @staticmethod
     def of(path: str, layer: nn.Module) -> "LayerParts":
         inner = () if is_compiled(layer) else layer.named_modules(prefix=path)
-        modules = {name: module for name, module in inner if not type(module).__module__.startswith("torch.nn.")}
+        modules = {name: module for name, module in inner if not _is_stock(module)}
         return LayerParts(any(map(is_sealed, layer.modules())), modules, inner_hooks(layer))
 
 
@@ -77,6 +77,7 @@ class Guard:
     def __init__(self, path: str, parts: LayerParts, signatures: Signatures | None) -> None:
         self._path, self._signatures = path, signatures
         self._keeps_its_own, self._modules, self._hooks = parts
+        self._may_leak = bool(self._modules) or self._keeps_its_own
         self._take_snapshot()
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool) -> Any:
@@ -84,7 +85,7 @@ class Guard:
             self._stop("has a forward hook on one of its parts")
         if not self._own.is_current():
             self._take_snapshot()
-        arguments = [*args, *kwargs.values()]
+        arguments, replayed_later = [*args, *kwargs.values()], replayed_later and self._may_leak
         given = _Arguments(arguments) if replayed_later and not _PLAIN.issuperset(map(type, arguments)) else None
         draws, nodes, hooks = replayed_later and host_state(), nodes_made(), RemovableHandle.next_id
         call = functools.partial(forward, *args, **kwargs)
@@ -144,6 +145,12 @@ def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
     """Hooks belong to the glue, since carrying things out of a module is what they are for."""
     parts = [] if is_compiled(layer) else list(layer.modules())[1:]
     return [hooks for part in parts for hooks in forward_hooks(part)]
+
+
+def _is_stock(module: nn.Module) -> bool:
+    functions = (value for value in (type(module).forward, *vars(module).values()) if callable(value))
+    names = (type(module).__module__, *(getattr(function, "__module__", None) or "" for function in functions))
+    return all(name.partition(".")[0] == "torch" for name in names)
 
 
 def _captured_by(argument: Any) -> Iterator[Any]:

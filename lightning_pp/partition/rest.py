@@ -42,8 +42,7 @@ class Rest:
                 yield
         finally:
             changed, tensors = self._snapshot.restore(), self._backups.changed(undo=True)
-        for path, can_undo in tensors:
-            if not can_undo:
+            for path in (path for path, can_undo in tensors if not can_undo):  # whatever else has gone wrong
                 raise PipelineError(
                     f"The step has begun to change `{tensor_name(path)}` in place, of which no copy could be kept. "
                     "Change it in a hook, or set `PPAlignStrategy(micro_batches=1)`."

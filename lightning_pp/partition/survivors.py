@@ -109,7 +109,8 @@ def _take_back(tensors: list[Tensor], new: Collection[int], ours: tuple[Any, ...
     while len(found) > searched:
         searched = len(found)
         for holder in [each for each in _holders_of(found) if id(each) not in passed]:
-            if id(holder) in new or type(holder) is tuple:
+            # An old dict looks new if it has held only numbers so far.
+            if (id(holder) in new and not isinstance(holder, dict)) or type(holder) is tuple:
                 found[id(holder)] = holder
             elif isinstance(holder, cells.CONTAINERS) and not isinstance(holder, dict):
                 cells.write(holder, [item for item in holder if id(item) not in found])
