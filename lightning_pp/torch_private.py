@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import (
     _pop_mode_temporarily,
 )
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.shadowing import patched
 
@@ -151,6 +152,16 @@ def any_gradient_hooks(modules: list[nn.Module], parameters: list[nn.Parameter])
             any(map(operator.attrgetter(name), parts))
             for parts, name in (*places, (parameters, "_backward_hooks"), (parameters, "_post_accumulate_grad_hooks"))
         )
+
+
+def remove_hooks_since(first_id: int, root: nn.Module) -> list[str]:
+    """From the parameters, whose names it returns. `first_id` is what `RemovableHandle.next_id` was."""
+    names = []
+    with no_overrides():
+        for name, parameter in root.named_parameters() if RemovableHandle.next_id != first_id else ():
+            for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+                names += [name for key in list(hooks) if key >= first_id and hooks.pop(key)]
+    return names
 
 
 def has_gradient_hooks(part: Tensor | nn.Module) -> bool:

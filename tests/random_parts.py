@@ -164,6 +164,19 @@ class AddsToAnArgument(Part):
         return self(hidden, totals if on else None)
 
 
+class AddsToAGlobalTensor(Part):
+    def forward(self, hidden, on):
+        result = self.plain(hidden)
+        if on:
+            FEATURES[id(self)] += result.square().mean()
+        return result
+
+    def use(self, hidden, on, context):
+        FEATURES[id(self)] = torch.zeros(())
+        context.finishers.append(lambda: context.terms.append(FEATURES[id(self)]))
+        return self(hidden, on)
+
+
 class CountsItsCalls(Part):
     def __init__(self):
         super().__init__()
@@ -235,6 +248,19 @@ class InitialisedFromData(Part):
         return self.plain(hidden + self.shift)
 
 
+class ShrinksItsRecurrentWeights(Part):
+    """The LSTM's kernel asks to write to its weights even when it only reads them."""
+
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.LSTM(WIDTH, WIDTH)
+
+    def forward(self, hidden, on):
+        if on:
+            self.recurrent.weight_ih_l0.data.mul_(0.9)
+        return self.plain(hidden + self.recurrent(hidden[None])[0][0])
+
+
 class Scaled(Part):
     scale = 1.0
 
@@ -263,10 +289,19 @@ class ScaleSetOnRankZero(Scaled):
             self.scale = 0.8 * self.scale
 
 
+class ArraySetOnRankZero(AverageInAnArray):
+    def before_batch(self, on):
+        if on and is_on_the_last_stage():
+            self.mean += 0.2
+
+    def use(self, hidden, on, context):
+        return self(hidden, False)
+
+
 class BufferSetOnRankZero(Average):
     def before_batch(self, on):
         if on and int(os.environ["RANK"]) == 0:
-            self.mean.add_(0.2)
+            self.mean.data.add_(0.2)
 
     def use(self, hidden, on, context):
         return self(hidden, False)
@@ -446,6 +481,23 @@ class ClampsAWeightsGradient(ClampsTheGradient):
             self.handle = self.linear.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
 
     def use(self, hidden, on, context):
+        return self(hidden, False)
+
+
+class HalvesAWeightsGradient(Part):
+    is_hooked = False
+
+    def use(self, hidden, on, context):
+        if on and not self.is_hooked:
+            self.is_hooked = True
+            self.linear.weight.register_hook(lambda gradient: gradient / 2)
+        return self(hidden)
+
+
+class RunsABackward(ClampsTheGradient):
+    def use(self, hidden, on, context):
+        if on:
+            self.linear.weight.square().sum().backward()
         return self(hidden, False)
 
 

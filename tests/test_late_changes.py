@@ -119,6 +119,31 @@ def test_a_gradient_hook_may_keep_books_on_a_layer(layout):
 
 
 @on_ranks((2, 1))
+def test_what_a_stage_derives_from_its_own_layers_gradient_stands(layout):
+    class Damped(random_parts.Scaled):
+        def __init__(self):
+            super().__init__()
+            self.scale = 1.0
+
+    class Model(Net):
+        def on_before_optimizer_step(self, optimizer):
+            for block in (block for block in self.blocks if block.linear.weight.grad is not None):
+                block.scale /= 1 + float(block.linear.weight.grad.norm())
+
+    assert_as_stock(*both(layout, lambda: Model(sample_mean, Damped)))
+
+
+@on_ranks((2, 1))
+def test_a_sparse_tensor_on_a_callback_or_a_dataset_is_no_obstacle(layout):
+    class Graph(L.Callback):
+        def __init__(self):
+            self.edges = torch.eye(3).to_sparse()
+
+    run = layout.fit(Stack, labelled(), flags={"callbacks": [Graph()]}, whole_batch=False)
+    torch.testing.assert_close(run.module.state_dict(), one_process(Stack, labelled()).weights)
+
+
+@on_ranks((2, 1))
 @pytest.mark.parametrize("make", [np.zeros, lambda shape, dtype: torch.zeros(shape).numpy()], ids=["own", "tensors"])
 def test_trial_runs_leave_a_large_array_alone(layout, make):
     class Model(Net):

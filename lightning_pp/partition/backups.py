@@ -18,6 +18,7 @@ from lightning_pp.partition.paging import is_big_parameter
 from lightning_pp.torch_private import is_copied_on_write, storage_of, version_of
 
 _LARGEST_COPY = 2**16  # elements, of a tensor that cannot share memory with its backup
+_SAMPLE = 4096  # elements of a larger one that are compared
 _ASKS_TO_WRITE = "asks_to_write"  # marks a storage that would be copied for each batch
 
 
@@ -29,6 +30,7 @@ class _Backup:
     version: int
     values: Tensor | None = None
     is_shared: bool = False
+    sample: Tensor | None = None  # if there are no values
 
 
 class Backups:
@@ -57,6 +59,17 @@ class Backups:
         for backup in changed if undo else ():  # at once, since the backwards of earlier micro-batches go on
             _restore(backup)
         return [(backup.name, backup.values is not None) for backup in changed]
+
+    def changed_unseen(self) -> list[tuple[Any, bool]]:
+        """Like `changed`, for writes through `.data` to tensors that share no memory. It reads their values."""
+        with torch_private.unobserved(), torch_private.no_overrides():
+            pairs = [
+                (b, _sample(b.data) if b.values is None else b.data, b.sample if b.values is None else b.values)
+                for b in self._unshared
+            ]
+            return [
+                (b.name, b.values is not None) for b, now, then in pairs if then is not None and not are_same(now, then)
+            ]
 
     def undo(self) -> None:
         for backup in self._backups:
@@ -93,7 +106,14 @@ def _back_up(name: Any, tensor: Tensor, may_share: bool) -> _Backup:
             backup.values, backup.is_shared = torch_private.lazy_clone(backup.data), True
     if not backup.is_shared and tensor.numel() <= _LARGEST_COPY and not (is_big_parameter(tensor) and not may_share):
         backup.values = backup.data.clone()
+    elif not backup.is_shared and may_share:
+        backup.sample = _sample(backup.data).clone()
     return backup
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    each = round(_SAMPLE ** (1 / tensor.ndim))
+    return tensor[tuple(slice(None, None, size // each + 1) for size in tensor.shape)]
 
 
 def _restore(backup: _Backup) -> None:

@@ -80,7 +80,10 @@ class Guard:
         self._may_leak = bool(self._modules) or self._keeps_its_own
         self._take_snapshot()
 
-    def call(self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool) -> Any:
+    def call(
+        self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool, free: list[Tensor]
+    ) -> Any:
+        """Each pass makes the `free` tensors for itself, so the layer must leave them alone."""
         if any(self._hooks):
             self._stop("has a forward hook on one of its parts")
         if not self._own.is_current():
@@ -88,6 +91,7 @@ class Guard:
         arguments, replayed_later = [*args, *kwargs.values()], replayed_later and self._may_leak
         given = _Arguments(arguments) if replayed_later and not _PLAIN.issuperset(map(type, arguments)) else None
         draws, nodes, hooks = replayed_later and host_state(), nodes_made(), RemovableHandle.next_id
+        versions = list(map(version_of, free))
         call = functools.partial(forward, *args, **kwargs)
         is_followed = not (self._keeps_its_own or in_backward())  # a recomputation repeats a call that has been
         watched = WatchedCall(call, tensors_in(arguments, [])) if replayed_later and is_followed else None
@@ -95,12 +99,17 @@ class Guard:
         deed, changes = self._misdeed(given, draws), given.changes() if given else []
         if kept and not deed and set(map(id, kept)) - set(map(id, reachable_tensors(changes))):
             deed = "keeps a tensor besides returning its result"
+        if versions != list(map(version_of, free)):
+            deed = "writes to a tensor that it is not given"
         if deed:
             if watched:
                 watched.take_back(kept)
             self._stop(deed)
         if self._signatures and is_followed:
-            switches = self._switches, *[each is not None and each is not False for each in arguments]
+            switches = (
+                self._switches,
+                *[each is not None and (type(each) not in (bool, float) or bool(each)) for each in arguments],
+            )
             self._signatures.require(self._path, switches, nodes_made() - nodes, RemovableHandle.next_id - hooks)
         return Filled(result, changes) if changes else result
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import UncuttableError
@@ -22,13 +23,13 @@ from lightning_pp.partition.intercept import Call, Handler, Interceptor, OpWatch
 from lightning_pp.partition.layers import holds_compiled, lineage
 from lightning_pp.partition.pickling import UNPICKLABLE
 from lightning_pp.partition.plan import Request
-from lightning_pp.partition.rest import unwritten
+from lightning_pp.partition.rest import refuse_new_hooks, unwritten
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.state import Attribute, ModuleState, Outline
 from lightning_pp.partition.streams import Streams, host_state
 from lightning_pp.partition.tape import split_result
 from lightning_pp.partition.trees import fresh_copy, reachable_tensors, tensors_in
-from lightning_pp.torch_private import BUFFERS, PARAMETERS, base_of, storage_of, written_arguments
+from lightning_pp.torch_private import BUFFERS, PARAMETERS, base_of, remove_hooks_since, storage_of, written_arguments
 
 
 @dataclass
@@ -61,13 +62,14 @@ def probe(
         data = fresh_copy(work.data(0))
         seeding = Seeding(streams, draws, work.seed(0), work.batch_seed)
         with state.view(0), unwritten(state.large_arrays()):
-            watcher = _Probe(state, layers, opened, request)
+            watcher, hooks = _Probe(state, layers, opened, request), RemovableHandle.next_id
             try:
                 with watcher.watching(), interceptor.handled_by(watcher, []), seeding.watching():
                     output = work.step(data)
                 work.finish(0, output, None)  # for what it learns from the output; the probe has no backward
             finally:
-                written = watcher.undo_writes()
+                written, hooked = watcher.undo_writes(), remove_hooks_since(hooks, interceptor.root)
+            refuse_new_hooks(hooked)
             return watcher.conclude(written)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp.errors import CutError, UnplannedError
+from lightning_pp.errors import CutError, UncuttableError, UnplannedError
 from lightning_pp.partition.batch_draws import Seeding
 from lightning_pp.partition.branches import ReadWatcher
 from lightning_pp.partition.crossing import refuse_gradient_across_cut
@@ -204,8 +204,9 @@ class Pass(TorchFunctionMode, Handler):
 
         def call() -> Any:
             guard, replayed_later = self._state.guard(path), not self._last or joins is not None
+            free = self.values.free_besides(args, kwargs) if replayed_later else []
             with watcher or contextlib.nullcontext():
-                return self._compiler.call_with(guard.call, forward, args, kwargs, replayed_later)
+                return self._compiler.call_with(guard.call, forward, args, kwargs, replayed_later, free)
 
         result = self._opaque(key, "layer", call, args, kwargs)
         if watcher:
@@ -251,6 +252,8 @@ class Pass(TorchFunctionMode, Handler):
         if self.values.all_free(inputs):
             return self._free_op(key, function, inputs, args, kwargs)
         if function in DIFFERENTIATION:
+            if function is not torch.autograd.grad and self._route.joins and not self._route.joins.only_logs:
+                raise UncuttableError(f"{call_site()} runs a backward of its own. Add that loss to the step's.")
             refuse_gradient_across_cut(function, args, kwargs, self.values.made_here)
         if function in HOOKS and self.values.made_earlier(args[0]):
             raise CutError(

@@ -9,13 +9,15 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_pp.errors import PipelineError, StateError, UncuttableError
 from lightning_pp.partition import cells
 from lightning_pp.partition.backups import Backups
-from lightning_pp.partition.cells import LargeArray, tensor_name
+from lightning_pp.partition.cells import Address, LargeArray, tensor_name
 from lightning_pp.partition.sites import line_of
 from lightning_pp.partition.snapshots import Snapshot, parts_of
+from lightning_pp.torch_private import remove_hooks_since
 
 TO_A_HOOK = "To let them overlap, make that change in a hook such as `on_train_batch_end`."
 _AS_THEY_ARE = contextlib.nullcontext()
@@ -37,18 +39,23 @@ class Rest:
             if not self._snapshot.is_current():
                 self._take_snapshot()
             return
+        hooks = RemovableHandle.next_id
         try:
             with read_only(self._snapshot.arrays) if self._snapshot.arrays else _AS_THEY_ARE:
                 yield
         finally:
             changed, tensors = self._snapshot.restore(), self._backups.changed(undo=True)
-            for path in (path for path, can_undo in tensors if not can_undo):  # whatever else has gone wrong
-                raise PipelineError(
-                    f"The step has begun to change `{tensor_name(path)}` in place, of which no copy could be kept. "
-                    "Change it in a hook, or set `PPAlignStrategy(micro_batches=1)`."
-                )
-        for path in [(*path, "" if key is None else key) for path, key in changed] + [path for path, _ in tensors]:
-            raise StateError(f"The step has begun to change `{tensor_name(path)}`. {TO_A_HOOK}")
+            hooked = remove_hooks_since(hooks, self._root)
+            _require_undoable(tensors)  # whatever else has gone wrong
+        refuse_new_hooks(hooked)
+        if paths := [(*path, "" if key is None else key) for path, key in changed] + [path for path, _ in tensors]:
+            raise StateError(f"The step has begun to change `{tensor_name(paths[0])}`. {TO_A_HOOK}")
+
+    def audit(self) -> None:
+        """After a batch's passes. Look for the writes that only values show."""
+        _require_undoable(tensors := self._backups.changed_unseen())
+        if tensors:  # the backwards have read other values than their forwards, so none of them may count
+            raise UncuttableError(f"The step has begun to change `{tensor_name(tensors[0][0])}`. {TO_A_HOOK}")
 
     def undo(self) -> None:
         self._backups.undo()
@@ -62,6 +69,20 @@ class Rest:
             (path, part)
             for path, part in parts
             if id(part.array if type(part) is LargeArray else part) not in self._foreseen
+        )
+
+
+def refuse_new_hooks(names: list[str]) -> None:
+    """Each pass would add one more."""
+    if names:
+        raise UncuttableError(f"The step puts a gradient hook on `{names[0]}`. Register it in a hook such as `setup`.")
+
+
+def _require_undoable(tensors: list[tuple[Address, bool]]) -> None:
+    for path in (path for path, can_undo in tensors if not can_undo):
+        raise PipelineError(
+            f"The step has begun to change `{tensor_name(path)}` in place, of which no copy could be kept. Change it "
+            "in a hook, or set `PPAlignStrategy(micro_batches=1)`."
         )
 
 

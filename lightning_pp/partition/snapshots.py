@@ -45,9 +45,10 @@ class Snapshot:
         self._lengths = list(map(len, self._sized))
 
     def switches(self) -> frozenset[tuple[Any, Any]]:
-        """The names of the dicts that hold True, with the keys."""
+        """The names of the dicts that hold True or a float other than 0, with the keys."""
         dicts = ((name, content) for name, _, content in self._short if isinstance(content, dict))
-        return frozenset((name, key) for name, content in dicts for key, value in content.items() if value is True)
+        entries = ((name, key, value) for name, content in dicts for key, value in content.items())
+        return frozenset((name, key) for name, key, value in entries if type(value) in (bool, float) and value)
 
     def is_current(self) -> bool:
         return (

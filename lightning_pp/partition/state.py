@@ -185,6 +185,11 @@ class ModuleState:
             if tensor.layout is torch.strided and not are_same(tensor.data, backup):  # it may be an expanded constant
                 tensor.data.copy_(backup)
 
+    def audit(self) -> None:
+        """Once for a batch, since it reads values. A gradient hook's writes could not be told from the step's."""
+        if self._rest and not self.has_code_in_backward:
+            self._rest.audit()
+
     def require_foreseen(self, chunk: int, are_apart: bool) -> None:
         """Of the last chunk's changes. Where micro-batches `are_apart`, an early chunk might have to see them."""
         watched, contents = self._outline.watched, self._views[chunk].contents

@@ -12,18 +12,19 @@ from lightning_pp.partition.trees import data_children, rebuild
 
 
 class Positions:
-    """Tell a count from a position in the run: a whole number that has always equalled one of the Trainer's."""
+    """Tell a count from a position in the run: a whole number that has moved along with one of the Trainer's."""
 
     def __init__(self) -> None:
         self.now: dict[str, int] = {}  # such as the batch's index
-        self._equalled: dict[tuple[Any, ...], set[str]] = {}  # by place in the output
+        self._equalled: dict[tuple[Any, ...], tuple[int, set[str]]] = {}  # by place in the output, with its first value
 
     def include(self, place: tuple[Any, ...], values: list[Any]) -> bool:
         if not all(type(value) is int for value in values):
             return False
         equal = {name for name, position in self.now.items() if all(value == position for value in values)}
-        self._equalled[place] = equal & self._equalled.get(place, equal)
-        return bool(self._equalled[place])
+        first, before = self._equalled.get(place, (values[0], equal))
+        self._equalled[place] = first, equal & before
+        return bool(equal & before) and values[0] != first
 
 
 def merge(

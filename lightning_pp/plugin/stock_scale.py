@@ -6,14 +6,17 @@ scale, and each weight's gradient is multiplied when it has passed the user's ho
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from lightning_pp.partition.layers import with_gradient_hooks
-from lightning_pp.torch_private import function_of
+from lightning_pp.shadowing import shadowed
+from lightning_pp.torch_private import function_of, in_backward
 
 
 def may_be_nonlinear(loss: Tensor, root: nn.Module, has_new_hooks: bool) -> bool:
@@ -31,6 +34,21 @@ def weights_gradients_times(factor: float, weights: list[Tensor]) -> Iterator[No
                 weight.register_hook(lambda gradient: gradient if gradient is None else gradient * factor)
             )
         yield
+
+
+@contextlib.contextmanager
+def own_backwards(factor: float, weights: Callable[[], list[Tensor]]) -> Iterator[list[None]]:
+    """Multiply the gradients of the backwards that a step runs by itself. Yields a list with an entry for each."""
+    stock, calls = torch.autograd.backward, list[None]()
+
+    @functools.wraps(stock)
+    def backward(*args: Any, **kwargs: Any) -> None:
+        calls.append(None)
+        with weights_gradients_times(factor, [] if factor == 1 or in_backward() else weights()):
+            stock(*args, **kwargs)
+
+    with shadowed([(torch.autograd, "backward", backward)]):
+        yield calls
 
 
 def _graph_of(loss: Tensor) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.combined_loader import CombinedLoader
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -134,7 +134,7 @@ def _parts_of(trainer: Trainer, is_deep: bool) -> Iterator[tuple[str, Any]]:
                 continue
             is_data = not is_deep and type(value) is list and not isinstance(owner, Optimizer)
             for _, found in [((), value)] if is_data else _walk(owner, key, value, seen):
-                if isinstance(found, (nn.Parameter, Absent)):
+                if isinstance(found, (nn.Parameter, Absent)) or getattr(found, "layout", strided) is not strided:
                     continue
                 yield f"`{label}.{key}`", found
                 entries = children(found) if isinstance(found, (dict, list)) and len(found) <= 256 else None

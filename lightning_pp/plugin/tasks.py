@@ -20,7 +20,7 @@ from lightning_pp.plugin import logs, losses, outputs, precision, private
 from lightning_pp.plugin.losses import Score
 from lightning_pp.plugin.metrics import StepValues
 from lightning_pp.plugin.signals import Signals
-from lightning_pp.plugin.stock_scale import may_be_nonlinear, weights_gradients_times
+from lightning_pp.plugin.stock_scale import may_be_nonlinear, own_backwards, weights_gradients_times
 from lightning_pp.plugin.surroundings import Surroundings
 from lightning_pp.plugin.window import Window
 
@@ -201,9 +201,31 @@ class Training(Evaluation):
         self._has_made_hooks = False
 
     def step(self, data: Any, muted: bool = True) -> Any:
-        hooks, output = RemovableHandle.next_id, super().step(data, muted)
+        if not self._is_whole:
+            return super().step(data, muted)
+        hooks, is_first = RemovableHandle.next_id, not self.window.scores
+        with own_backwards(1.0 if is_first else self._factor, self._weights) as backwards:
+            output = super().step(data, muted)
+        if backwards and is_first:  # the stock loop zeroes the gradients between the step and its backward
+            self.optimizers[0].zero_grad()
         self._has_made_hooks = RemovableHandle.next_id != hooks
         return output
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether the batch runs in one piece, in lockstep."""
+        is_stock = self.policy.has_whole_batches and not self.window.has_stated_weights
+        return is_stock and len(self._samples) == 1 and self.in_lockstep()
+
+    @property
+    def _factor(self) -> float:
+        """By which a whole batch's gradient exceeds the stock Trainer's until the window ends."""
+        assert self.window.unit is not None
+        return self._samples[0] * self.trainer.accumulate_grad_batches / self.window.unit if self.delayed else 1.0
+
+    def _weights(self) -> list[Tensor]:
+        optimized = (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
+        return list(dict.fromkeys((*self.trainer.lightning_module.parameters(), *optimized)))
 
     def finish(self, index: int, output: Any) -> Start | None:
         loss = self.loss(output)
@@ -215,27 +237,17 @@ class Training(Evaluation):
         weight = self._keep(index, output, self._losses_in(output), loss)
         if loss is None or not weight:  # with no weight, its loss may well be NaN
             return None
-        if self._needs_stock_scale(loss, weight):
-            return self._at_stock_scale(loss, weight)
+        module = self.trainer.lightning_module
+        if self._is_whole and self._factor != 1 and may_be_nonlinear(loss, module, self._has_made_hooks):
+            return self._at_stock_scale(loss)
         scaled = self._scaled(loss, weight)
         return Start(lambda: scaled, self.backward)
 
-    def _needs_stock_scale(self, loss: Tensor, weight: float) -> bool:
-        assert self.window.unit is not None
-        is_whole = len(self._samples) == 1 and self.policy.has_whole_batches and not self.window.has_stated_weights
-        if not (is_whole and self.delayed) or weight * self.trainer.accumulate_grad_batches == self.window.unit:
-            return False
-        return self.in_lockstep() and may_be_nonlinear(loss, self.trainer.lightning_module, self._has_made_hooks)
-
-    def _at_stock_scale(self, loss: Tensor, weight: float) -> Start:
-        trainer, unit, batches = self.trainer, self.window.unit, self.trainer.accumulate_grad_batches
-        assert unit is not None
-        scaled = precision.scaled(trainer.precision_plugin, loss / batches)
-        optimized = (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
-        weights = list(dict.fromkeys((*trainer.lightning_module.parameters(), *optimized)))
+    def _at_stock_scale(self, loss: Tensor) -> Start:
+        scaled = precision.scaled(self.trainer.precision_plugin, loss / self.trainer.accumulate_grad_batches)
 
         def backward(loss: Tensor) -> None:
-            with weights_gradients_times(weight * batches / unit, weights):
+            with weights_gradients_times(self._factor, self._weights()):
                 self.backward(loss)
 
         return Start(lambda: scaled, backward)

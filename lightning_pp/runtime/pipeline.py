@@ -285,6 +285,12 @@ class Pipeline:
                 pooling.held() if pooling else contextlib.nullcontext(),
             ):
                 repairable = self._execute(work, course, route, chunks, sums)
+            try:
+                if not (work.failure or work.is_taking_back):
+                    state.audit()
+            except PipelineError as error:
+                self._note_failure(work, error, f"in `{work.task.name}`")
+                repairable = isinstance(error, CutError)
             view = WHOLE if ranks.is_last and work.is_joined else own_chunk
             own = (
                 _Status(work.failure, repairable)

@@ -86,6 +86,7 @@ class Link:
             self._send(_Said(self.trail, "", None, failure))
             self._listen()
 
+    @waits_for("another stage to trade values, in lockstep")
     def carry(self, topic: Hashable, data: Tensor | None, source: int, targets: Sequence[int]) -> None:
         """Copy bytes from the source stage's `data` into that of the target stages. The other stages have none."""
         is_small = data is not None and data.is_cpu and self.stage == source and len(data) <= _CAPACITY // 2
@@ -119,6 +120,7 @@ class Link:
             raise Stopped
         self._send(_Said(topic if topic is _NEWS else (topic, self.trail), site, item))
 
+    @waits_for("the other stages, in lockstep")
     def _send(self, own: _Said) -> None:
         with unobserved():
             self._answers = begin_exchange(own, self._host, _CAPACITY) if self._host else lambda: [own]
