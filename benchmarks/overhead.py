@@ -17,7 +17,6 @@ from lightning_pp.partition.guards import Guard
 from lightning_pp.partition.rest import Rest
 from lightning_pp.partition.state import ModuleState
 from lightning_pp.partition.survivors import Leftovers
-from lightning_pp.partition.values import Values
 from lightning_pp.plugin.surroundings import Surroundings
 from lightning_pp.runtime.agreement import Agreement
 from lightning_pp.runtime.ranks import Ranks
@@ -28,7 +27,7 @@ MODEL, REPLAY = "the layers' forwards", "replay, tape, guards, loss"
 WATCHING = "of all this, watching the step"
 CALLS = [(Guard, "__init__"), (Guard, "call"), (Rest, "__init__"), (Rest, "release"), (Surroundings, "__init__")]
 CALLS += [(Agreement, "read"), (Leftovers, "note"), (ModuleState, "as_saved"), (ModuleState, "require_foreseen")]
-CALLS += [(ModuleState, "audit"), (Values, "free_besides")]
+CALLS += [(ModuleState, "audit")]
 BLOCKS = [(Rest, "kept"), (Surroundings, "kept"), (Agreement, "following")]
 TIMED = {
     REPLAY: [(Chunks, "forward")],

@@ -22,7 +22,7 @@ from lightning_pp.partition.snapshots import ATOMS, Snapshot, parts_of
 from lightning_pp.partition.streams import host_state
 from lightning_pp.partition.survivors import WatchedCall
 from lightning_pp.partition.trees import reachable_tensors, tensors_in
-from lightning_pp.torch_private import forward_hooks, in_backward, is_compiled, nodes_made, version_of
+from lightning_pp.torch_private import forward_hooks, in_backward, is_compiled, nodes_made, storage_of, version_of
 
 _PLAIN = ATOMS | {Tensor}
 _MOST_SIGNATURES = 4  # with more of one kind, the layer's graph depends on the data, as a mixture of experts' does
@@ -77,6 +77,9 @@ class Guard:
     def __init__(self, path: str, parts: LayerParts, signatures: Signatures | None) -> None:
         self._path, self._signatures = path, signatures
         self._keeps_its_own, self._modules, self._hooks = parts
+        self.is_changed_by_others = True  # between its calls. If that is unforeseen, it is taken for a leak.
+        self._next_hook: int | None = None
+        self.reads_values = False  # of tensors, into Python
         self._may_leak = bool(self._modules) or self._keeps_its_own
         self._take_snapshot()
 
@@ -84,9 +87,10 @@ class Guard:
         self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool, free: list[Tensor]
     ) -> Any:
         """Each pass makes the `free` tensors for itself, so the layer must leave them alone."""
-        if any(self._hooks):
+        if self._next_hook != RemovableHandle.next_id and any(self._hooks):
             self._stop("has a forward hook on one of its parts")
-        if not self._own.is_current():
+        self._next_hook = RemovableHandle.next_id
+        if self.is_changed_by_others and not self._own.is_current():
             self._take_snapshot()
         arguments, replayed_later = [*args, *kwargs.values()], replayed_later and self._may_leak
         given = _Arguments(arguments) if replayed_later and not _PLAIN.issuperset(map(type, arguments)) else None
@@ -94,12 +98,13 @@ class Guard:
         versions = list(map(version_of, free))
         call = functools.partial(forward, *args, **kwargs)
         is_followed = not (self._keeps_its_own or in_backward())  # a recomputation repeats a call that has been
-        watched = WatchedCall(call, tensors_in(arguments, [])) if replayed_later and is_followed else None
+        is_searched = replayed_later and is_followed and (given is not None or self._may_go_a_new_way(arguments))
+        watched = WatchedCall(call, tensors_in(arguments, [])) if is_searched else None
         kept, result = (watched.kept(), watched.result) if watched else ([], call())
         deed, changes = self._misdeed(given, draws), given.changes() if given else []
         if kept and not deed and set(map(id, kept)) - set(map(id, reachable_tensors(changes))):
             deed = "keeps a tensor besides returning its result"
-        if versions != list(map(version_of, free)):
+        if versions != list(map(version_of, free)) and _has_other_writes(free, versions, arguments):
             deed = "writes to a tensor that it is not given"
         if deed:
             if watched:
@@ -113,12 +118,22 @@ class Guard:
             self._signatures.require(self._path, switches, nodes_made() - nodes, RemovableHandle.next_id - hooks)
         return Filled(result, changes) if changes else result
 
+    def _may_go_a_new_way(self, arguments: list[Any]) -> bool:
+        """Among this batch's calls. Where signatures are kept, a check has shown whether the layer reads values."""
+        if self._signatures is None or self.reads_values:
+            return True
+        kind = tuple([each.shape if type(each) is Tensor else each for each in arguments])
+        is_new = kind not in self._kinds
+        self._kinds.add(kind)
+        return is_new
+
     def _take_snapshot(self) -> None:
+        self._kinds: set[Hashable] = set()
         self._own = Snapshot(parts_of(self._modules))
         self._switches = self._own.switches() if self._signatures else frozenset()
 
     def _misdeed(self, given: "_Arguments | None", draws: Any) -> str | None:
-        if self._own.restore() + (given.containers.restore() if given else []):
+        if (self._own.restore() if self._modules else []) + (given.containers.restore() if given else []):
             return "sets an attribute or fills a container"
         if given and given.are_written():
             return "writes to a tensor in an object that it is given"
@@ -154,6 +169,12 @@ def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
     """Hooks belong to the glue, since carrying things out of a module is what they are for."""
     parts = [] if is_compiled(layer) else list(layer.modules())[1:]
     return [hooks for part in parts for hooks in forward_hooks(part)]
+
+
+def _has_other_writes(tensors: list[Tensor], versions: list[int], arguments: list[Any]) -> bool:
+    given = set(map(storage_of, tensors_in(arguments, [])))
+    pairs = zip(tensors, versions, strict=True)
+    return any(version_of(tensor) != version and storage_of(tensor) not in given for tensor, version in pairs)
 
 
 def _is_stock(module: nn.Module) -> bool:

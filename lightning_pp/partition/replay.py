@@ -204,7 +204,8 @@ class Pass(TorchFunctionMode, Handler):
 
         def call() -> Any:
             guard, replayed_later = self._state.guard(path), not self._last or joins is not None
-            free = self.values.free_besides(args, kwargs) if replayed_later else []
+            guard.reads_values = watcher is not None
+            free = self.values.free() if replayed_later else []
             with watcher or contextlib.nullcontext():
                 return self._compiler.call_with(guard.call, forward, args, kwargs, replayed_later, free)
 

@@ -80,6 +80,8 @@ class Outline:
         self.glue = self.modules.keys() if watched is None else glue_modules(root, closed).keys()
         self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
         self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
+        owners = {owner for name, _ in watched or () for owner in lineage(name)}
+        self.changing_layers = set(closed) if watched is None or _FLAGS in watched else owners
         self.layers = {path: LayerParts.of(path, self.modules[path]) for path in closed}
 
     @functools.cached_property
@@ -175,7 +177,9 @@ class ModuleState:
     def guard(self, path: str) -> Guard:
         if path not in self._guards:
             self._guards[path] = Guard(path, self._outline.layers[path], self._signatures)
-        return self._guards[path]
+        guard = self._guards[path]
+        guard.is_changed_by_others = self.has_code_in_backward or path in self._outline.changing_layers
+        return guard
 
     def undo(self) -> None:
         """Give up the batch. The views need no undoing, since none is on show."""

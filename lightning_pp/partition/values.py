@@ -23,7 +23,6 @@ from lightning_pp.partition.ghosts import describe as describe_origin
 from lightning_pp.partition.pickling import UNPICKLABLE, put_together
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.tape import CallKey, Entry, Known, Made, Tape, ValueKey, split_result
-from lightning_pp.partition.trees import tensors_in
 from lightning_pp.torch_private import base_of, storage_of, version_of
 
 
@@ -78,10 +77,8 @@ class Values:
     def all_free(self, tensors: list[Tensor]) -> bool:
         return all(self._find(tensor) is None and storage_of(tensor) in self._free for tensor in tensors)
 
-    def free_besides(self, args: Any, kwargs: Any) -> list[Tensor]:
-        """The free tensors that a call is not given."""
-        given = set(map(storage_of, tensors_in(kwargs.values(), tensors_in(args, []))))
-        return [tensor for storage, tensor in self._free.items() if storage not in given]
+    def free(self) -> list[Tensor]:
+        return list(self._free.values())
 
     def any_taped(self, tensors: list[Tensor]) -> bool:
         return any(self._find(tensor) is not None or storage_of(tensor) in self._adopted for tensor in tensors)

@@ -203,3 +203,9 @@ def evaluation_position(trainer: Trainer) -> tuple[int, int]:
         trainer._evaluation_loop.batch_progress.current.ready - 1,
         0 if results is None else results.dataloader_idx or 0,
     )
+
+
+def loaders_of(trainer: Trainer) -> list[Any]:
+    loops = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
+    combined = (loop._combined_loader for loop in (*loops, trainer.predict_loop))
+    return [loader for each in combined if each is not None for loader in each.flattened]

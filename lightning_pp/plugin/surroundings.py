@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.combined_loader import CombinedLoader
 from torch import Tensor, nn, strided
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -20,6 +19,7 @@ from lightning_pp.partition.rest import TO_A_HOOK, read_only
 from lightning_pp.partition.sites import call_site
 from lightning_pp.partition.snapshots import ATOMS, Snapshot, is_long
 from lightning_pp.partition.trees import children
+from lightning_pp.plugin import private
 from lightning_pp.shadowing import shadowed
 from lightning_pp.torch_private import no_overrides, unobserved, version_of
 
@@ -44,9 +44,9 @@ class Surroundings:
         if on_trial is not self._is_deep or not self._snapshot.is_current():
             self._take_snapshot(on_trial)
         copies = self._copies if on_trial else {}
-        with no_overrides():
-            versions = list(map(version_of, self._tensors))
-        arrays = [entry for entry in self._snapshot.arrays if id(entry[1]) not in copies]
+        versions, arrays = self._versions() if self._tensors else [], self._snapshot.arrays
+        if copies:
+            arrays = [entry for entry in arrays if id(entry[1]) not in copies]
         self._is_running = True
         try:
             with read_only(arrays) if arrays else contextlib.nullcontext():
@@ -55,6 +55,10 @@ class Surroundings:
             self._is_running = False
             if copies or versions or not self._snapshot.is_current():
                 self._undo(versions, copies, on_trial)
+
+    def _versions(self) -> list[int]:
+        with no_overrides():
+            return list(map(version_of, self._tensors))
 
     def close(self) -> None:
         self._steps.close()
@@ -114,8 +118,7 @@ def _parts_of(trainer: Trainer, is_deep: bool) -> Iterator[tuple[str, Any]]:
     """Cells, tensors and arrays, each with a name. Unless it `is_deep`, the search leaves out what lies in lists."""
     module, seen, visited = trainer.lightning_module, set[int](), set[int]()
     callbacks = [c for c in trainer.callbacks if cells.is_users_module(type(c).__module__)]  # type: ignore[attr-defined]
-    given = [trainer.train_dataloader, trainer.val_dataloaders, trainer.test_dataloaders, trainer.predict_dataloaders]
-    loaders = [loader for loader in CombinedLoader(given).flattened if isinstance(loader, DataLoader)]
+    loaders = [loader for loader in private.loaders_of(trainer) if isinstance(loader, DataLoader)]
     pending = [
         *(value for value in vars(module).values() if isinstance(value, (Optimizer, LRScheduler))),
         *(config.scheduler for config in trainer.lr_scheduler_configs),

@@ -107,7 +107,7 @@ class Agreement:
                     del space[key[2]]
                 else:
                     space[key[2]] = own
-            large, self._large = self._read_tensors()[1], {}
+            large, self._large = self._read_tensors()[1] if self._large else {}, {}
             self._marks = {key: (weakref.ref(value), _version(value)) for key, value in large.items()}
 
     def _take_in(self, news: News) -> None:
