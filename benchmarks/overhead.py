@@ -12,15 +12,15 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from harness import on_ranks, quiet_trainer
-from lightning_pp.partition.chunks import Chunks
-from lightning_pp.partition.guards import Guard
-from lightning_pp.partition.rest import Rest
-from lightning_pp.partition.state import ModuleState
-from lightning_pp.partition.survivors import Leftovers
-from lightning_pp.plugin.surroundings import Surroundings
-from lightning_pp.runtime.agreement import Agreement
-from lightning_pp.runtime.ranks import Ranks
-from lightning_pp.runtime.transport import Transport
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.distributed.transport import Transport
+from lightning_pp.parameters.agreement import Agreement
+from lightning_pp.replay.chunks import Chunks
+from lightning_pp.state.guards import Guard
+from lightning_pp.state.rest import Rest
+from lightning_pp.state.survivors import Leftovers
+from lightning_pp.state.views import ModuleState
+from lightning_pp.trainer.steps.surroundings import Surroundings
 from works import STAGES, make_works
 
 MODEL, REPLAY = "the layers' forwards", "replay, tape, guards, loss"

@@ -10,16 +10,16 @@ from torch import nn
 
 import gpt
 from lightning_pp import plan
-from lightning_pp.partition.chunks import Chunks
-from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.plan import Request
-from lightning_pp.partition.state import ModuleState
-from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.survey import Surveyor
+from lightning_pp.planning.step_planner import StepPlanner
+from lightning_pp.replay.chunks import Chunks
+from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.actions import Cost
 from lightning_pp.schedule.generators import GENERATORS, place
 from lightning_pp.schedule.programs import write_programs
 from lightning_pp.schedule.proof import prove_deadlock_free
+from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.rng_state import RngState
 
 SCHEDULES = ("1f1b", "interleaved", "zero_bubble", "zero_bubble_v", "auto")
 
@@ -41,14 +41,14 @@ class Work:
 
 def replay_cost(layers):
     """A pass whose chunk is the last layer alone replays all the others."""
-    module, streams = Chain(layers, 4), Streams(torch.device("cpu"))
+    module, rng = Chain(layers, 4), RngState(torch.device("cpu"))
     work, interceptor = Work(module), Interceptor(module)
     request = Request(2, cuts=(f"layers.{layers - 1}",), schedule="1f1b")
-    _, route = Surveyor(work, interceptor, streams, request).cut(None, None)
+    _, route = StepPlanner(work, interceptor, rng, request).cut(None, None)
     ours, plain = [], []
     for _ in range(30):
         with interceptor.installed({path: module.get_submodule(path) for path in route.layers}):
-            chunks = Chunks(route, work, interceptor, ModuleState(route.outline(module), ()), streams)
+            chunks = Chunks(route, work, interceptor, ModuleState(route.outline(module), ()), rng)
             (packet,) = chunks.forward(0, 0, {}, [1])
             ours.append(seconds(chunks.forward, 1, 0, {0: packet}, []))
         plain.append(seconds(work.step, work.data(0)))

@@ -16,7 +16,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from lightning_pp import AlignedDataModule  # any import of the package registers the name "pp_align"
+from lightning_pp import AlignedDataModule
 
 ARMS = 3
 

@@ -2,10 +2,10 @@
 
 from lightning.pytorch.strategies import StrategyRegistry as _StrategyRegistry
 
+from lightning_pp._compat import old_package as _old_package
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.data.module import AlignedDataModule
-from lightning_pp.plugin import old_package as _old_package
-from lightning_pp.plugin.strategy import PPAlignStrategy
+from lightning_pp.strategy import PPAlignStrategy
 from lightning_pp.tools.planning import plan
 from lightning_pp.tools.verify import verify
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from lightning_pp.checkpoint import files
 from lightning_pp.errors import PipelineError
-from lightning_pp.plugin import storage
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m lightning_pp.merge", description=__doc__)
@@ -20,8 +20,8 @@ if __name__ == "__main__":
     if arguments.file.exists():
         sys.exit(f"{arguments.file} exists already. Choose another name.")
     try:
-        checkpoint = storage.awake(storage.read(arguments.folder, weights_only=not arguments.trust))
+        checkpoint = files.awake(files.read(arguments.folder, weights_only=not arguments.trust))
     except (PipelineError, FileNotFoundError) as error:
         sys.exit(str(error))
-    with storage.replacing(arguments.file) as partial:
+    with files.replacing(arguments.file) as partial:
         torch.save(checkpoint, partial)

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from batchnorm.test_batchnorm_pipeline import Normed
 from lightning_pp import PPAlignStrategy
 from programs import ROOT, run_fresh
-from test_batchnorm_pipeline import Normed
 from toy import on_ranks
 from training import labelled, make_trainer
 

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,43 @@ import lightning_pp
 
 PACKAGE = Path(lightning_pp.__file__).parent
 NAMED_TUPLE = {"_replace", "_fields"}
+# Each may import those before it.
+ORDER = [
+    *("_compat", "errors", "batchnorm", "schedule", "utilities", "placeholders", "state", "replay", "planning"),
+    *("microbatch", "data", "distributed", "parameters", "lockstep", "runtime", "options", "checkpoint", "merge"),
+    *("trainer.reporting", "trainer.coordination", "trainer.optimization", "trainer.steps", "trainer", "strategy"),
+    *("tools.verification", "tools"),
+]
+WITHOUT_LIGHTNING = set(ORDER[ORDER.index("errors") : ORDER.index("options")]) - {"data"}
 
 
-def test_private_names_stand_in_modules_of_their_own():
-    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.rglob("*private.py")):
+def name_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {name_of(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def part_of(module):
+    """Its entry in ORDER."""
+    names = module.split(".")[1:]
+    return next(part for part in (".".join(names[:2]), names[0]) if part in ORDER)
+
+
+def imports_of(path):
+    """Also those inside functions."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found.update(name if name in MODULES else node.module for name in names)
+    return found
+
+
+def test_private_names_stand_in_compat():
+    for path in set(MODULES.values()) - set(PACKAGE.glob("_compat/*.py")):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         used = [node for node in nodes if isinstance(node, ast.Attribute)]
         own = {node.attr for node in used if isinstance(node.value, ast.Name) and node.value.id == "self"}
@@ -24,48 +58,36 @@ def test_private_names_stand_in_modules_of_their_own():
                 names.update(node.module.split("."), (alias.name for alias in node.names))
         found = {
             name
-            for name in names - NAMED_TUPLE - {"_getframe", "_current_frames", "_exit"}
+            for name in names - NAMED_TUPLE - {"_compat", "_getframe", "_current_frames", "_exit"}
             if name[0] == "_" and name[1] != "_"
         }
         assert not found, path
 
 
-# Each may import those before it, and the modules at the top of the package.
-ORDER = ["batchnorm", "schedule", "partition", "microbatch", "data", "runtime", "plugin", "tools"]
-FOREIGN = {
-    "schedule": {"lightning", "torch"},
-    **{name: {"lightning"} for name in ("batchnorm", "partition", "microbatch", "runtime")},
-}
+@pytest.mark.parametrize("part", ORDER)
+def test_imports_point_one_way(part):
+    modules = [module for module in MODULES.keys() - {"lightning_pp"} if part_of(module) == part]
+    assert modules
+    for module in modules:
+        imports = imports_of(MODULES[module])
+        ours = {part_of(name) for name in imports & MODULES.keys()}
+        assert not ours & set(ORDER[ORDER.index(part) + 1 :]), module
+        foreign = {"lightning"} if part in WITHOUT_LIGHTNING else set()
+        foreign |= {"torch"} if part == "schedule" else set()
+        assert not {name.partition(".")[0] for name in imports} & foreign, module
 
 
-def name_of(path):
-    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
-
-
-def imports_of(path):
-    """At the top level of the file."""
-    found = set()
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.Import):
-            found.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            names = (f"{node.module}.{alias.name}" for alias in node.names)
-            found.update(name if name in MODULES else node.module for name in names)
-    return found
-
-
-MODULES = {name_of(path): path for path in PACKAGE.rglob("*.py")}
-
-
-@pytest.mark.parametrize("package", ORDER)
-def test_imports_point_one_way(package):
-    for path in (PACKAGE / package).rglob("*.py"):
-        imports = [name.split(".") for name in imports_of(path)]
-        ours = {parts[1] for parts in imports if parts[0] == "lightning_pp"}
-        assert not ours & set(ORDER[ORDER.index(package) + 1 :]), path
-        assert not {parts[0] for parts in imports} & FOREIGN.get(package, set()), path
+def test_batch_norm_imports_nothing_else_of_the_package():
+    imports = set().union(*map(imports_of, PACKAGE.glob("batchnorm/*.py"))) & MODULES.keys()
+    others = {name for name in imports if part_of(name) != "batchnorm"}
+    assert others == {"lightning_pp._compat.batchnorm_internals"}
 
 
 def test_no_modules_import_each_other():
     graph = {name: imports_of(path) & MODULES.keys() for name, path in MODULES.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
+
+
+def test_no_folder_has_more_than_fifteen_modules():
+    counts = Counter(path.parent for path in MODULES.values() if path.name != "__init__.py")
+    assert max(counts.values()) <= 15, counts.most_common(1)

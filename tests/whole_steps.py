@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
-from lightning_pp.plugin.strategy import standing_of
+from lightning_pp.strategy import standing_of
 from toy import Notebook
 from training import CLASSES, WIDTH, Outputs, Stack, loader, make_trainer, seeded
 

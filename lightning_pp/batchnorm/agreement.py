@@ -16,12 +16,12 @@ from torch import Tensor
 from lightning_pp.batchnorm import kernels
 from lightning_pp.batchnorm.channel import Header, Kind
 from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm, count_batch
-from lightning_pp.batchnorm.ledger import Call, Ledger
+from lightning_pp.batchnorm.pending_collectives import Call, PendingCollectives
 
 
 class Agreement:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._roster = ledger, ledger.roster
+    def __init__(self, collectives: PendingCollectives) -> None:
+        self._collectives, self._registry = collectives, collectives.registry
         self._sequence: list[int] = []
         self._counts: Counter[int] = Counter()
         self._called_here: Counter[int] = Counter()
@@ -29,10 +29,10 @@ class Agreement:
         self._passed: dict[tuple[int, int], tuple[int, int]] = {}
 
     def call(self, layer: OrderedSyncBatchNorm, x: Tensor, needs_gradient: bool) -> Call:
-        number, width = self._roster.number_of(layer), layer.num_features
+        number, width = self._registry.number_of(layer), layer.num_features
         if x.shape[1] != width:
-            raise ValueError(f"`{self._roster.names[number]}` has {width} channels, but its input has {x.shape[1]}.")
-        turn = self._roster.turn(number, self._counts[number])
+            raise ValueError(f"`{self._registry.names[number]}` has {width} channels, but its input has {x.shape[1]}.")
+        turn = self._registry.turn(number, self._counts[number])
         header = Header(Kind.CALL, 0, 0, number, width, x.numel() // width, turn, needs_gradient)
         moments = kernels.moments(x.detach(), layer.eps)
         while (call := self._round(header, moments)) is None or call.layer != number:
@@ -44,21 +44,21 @@ class Agreement:
         """Take part with no samples until every rank has come to its end."""
         while self._round(Header(Kind.CLOSE), None) is not None:
             pass
-        self._ledger.is_closed = True
-        self._roster.order.learn(self._roster.names[number] for number in self._sequence)
+        self._collectives.is_closed = True
+        self._registry.order.learn(self._registry.names[number] for number in self._sequence)
 
     def skipped(self) -> list[OrderedSyncBatchNorm]:
         """The layers that only other ranks called."""
-        return [self._roster.layers[number] for number in self._counts if number not in self._called_here]
+        return [self._registry.layers[number] for number in self._counts if number not in self._called_here]
 
     def attendance(self) -> tuple[set[str], set[str]]:
         """The names of the layers that this rank called, and of those of which it sat out a call."""
-        names = self._roster.names
+        names = self._registry.names
         return {names[n] for n in self._called_here}, {names[n] for n in self._counts - self._called_here}
 
     def _round(self, header: Header, moments: Tensor | None) -> Call | None:
-        ledger = self._ledger
-        headers, rows = ledger.round(header, moments)
+        collectives = self._collectives
+        headers, rows = collectives.round(header, moments)
         waiting = {rank: other for rank, other in enumerate(headers) if other.kind == Kind.CALL}
         if not waiting:
             return None
@@ -71,11 +71,11 @@ class Agreement:
         self._sequence.append(first.layer)
         self._counts[first.layer] += 1
 
-        layer = self._roster.layers[first.layer]
+        layer = self._registry.layers[first.layer]
         counts = [waiting[rank].samples for rank in callers]
         if sum(counts) == 1:
-            ledger.stop(
-                f"Expected more than 1 value per channel when training, but `{self._roster.names[first.layer]}` got "
+            collectives.stop(
+                f"Expected more than 1 value per channel when training, but `{self._registry.names[first.layer]}` got "
                 "one from all replicas together. Give it more samples.",
                 ValueError,
             )
@@ -83,13 +83,13 @@ class Agreement:
         _track(layer, statistics)
         if not any(waiting[rank].gradient for rank in callers):
             return Call(first.layer, statistics, None)
-        ledger.calls.append(Call(first.layer, statistics, len(ledger.calls)))
-        return ledger.calls[-1]
+        collectives.calls.append(Call(first.layer, statistics, len(collectives.calls)))
+        return collectives.calls[-1]
 
     def _refuse_swap(self, rank: int, layer: int) -> None:
         instead, peer = self._passed[rank, layer]
-        late, early = self._roster.names[layer], self._roster.names[instead]
-        self._ledger.stop(
+        late, early = self._registry.names[layer], self._registry.names[instead]
+        self._collectives.stop(
             f"The replicas call batch norms in different orders: replica {rank} calls `{late}` after `{early}`, but "
             f"replica {peer} came to `{late}` first. Call them in one order everywhere. If replica {peer} only skips "
             f"`{early}`, register `{early}` before `{late}` in the model: until a step has shown the order of calls, "

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pp._compat.batchnorm_internals import FunctionCall
 from lightning_pp.batchnorm import kernels
 from lightning_pp.batchnorm.errors import BatchNormError
 from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
-from lightning_pp.batchnorm.ledger import Call, Ledger
-from lightning_pp.batchnorm.private import FunctionCall
+from lightning_pp.batchnorm.pending_collectives import Call, PendingCollectives
 
 
 class Chain:
@@ -29,7 +29,12 @@ class Chain:
         self._checkpoint: FunctionCall | None = None
 
     def add(
-        self, layer: OrderedSyncBatchNorm, x: Tensor, call: Call, ledger: Ledger, within: FunctionCall | None
+        self,
+        layer: OrderedSyncBatchNorm,
+        x: Tensor,
+        call: Call,
+        collectives: PendingCollectives,
+        within: FunctionCall | None,
     ) -> Tensor:
         """Normalise. `within` is the outermost reentrant checkpoint, whose node stands for all the calls in it."""
         if within != self._checkpoint:
@@ -37,7 +42,9 @@ class Chain:
             self._checkpoint = within
         linked = call.turn is not None and torch.is_grad_enabled()
         call.has_node = x.numel() > 0 and (linked or within is not None)
-        output, token = _Normalise.apply(x, layer.weight, layer.bias, self._token if linked else None, call, ledger)
+        output, token = _Normalise.apply(
+            x, layer.weight, layer.bias, self._token if linked else None, call, collectives
+        )
         if linked:
             self._token = token
         return output
@@ -54,14 +61,14 @@ class Chain:
             self.link(self._checkpoint.outputs())
             self._checkpoint = None
 
-    def tie(self, result: Any, ledger: Ledger | None) -> Any:
+    def tie(self, result: Any, collectives: PendingCollectives | None) -> Any:
         """A copy of `result`, whose tensors share its memory and lead to the chain. None if it has no such tensor."""
         tied: dict[int, Tensor] = {}
         for is_suitable in (lambda tensor: tensor.requires_grad), Tensor.is_floating_point:
 
             def tie_one(tensor: Tensor, is_suitable: Callable[[Tensor], bool] = is_suitable) -> Tensor:
                 if is_suitable(tensor) and id(tensor) not in tied:
-                    tied[id(tensor)] = _Tie.apply(tensor, self._token, ledger)
+                    tied[id(tensor)] = _Tie.apply(tensor, self._token, collectives)
                 return tied.get(id(tensor), tensor)
 
             copied = _map_tensors(tie_one, result)
@@ -79,11 +86,11 @@ class _Normalise(torch.autograd.Function):
         bias: Tensor | None,
         token: Tensor | None,
         call: Call,
-        ledger: Ledger,
+        collectives: PendingCollectives,
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
-        ctx.call, ctx.ledger = call, ledger
+        ctx.call, ctx.collectives = call, collectives
         return kernels.normalise(x, weight, bias, call.statistics), x.new_zeros(())
 
     @staticmethod
@@ -96,7 +103,7 @@ class _Normalise(torch.autograd.Function):
         # Unpacking may start a recomputation, or fail on a later write in place, so it waits until there is a need.
         call, saved = ctx.call, functools.cache(lambda: ctx.saved_tensors)
         sums = None if gradient is None else kernels.gradient_sums(gradient, saved()[0], call.statistics)
-        totals = None if call.turn is None else ctx.ledger.share(call.turn, sums)
+        totals = None if call.turn is None else ctx.collectives.share(call.turn, sums)
         gradients: list[Tensor | None] = [None] * 6
         if totals is not None and ctx.needs_input_grad[0]:
             x, weight = saved()
@@ -120,15 +127,15 @@ class _Link(torch.autograd.Function):
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, token: Tensor, ledger: Ledger | None) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, token: Tensor, collectives: PendingCollectives | None) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.ledger = ledger
+        ctx.collectives = collectives
         return tensor.detach()  # the tensor itself would come out as a view that must not be changed in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        if ctx.ledger is not None:
-            ctx.ledger.begin_backward()
+        if ctx.collectives is not None:
+            ctx.collectives.begin_backward()
         return gradient if ctx.needs_input_grad[0] else None, None, None
 
 

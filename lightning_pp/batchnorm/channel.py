@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_pp.batchnorm.private import unobserved
+from lightning_pp._compat.batchnorm_internals import unobserved
 
 
 class Kind(IntEnum):

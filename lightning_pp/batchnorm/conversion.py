@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
+from lightning_pp._compat.batchnorm_internals import BatchNormBase, never_compiled
 from lightning_pp.batchnorm.errors import BatchNormError
 from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm, train_on
-from lightning_pp.batchnorm.private import BatchNormBase, never_compiled
 
 _STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _REWRITE = "Derive it from `OrderedSyncBatchNorm`, and have its `forward` call `super().forward`."

@@ -7,9 +7,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_pp._compat.batchnorm_internals import BatchNormBase, in_backward, never_compiled, unobserved
 from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.errors import BatchNormError
-from lightning_pp.batchnorm.private import BatchNormBase, in_backward, never_compiled, unobserved
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,7 +47,7 @@ class OrderedSyncBatchNorm(BatchNormBase):
         Parameters, buffers, hooks and modes stay as they are, and a subclass keeps what it adds. `module` gets hooks
         that tie its layers' backward to what it returns, so it should be the module that DDP wraps.
         """
-        from lightning_pp.batchnorm import conversion, root  # both build on this class
+        from lightning_pp.batchnorm import conversion, root
 
         conversion.convert_layers(module)
         root.install_hooks(module)

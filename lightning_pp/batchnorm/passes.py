@@ -18,34 +18,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pp._compat.batchnorm_internals import unobserved
 from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.agreement import Agreement
 from lightning_pp.batchnorm.chain import Chain
 from lightning_pp.batchnorm.errors import BatchNormError
 from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
-from lightning_pp.batchnorm.ledger import Ledger
-from lightning_pp.batchnorm.private import unobserved
+from lightning_pp.batchnorm.pending_collectives import PendingCollectives
 from lightning_pp.batchnorm.recomputation import EnclosingCheckpoints
-from lightning_pp.batchnorm.roster import Roster
+from lightning_pp.batchnorm.registry import Registry
 
 _FAILURES = (Exception, KeyboardInterrupt, SystemExit)  # any other BaseException is a way to end the pass early
 
 
 class SyncedPass:
-    def __init__(self, roster: Roster, group: Any, device: torch.device) -> None:
+    def __init__(self, registry: Registry, group: Any, device: torch.device) -> None:
         """With no peer (`group` may be None), or no layer in training mode, the pass holds no round."""
         self._chain = Chain(device)
-        self._ledger: Ledger | None = None
-        if group is not None and group.size() > 1 and any(layer.training for layer in roster.layers):
-            self._ledger = Ledger(roster, group, device)
-            self._agreement = Agreement(self._ledger)
+        self._collectives: PendingCollectives | None = None
+        if group is not None and group.size() > 1 and any(layer.training for layer in registry.layers):
+            self._collectives = PendingCollectives(registry, group, device)
+            self._agreement = Agreement(self._collectives)
         self._has_peers = group is not None and group.size() > 1
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         """Ends in a closing round. If a peer fails, a layer or that round raises `PeerFailedError`."""
-        if self._ledger is not None:
-            self._ledger.open()
+        if self._collectives is not None:
+            self._collectives.open()
         try:
             with scope.entered(self._call) if self._has_peers else scope.alone():
                 yield
@@ -60,13 +60,13 @@ class SyncedPass:
         self._close()
 
     def attendance(self) -> tuple[set[str], set[str]]:
-        return (set(), set()) if self._ledger is None else self._agreement.attendance()
+        return (set(), set()) if self._collectives is None else self._agreement.attendance()
 
     def tie(self, result: Any) -> Any:
         """`result`, a tensor or containers with tensors, such that a backward from any of them runs the whole chain."""
-        if self._ledger is None or not self._ledger.calls or not torch.is_grad_enabled():
+        if self._collectives is None or not self._collectives.calls or not torch.is_grad_enabled():
             return result
-        if (tied := self._chain.tie(result, self._ledger)) is None:
+        if (tied := self._chain.tie(result, self._collectives)) is None:
             raise BatchNormError(
                 f"The model returns {type(result).__name__}, in which batch norm finds no tensor to tie its backward "
                 "to. Return tensors, by themselves or in tuples, lists, dicts or dataclasses."
@@ -75,15 +75,15 @@ class SyncedPass:
 
     def tail(self) -> Tensor | None:
         """A scalar to add to the roots of the backward, with any gradient. None if the backward has no round."""
-        if self._ledger is None or not self._ledger.calls:
+        if self._collectives is None or not self._collectives.calls:
             return None
         with torch.enable_grad():
-            return self.tie(torch.zeros((), device=self._ledger.device))
+            return self.tie(torch.zeros((), device=self._collectives.device))
 
     def leave_to_user(self) -> None:
         """Before `tie`, if the backward will be run outside `backward`, and perhaps under DDP."""
-        if self._ledger is not None and self._ledger.calls:
-            self._ledger.leave_to_user()
+        if self._collectives is not None and self._collectives.calls:
+            self._collectives.leave_to_user()
             # DDP waits for the backward to visit every parameter, even if it brings no gradient.
             layers = self._agreement.skipped()
             self._chain.link([parameter for layer in layers for parameter in layer.parameters(recurse=False)])
@@ -94,7 +94,7 @@ class SyncedPass:
         try:
             with scope.entered(None) if self._has_peers else scope.alone():
                 yield
-                if self._ledger and not self._ledger.has_begun_backward and (tail := self.tail()) is not None:
+                if self._collectives and not self._collectives.has_begun_backward and (tail := self.tail()) is not None:
                     tail.backward()
         except _FAILURES:
             self.abandon_backward()
@@ -102,16 +102,16 @@ class SyncedPass:
 
     def abandon_forward(self) -> None:
         """In place of a forward that cannot be run. It does nothing once `forward` has been left, in whatever way."""
-        if self._ledger is not None and not self._ledger.is_closed:
-            self._ledger.give_up()
+        if self._collectives is not None and not self._collectives.is_closed:
+            self._collectives.give_up()
 
     def abandon_backward(self) -> None:
         """In place of a backward that cannot be run. It does nothing if the peers expect no round of this pass."""
-        if self._ledger is not None:
-            self._ledger.give_up_backward()
+        if self._collectives is not None:
+            self._collectives.give_up_backward()
 
     def _call(self, layer: OrderedSyncBatchNorm, x: Tensor) -> Tensor:
-        if self._ledger is None:
+        if self._collectives is None:
             raise BatchNormError(
                 f"{layer} is in training mode, but no batch norm of the model was when the step began. Call "
                 "`train()` before the step."
@@ -120,10 +120,10 @@ class SyncedPass:
         needs_gradient = checkpoints.reentrant is not None or (torch.is_grad_enabled() and x.requires_grad)
         with unobserved():
             call = self._agreement.call(layer, x, needs_gradient)
-        return checkpoints.normalise(self._chain, layer, x, call, self._ledger)
+        return checkpoints.normalise(self._chain, layer, x, call, self._collectives)
 
     def _close(self) -> None:
-        if self._ledger is not None:
+        if self._collectives is not None:
             with unobserved():
                 self._chain.link_checkpoint()
                 self._agreement.close()

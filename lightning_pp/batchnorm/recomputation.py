@@ -9,21 +9,22 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_pp.batchnorm import private, scope
+from lightning_pp._compat import batchnorm_internals
+from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.chain import Chain
 from lightning_pp.batchnorm.errors import BatchNormError
 from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
-from lightning_pp.batchnorm.ledger import Call, Ledger
+from lightning_pp.batchnorm.pending_collectives import Call, PendingCollectives
 
 
 class EnclosingCheckpoints:
     """Those around the running call of a layer."""
 
     def __init__(self) -> None:
-        functions = private.enclosing_functions()
+        functions = batchnorm_internals.enclosing_functions()
         # Inside a Function autograd is off, so only the outermost can tell whether a backward will come.
         self.reentrant = functions[0] if functions and functions[0].has_backward else None
-        self._regions = [(region, False) for region in private.enclosing_checkpoints()]
+        self._regions = [(region, False) for region in batchnorm_internals.enclosing_checkpoints()]
         for function in functions if self.reentrant else ():
             if function.region is None:
                 raise BatchNormError(
@@ -32,19 +33,21 @@ class EnclosingCheckpoints:
                 )
             self._regions.append((function.region, True))
 
-    def normalise(self, chain: Chain, layer: OrderedSyncBatchNorm, x: Tensor, call: Call, ledger: Ledger) -> Tensor:
+    def normalise(
+        self, chain: Chain, layer: OrderedSyncBatchNorm, x: Tensor, call: Call, collectives: PendingCollectives
+    ) -> Tensor:
         for (owner, attribute), is_reentrant in self._regions:
             if not isinstance(getattr(owner, attribute), _Recomputation):
                 setattr(owner, attribute, _Recomputation(getattr(owner, attribute), is_reentrant))
-            getattr(owner, attribute).calls.append((call, ledger))
-        return chain.add(layer, x, call, ledger, self.reentrant)
+            getattr(owner, attribute).calls.append((call, collectives))
+        return chain.add(layer, x, call, collectives, self.reentrant)
 
 
 class _Recomputation:
     """Stands in for the function that a checkpoint calls in the backward."""
 
     def __init__(self, function: Callable[..., Any], is_reentrant: bool) -> None:
-        self.calls: list[tuple[Call, Ledger]] = []
+        self.calls: list[tuple[Call, PendingCollectives]] = []
         self._function, self._is_reentrant = function, is_reentrant
 
     def __call__(self, *args: Any) -> Any:
@@ -52,9 +55,9 @@ class _Recomputation:
 
         def repeat(layer: OrderedSyncBatchNorm, x: Tensor) -> Tensor:
             if remaining:
-                call, ledger = remaining.pop()
-                if ledger.roster.layers[call.layer] is layer:
-                    return EnclosingCheckpoints().normalise(chain, layer, x, call, ledger)
+                call, collectives = remaining.pop()
+                if collectives.registry.layers[call.layer] is layer:
+                    return EnclosingCheckpoints().normalise(chain, layer, x, call, collectives)
             raise BatchNormError(
                 f"A checkpoint calls {layer} in its recomputation where its forward did not. A checkpointed function "
                 "must take the same path both times."

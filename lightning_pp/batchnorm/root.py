@@ -15,11 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_pp.batchnorm import private, scope
+from lightning_pp._compat import batchnorm_internals
+from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.errors import BatchNormError
 from lightning_pp.batchnorm.layer import has_replicas
 from lightning_pp.batchnorm.passes import SyncedPass
-from lightning_pp.batchnorm.roster import Order, Roster
+from lightning_pp.batchnorm.registry import Order, Registry
 
 
 @dataclass
@@ -39,7 +40,7 @@ _own_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  
 
 
 def install_hooks(model: nn.Module) -> None:
-    if not any(isinstance(hook, _Opener) for hook in private.pre_hooks_of(model)):
+    if not any(isinstance(hook, _Opener) for hook in batchnorm_internals.pre_hooks_of(model)):
         model.register_forward_pre_hook(_Opener(), prepend=True)
         model.register_forward_hook(_close, always_call=True)
 
@@ -50,24 +51,24 @@ class _Opener:
     def __init__(self) -> None:
         self._order, self._label = Order(), str(next(_conversions))
 
-    @private.never_compiled
+    @batchnorm_internals.never_compiled
     def __call__(self, model: nn.Module, args: Any) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             return
         _drop_interrupted()
-        _entries.append(entry := _Entry(model, next(private.module_calls(), None), sys.exception()))
-        if scope.current() is not None or private.in_backward():
+        _entries.append(entry := _Entry(model, next(batchnorm_internals.module_calls(), None), sys.exception()))
+        if scope.current() is not None or batchnorm_internals.in_backward():
             return
-        roster = Roster(model, self._order, _path_under_ddp(model) or self._label)
-        if not any(layer.training and has_replicas(layer) for layer in roster.layers):
+        registry = Registry(model, self._order, _path_under_ddp(model) or self._label)
+        if not any(layer.training and has_replicas(layer) for layer in registry.layers):
             return
         _refuse_loose_ends(model)
         device = _device_of(model)
-        entry.synced = SyncedPass(roster, _group_for(roster, device), device)
+        entry.synced = SyncedPass(registry, _group_for(registry, device), device)
         entry.contexts.enter_context(entry.synced.forward())
 
 
-@private.never_compiled
+@batchnorm_internals.never_compiled
 def _close(model: nn.Module, args: Any, output: Any) -> Any:
     if not _entries or _entries[-1].model is not model:
         return None
@@ -84,23 +85,23 @@ def _close(model: nn.Module, args: Any, output: Any) -> Any:
 
 def _drop_interrupted() -> None:
     """torch runs no hook when a KeyboardInterrupt leaves a module."""
-    while _entries and _entries[-1].frame is not None and _entries[-1].frame not in private.module_calls():
+    while _entries and _entries[-1].frame is not None and _entries[-1].frame not in batchnorm_internals.module_calls():
         _entries.pop().contexts.__exit__(GeneratorExit, GeneratorExit(), None)
 
 
 def _path_under_ddp(model: nn.Module) -> str | None:
-    ddp = private.running_ddp()
+    ddp = batchnorm_internals.running_ddp()
     return None if ddp is None else next((path for path, module in ddp.named_modules() if module is model), None)
 
 
 def _refuse_loose_ends(model: nn.Module) -> None:
     name = type(model).__name__
-    if any(function.has_backward for function in private.enclosing_functions()):
+    if any(function.has_backward for function in batchnorm_internals.enclosing_functions()):
         raise BatchNormError(
             f"The converted {name} is called inside a reentrant checkpoint, so its result cannot be tied to the loss. "
             "Pass the module that makes the checkpoint to `OrderedSyncBatchNorm.convert`, or `use_reentrant=False`."
         )
-    ddp = private.running_ddp()
+    ddp = batchnorm_internals.running_ddp()
     # Under manual optimisation the backward runs inside the outermost module, so only its parts can be converted.
     if ddp is None or not ddp.find_unused_parameters or not getattr(ddp.module, "automatic_optimization", True):
         return
@@ -118,17 +119,17 @@ def _device_of(model: nn.Module) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
 
 
-def _group_for(roster: Roster, device: torch.device) -> Any:
+def _group_for(registry: Registry, device: torch.device) -> Any:
     """Never DDP's group: its all-reduces start when a bucket is full, which is at different moments on each rank."""
     world = dist.group.WORLD
-    group, *others = {layer.process_group or world for layer in roster.layers}
+    group, *others = {layer.process_group or world for layer in registry.layers}
     if others:
         raise BatchNormError("The batch norms of one model have different `process_group`s. Give them all the same.")
     if group is world:
         if world not in _own_groups:
-            _own_groups[world] = dist.new_group(timeout=private.timeout_of(world, device))
+            _own_groups[world] = dist.new_group(timeout=batchnorm_internals.timeout_of(world, device))
         return _own_groups[world]
-    if (ddp := private.running_ddp()) is not None and ddp.process_group is group:
+    if (ddp := batchnorm_internals.running_ddp()) is not None and ddp.process_group is group:
         raise BatchNormError(
             "Batch norm and DDP have the same `process_group`, on which their collectives could be mixed up. Give "
             "batch norm a group of its own, from `torch.distributed.new_group`."

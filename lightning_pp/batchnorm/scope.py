@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_pp.batchnorm.private import in_backward
+from lightning_pp._compat.batchnorm_internals import in_backward
 
 # Given the layer and its input, a scope returns the output, or None to have the layer act as a plain batch norm.
 Scope = Callable[[Any, Tensor], Tensor | None]

@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from lightning_pp.data.order import Share
-from lightning_pp.partition.microbatches import emptied
-from lightning_pp.partition.streams import Streams, derive_seed
+from lightning_pp.microbatch.splitting import emptied
+from lightning_pp.utilities.rng_state import RngState, derive_seed
 
-_STREAMS = Streams(torch.device("cpu"))
+_STREAMS = RngState(torch.device("cpu"))
 
 
 class Position(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_pp.data import private
+from lightning_pp._compat import loader_internals
 from lightning_pp.data.batches import Position
 
 VERSION = 1
@@ -26,7 +26,7 @@ class Cursor:
     def begin(self, trainer: Trainer | None) -> Position | None:
         """The first batch of a pass over the data. None if Lightning is only finishing an epoch that has no more."""
         if trainer is not None:
-            private.count_epoch_as_begun(trainer)
+            loader_internals.count_epoch_as_begun(trainer)
         progress = self._progress(trainer)
         self._restored, batch = False, progress.trained - self._origin
         if progress.continues:
@@ -40,7 +40,7 @@ class Cursor:
         if trainer is None:
             self._handed_out += 1
         else:
-            private.count_epoch_as_begun(trainer)
+            loader_internals.count_epoch_as_begun(trainer)
 
     def save(self, trainer: Trainer | None, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The next untrained batch, and the settings that give its position a meaning."""
@@ -71,12 +71,12 @@ class Cursor:
         if trainer is None:
             self._epoch, self._origin = self._epoch + 1, self._handed_out
 
-    def _progress(self, trainer: Trainer | None) -> private.Progress:
+    def _progress(self, trainer: Trainer | None) -> loader_internals.Progress:
         if trainer is None:
             continues = self._restored and self._handed_out > self._origin
-            progress = private.Progress(trained=self._handed_out, continues=continues)
+            progress = loader_internals.Progress(trained=self._handed_out, continues=continues)
         else:
-            progress = private.progress(trainer)
+            progress = loader_internals.progress(trainer)
         if trainer is not self._trainer:
             # Until a state is restored, a new Trainer's own counters say where it stands.
             self._trainer, self._epoch = trainer, progress.epoch

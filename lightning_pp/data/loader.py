@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
-from lightning_pp.data import private
+from lightning_pp._compat import loader_internals
 from lightning_pp.data.batches import (
     Feed,
     IndexedBatches,
@@ -27,7 +27,7 @@ from lightning_pp.data.batches import (
 from lightning_pp.data.cursor import Cursor
 
 
-class Loader(private.OwnsWorkers):
+class Loader(loader_internals.OwnsWorkers):
     """One replica's batches, the same on every pass."""
 
     def __init__(self, feed: Feed, options: Mapping[str, Any]) -> None:
@@ -45,7 +45,7 @@ class Loader(private.OwnsWorkers):
             self._inner = DataLoader(IndexedBatches(feed), sampler=self._source, **options)
             if feed.name == "predict":
                 own = [[indices[p] for p in feed.share.positions(len(indices))] for _, indices in self._source]
-                self.batch_sampler = private.SeenIndices(own)
+                self.batch_sampler = loader_internals.SeenIndices(own)
         if (samples := known_length(self.dataset)) is not None:
             feed.check_enough(samples)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_pp._compat.torch_internals import tree_map_only
 from lightning_pp.microbatch.doubts import Doubt
-from lightning_pp.partition.ghosts import Ghost, Spec
-from lightning_pp.partition.joins import Joins, Kept, Layout, Share, Timing
-from lightning_pp.partition.reductions import Reduction, combine, count_of, counted_labels, reduction_of
-from lightning_pp.partition.tape import CallKey, Entry, Made, ValueKey
-from lightning_pp.partition.trees import tensors_in
-from lightning_pp.torch_private import tree_map_only
+from lightning_pp.placeholders.tensors import PlaceholderTensor, Spec
+from lightning_pp.replay.joins import Joins, Kept, Layout, Share, Timing
+from lightning_pp.replay.reductions import Reduction, combine, count_of, counted_labels, reduction_of
+from lightning_pp.replay.tape import CallKey, Entry, Made, ValueKey
+from lightning_pp.utilities.trees import tensors_in
 
 Leaf = tuple[int, ValueKey]  # a micro-batch, and one of its joins
 
@@ -69,11 +69,11 @@ class Assembly:
             if position in self._joins.joined.get(key, ()):
                 made[position] = self._joined((key, position), layout, function, args, kwargs)
             elif isinstance(part, Made):
-                made[position] = Ghost(self._spec(present, position, layout), (key, position))
-        if isinstance(shapes, Ghost) and 0 in made and shapes.shape != made[0].shape:
+                made[position] = PlaceholderTensor(self._spec(present, position, layout), (key, position))
+        if isinstance(shapes, PlaceholderTensor) and 0 in made and shapes.shape != made[0].shape:
             if not self._is_forecast and len(present) == len(self._shares):
                 raise Doubt(f"{key[1]} picks other rows from the whole batch than from its parts", mixing=[key])
-            made[0] = shapes if isinstance(made[0], Ghost) else made[0]
+            made[0] = shapes if isinstance(made[0], PlaceholderTensor) else made[0]
         for tensor in made.values() if selects else ():
             self._selections[tensor] = True
         return entry, made
@@ -88,7 +88,7 @@ class Assembly:
         return result if self._pool is None else total
 
     def _unmade(self, key: CallKey, function: Any, args: Any, kwargs: Any, shapes: Any) -> Any:
-        if key in self._joins.joined and self._is_forecast and isinstance(shapes, Ghost):
+        if key in self._joins.joined and self._is_forecast and isinstance(shapes, PlaceholderTensor):
             raise Doubt(f"the first micro-batch does not come to {key[1]}", timing=Timing.LATE)
         if key in self._joins.joined or shapes is None:
             raise Doubt(f"only the whole batch comes to {key[1]}", mixing=[key])
@@ -139,7 +139,7 @@ class Assembly:
         counted = {index for index, each in kept.items() if each.size}
         if self._is_forecast:
             growth = sum(self._samples) / self._samples[0]
-            if reduction == "mean" and not isinstance(counted_labels(function, args), Ghost):
+            if reduction == "mean" and not isinstance(counted_labels(function, args), PlaceholderTensor):
                 exact = float(count_of(function, args, kwargs))
                 count, growth = exact, exact / count if count else 0.0
             else:
@@ -204,7 +204,7 @@ def _shapes_of(key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
 
         def placeholder(tensor: Tensor) -> Tensor:
             spec = Spec(tuple(tensor.shape), tensor.dtype, device, needs_gradient and tensor.is_floating_point())
-            return Ghost(spec, (key, 0))
+            return PlaceholderTensor(spec, (key, 0))
 
         return tree_map_only(Tensor, placeholder, function(*given, **named))
     return None
@@ -217,7 +217,7 @@ def _as_tuple(index: Any) -> tuple[Any, ...]:
 def _as_indices(item: Any) -> tuple[Any, ...]:
     """The meta device cannot count what a mask selects."""
     if isinstance(item, Tensor) and item.dtype is torch.bool:
-        if isinstance(item, Ghost) or not item.ndim:
+        if isinstance(item, PlaceholderTensor) or not item.ndim:
             raise ValueError("the mask has no values")
         return item.nonzero(as_tuple=True)
     return (item,)

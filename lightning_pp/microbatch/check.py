@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lightning_pp._compat.torch_internals import FakeTensor
 from lightning_pp.microbatch import comparison
 from lightning_pp.microbatch.assembly import Assembly, Pool
 from lightning_pp.microbatch.doubts import Doubt
@@ -21,13 +22,12 @@ from lightning_pp.microbatch.layouts import Layouts, find_layouts
 from lightning_pp.microbatch.tail import Tail, bytes_of
 from lightning_pp.microbatch.trial import Ran, Trial
 from lightning_pp.microbatch.verdict import DECLARE, Rung
-from lightning_pp.partition.batch_draws import BatchDraws
-from lightning_pp.partition.joins import Joins, Layout, Share, Timing, merged
-from lightning_pp.partition.layers import METRICS, has_state, holds_compiled, is_sealed, lineage
-from lightning_pp.partition.plan import Route
-from lightning_pp.partition.rest import TO_A_HOOK
-from lightning_pp.partition.tape import CallKey, ValueKey
-from lightning_pp.torch_private import FakeTensor
+from lightning_pp.replay.batch_draws import BatchDraws
+from lightning_pp.replay.joins import Joins, Layout, Share, Timing, merged
+from lightning_pp.replay.plan import Route
+from lightning_pp.replay.tape import CallKey, ValueKey
+from lightning_pp.state.rest import TO_A_HOOK
+from lightning_pp.utilities.layers import METRICS, has_state, holds_compiled, is_sealed, lineage
 
 _MOST_ROUNDS = 8  # of mending the joins with what a whole pass has found missing
 _COLLECTIVES = ("reduce at ", "_AllGather at ")

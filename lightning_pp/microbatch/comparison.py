@@ -10,12 +10,12 @@ from torch import Tensor
 from lightning_pp.microbatch import sketches
 from lightning_pp.microbatch.sketches import Sketch
 from lightning_pp.microbatch.trial import Gradients, Trial
-from lightning_pp.partition.fingerprints import Fingerprint
-from lightning_pp.partition.joins import Layout
-from lightning_pp.partition.layers import lineage
-from lightning_pp.partition.plan import Route
-from lightning_pp.partition.tape import ValueKey
-from lightning_pp.partition.trees import reachable_tensors
+from lightning_pp.replay.joins import Layout
+from lightning_pp.replay.plan import Route
+from lightning_pp.replay.tape import ValueKey
+from lightning_pp.utilities.fingerprints import Fingerprint
+from lightning_pp.utilities.layers import lineage
+from lightning_pp.utilities.trees import reachable_tensors
 
 _CANCELLATION = 0.01  # a value below this, or below this share of the largest gradient, may be all rounding
 

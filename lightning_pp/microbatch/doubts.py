@@ -4,8 +4,8 @@ from collections.abc import Collection, Hashable
 from typing import Any
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.joins import Share, Timing
-from lightning_pp.partition.tape import CallKey, ValueKey
+from lightning_pp.replay.joins import Share, Timing
+from lightning_pp.replay.tape import CallKey, ValueKey
 
 _SAMPLES, _CALL, _ONLY_PART, _ONLY_WHOLE, _READ = "samples", "call", "only in a part", "only in the whole", "read"
 _GIVEN = "given"

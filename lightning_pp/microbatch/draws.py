@@ -16,16 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pp import torch_private
-from lightning_pp.partition.sites import call_site
-from lightning_pp.partition.streams import host_state
-from lightning_pp.shadowing import patched
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.patching import patched
+from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.rng_state import host_state
 
 _aten = torch.ops.aten
 _SMALLEST_MASK = 2**16  # elements
 
 
-class Draws(torch_private.TorchDispatchMode):
+class Draws(torch_internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -63,18 +63,18 @@ class Draws(torch_private.TorchDispatchMode):
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
         """For work that is not the step's."""
-        return torch_private.without_dispatch_mode(self)
+        return torch_internals.without_dispatch_mode(self)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.reads += op is torch_private.READ_NUMBER
+        self.reads += op is torch_internals.READ_NUMBER
         if op is _aten.lift_fresh.default and self._follows_host and self._host != (now := host_state()):
             self._host, self.count, result = now, self.count + 1, op(*args)
-            self.from_host[torch_private.storage_of(result)] = result
+            self.from_host[torch_internals.storage_of(result)] = result
             return self._as_in_the_whole(op, (), result)
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return op(*args, **kwargs)
-        if calm := torch_private.without_dropout(op, args, kwargs):
+        if calm := torch_internals.without_dropout(op, args, kwargs):
             return op(*calm[0], **calm[1])
         self.count, result = self.count + 1, op(*args, **kwargs)
         generators = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator)]

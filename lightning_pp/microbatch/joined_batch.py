@@ -16,8 +16,8 @@ from lightning_pp.microbatch import doubts
 from lightning_pp.microbatch.assembly import Assembly, Leaf, Pool
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.whole_pass import WholePass
-from lightning_pp.partition.joins import Joins, Share, Timing
-from lightning_pp.partition.tape import ValueKey
+from lightning_pp.replay.joins import Joins, Share, Timing
+from lightning_pp.replay.tape import ValueKey
 
 _TOLERANCE = 1e-5  # a right forecast differs only by the rounding of a few operations on numbers
 

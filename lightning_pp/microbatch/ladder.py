@@ -8,25 +8,25 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from lightning_pp._compat.patching import switched
+from lightning_pp._compat.torch_internals import NEEDS_VALUES, FakeTensor
 from lightning_pp.errors import LeakError, PipelineError, UncuttableError, UnplannedError
 from lightning_pp.microbatch import comparison, doubts
 from lightning_pp.microbatch.check import MustOpen, SplitCheck, Subject, Unsplittable
 from lightning_pp.microbatch.doubts import Doubt
+from lightning_pp.microbatch.splitting import MicroBatch, Splitter
 from lightning_pp.microbatch.trial import Trial
 from lightning_pp.microbatch.verdict import DECLARE, KEEP_APART, Policy, Rung, Verdict, does_not_fit
-from lightning_pp.partition.chunks import Start
-from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.joins import Share
-from lightning_pp.partition.layers import find_layers, openable
-from lightning_pp.partition.microbatches import MicroBatch, Splitter
-from lightning_pp.partition.plan import Plan, Request, Route
-from lightning_pp.partition.probe import Findings
-from lightning_pp.partition.sites import described
-from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.survey import MOST_VISITS, Exploration, Joining, Surveyor, on_trial
-from lightning_pp.partition.visits import turns_of
-from lightning_pp.shadowing import switched
-from lightning_pp.torch_private import NEEDS_VALUES, FakeTensor
+from lightning_pp.planning.probe import Findings
+from lightning_pp.planning.step_planner import MOST_VISITS, Exploration, Joining, StepPlanner, on_trial
+from lightning_pp.planning.visits import turns_of
+from lightning_pp.replay.chunks import Start
+from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.joins import Share
+from lightning_pp.replay.plan import Plan, Request, Route
+from lightning_pp.utilities.call_sites import described
+from lightning_pp.utilities.layers import find_layers, openable
+from lightning_pp.utilities.rng_state import RngState
 
 # An evaluation step that comes back to a segment more often is generating, which a pipeline only slows down.
 MOST_EVALUATION_VISITS = 4
@@ -45,7 +45,7 @@ class Step(Subject, Protocol):
 
     def seed(self, index: int) -> int: ...
     def step(self, data: Any) -> Any: ...
-    def rehearse(self, micro_batch: MicroBatch, output: Any) -> Start | None:
+    def dry_run(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         """Take a micro-batch's output in a dry run, where nothing counts. Return what starts its backward."""
 
 
@@ -70,7 +70,7 @@ class OneMicroBatch:
         return self.task.step(data)
 
     def finish(self, index: int, output: Any, share: Share | None) -> Start | None:
-        return self.task.rehearse(self.micro_batch, output)
+        return self.task.dry_run(self.micro_batch, output)
 
 
 class Climb(NamedTuple):
@@ -88,13 +88,13 @@ class Ladder:
         batch: Any,
         micro_batches: Sequence[MicroBatch],
         interceptor: Interceptor,
-        streams: Streams,
+        rng: RngState,
         request: Request,
         is_large: bool = False,
     ) -> None:
         self._is_large = is_large
         self._task, self._batch, self._micro_batches = task, batch, micro_batches
-        self._interceptor, self._streams, self._request, self._root = interceptor, streams, request, interceptor.root
+        self._interceptor, self._rng, self._request, self._root = interceptor, rng, request, interceptor.root
         self._exploration: Exploration | None = None
         self._check: SplitCheck | None = None
 
@@ -133,7 +133,7 @@ class Ladder:
             growth = sum(each.samples for each in self._micro_batches) / sum(trial.samples)
             self._check = check = SplitCheck(task, trial, self._root, findings.rounding, growth, self._request.stages)
             try:
-                with on_trial(self._root, self._streams):
+                with on_trial(self._root, self._rng):
                     passed = check.run(self._uncut(joining, [e.findings for e in explorations]), joining.joins, doubt)
                 break
             except MustOpen as more:
@@ -217,7 +217,7 @@ class Ladder:
         task, findings = self._task, self._exploration.findings
         trial, _ = self._trial(chosen, findings, findings.profile.activations.sum())
         route = self._uncut(Joining(opened=frozenset(self._exploration.opened)), [findings])
-        with on_trial(self._root, self._streams):
+        with on_trial(self._root, self._rng):
             error = comparison.error_of_accumulation(trial, route, task)
         is_off = error is not None and error > comparison.gradient_tolerance(
             comparison.tolerance_for(findings.rounding)
@@ -241,8 +241,8 @@ class Ladder:
 
     def _explore(self, plan: Plan | None, route: Route | None, joining: Joining, index: int) -> Exploration:
         work = OneMicroBatch(self._task, self._micro_batches[index], index)
-        surveyor = Surveyor(work, self._interceptor, self._streams, self._request, joining)
-        return surveyor.explore(plan, route, MOST_VISITS if self._task.training else MOST_EVALUATION_VISITS)
+        step_planner = StepPlanner(work, self._interceptor, self._rng, self._request, joining)
+        return step_planner.explore(plan, route, MOST_VISITS if self._task.training else MOST_EVALUATION_VISITS)
 
     def _trial(self, chosen: Sequence[int], findings: Findings, bytes_of_one: float) -> tuple[Trial, list[int]]:
         """Of as many micro-batches as fit in the memory that the dry run of one takes, and of two at least."""
@@ -256,7 +256,7 @@ class Ladder:
         other_sizes = [index for size, index in sizes.items() if size != micro_batches[chosen[0]].samples]
         indices = sorted(list(dict.fromkeys([*chosen, *other_sizes, *range(len(micro_batches))]))[:count])
         whole, parts = task.splitter.excerpt(self._batch, micro_batches, indices)
-        return Trial(task.step, whole, parts, task.batch_seed, self._interceptor, self._streams), indices
+        return Trial(task.step, whole, parts, task.batch_seed, self._interceptor, self._rng), indices
 
     def _uncut(self, joining: Joining, findings: Sequence[Findings]) -> Route:
         layers = find_layers(self._root, joining.opened)

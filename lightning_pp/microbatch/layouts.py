@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lightning_pp.microbatch import sketches
 from lightning_pp.microbatch.tracing import Trace, TracedCall
-from lightning_pp.partition import functions
-from lightning_pp.partition.joins import Layout
-from lightning_pp.partition.tape import CallKey, ValueKey
+from lightning_pp.replay.joins import Layout
+from lightning_pp.replay.tape import CallKey, ValueKey
+from lightning_pp.utilities import torch_functions
 
 _CANCELLATION = 0.01  # a total that is smaller than this may be all rounding
 
@@ -42,7 +42,7 @@ def find_layouts(
         others = [part.calls.get(key) for part in parts]
         mixed = [source for source in call.sources if found.of.get(source, Layout("total")).kind == "total"]
         # An index such as `arange(len(x))` differs between the batch and its parts, yet picks each sample's own row.
-        is_indexed = (isinstance(call.function, str) or call.function in functions.INDEXING) and all(
+        is_indexed = (isinstance(call.function, str) or call.function in torch_functions.INDEXING) and all(
             source in found.mixing and source not in drawn and not whole.calls[source].outputs[position].is_float
             for source, position in mixed
         )
@@ -69,7 +69,7 @@ def find_layouts(
 def _may_hide_a_move(call: TracedCall, position: int, layout: Layout, tolerance: float) -> bool:
     """As when a batch is halved into pairs while the model still gives the same for all samples."""
     output = call.outputs[position]
-    if layout.kind != "rows" or call.function not in functions.REARRANGING or not output.is_float:
+    if layout.kind != "rows" or call.function not in torch_functions.REARRANGING or not output.is_float:
         return False
     is_masked = call.function is Tensor.__getitem__ and len(call.shapes) > 1
     keeps_count = output.shape[layout.dim] in call.shapes[0]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pp.partition.joins import Layout
-from lightning_pp.torch_private import FakeTensor
+from lightning_pp._compat.torch_internals import FakeTensor
+from lightning_pp.replay.joins import Layout
 
 _HUGE, _STAND_IN = 1e30, 1e3  # masks hold infinities and a type's extremes, which would drown all else
 

@@ -7,9 +7,9 @@ from torch import nn
 
 from lightning_pp.microbatch.layouts import Layouts
 from lightning_pp.microbatch.tracing import Trace
-from lightning_pp.partition import functions
-from lightning_pp.partition.joins import Joins, Layout
-from lightning_pp.partition.tape import CallKey, ValueKey
+from lightning_pp.replay.joins import Joins, Layout
+from lightning_pp.replay.tape import CallKey, ValueKey
+from lightning_pp.utilities import torch_functions
 
 LARGEST_SPARE_JOIN = 32 * 2**20  # bytes of a whole batch that a log or a metric may have joined
 _LARGEST_REPEATED = 2**20  # bytes. What follows from the batch alone is computed again if it is no larger.
@@ -44,7 +44,7 @@ class Tail:
             is_op = not isinstance(call.function, str)
             if (
                 call.function == "metric"
-                or call.function in functions.READS
+                or call.function in torch_functions.READS
                 or key in repeated
                 or is_small
                 or (is_op and key in self._layouts.mixing)

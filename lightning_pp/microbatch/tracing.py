@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_pp._compat.torch_internals import raw_apply, storage_of, tree_map_only
 from lightning_pp.microbatch.draws import Draws
 from lightning_pp.microbatch.sketches import Sketch
 from lightning_pp.microbatch.whole_pass import data_inputs
-from lightning_pp.partition import functions
-from lightning_pp.partition.intercept import Call
-from lightning_pp.partition.reductions import Reduction, count_of, counted_labels, reduction_of
-from lightning_pp.partition.replay import Pass
-from lightning_pp.partition.sites import call_site
-from lightning_pp.partition.tape import CallKey, ValueKey, split_result
-from lightning_pp.partition.trees import reachable_tensors, tensors_in
-from lightning_pp.torch_private import raw_apply, storage_of, tree_map_only
+from lightning_pp.replay.intercept import Call
+from lightning_pp.replay.passes import Pass
+from lightning_pp.replay.reductions import Reduction, count_of, counted_labels, reduction_of
+from lightning_pp.replay.tape import CallKey, ValueKey, split_result
+from lightning_pp.utilities import torch_functions
+from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 
 _ANCHOR = torch.empty(0, requires_grad=True)
 
@@ -111,7 +111,7 @@ class TracedPass(Pass):
             self.sources_of(inputs),
             {self._names[id(tensor)] for tensor in inputs if id(tensor) in self._names},
             [() if tensor.is_nested else tuple(tensor.shape) for tensor in inputs],
-            functions.dims_moved(function, args, kwargs),
+            torch_functions.dims_moved(function, args, kwargs),
             [argument for argument in (*args, *kwargs.values()) if isinstance(argument, float)],
         )
         reads = self._draws.reads
@@ -128,8 +128,8 @@ class TracedPass(Pass):
         self, key: CallKey, call: TracedCall, inputs: list[Tensor], args: Any, kwargs: Any, result: Any
     ) -> None:
         function, is_op = call.function, not isinstance(call.function, str)
-        parts = [] if function in functions.HOOKS else split_result(result, [*args, *kwargs.values()])[1]
-        written = functions.written_by(function, inputs, kwargs) if is_op else []
+        parts = [] if function in torch_functions.HOOKS else split_result(result, [*args, *kwargs.values()])[1]
+        written = torch_functions.written_by(function, inputs, kwargs) if is_op else []
         if written:
             call.writes, parts = True, parts if tensors_in(parts, []) else written[:1]
         given = {storage_of(tensor) for tensor in inputs}

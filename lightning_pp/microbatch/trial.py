@@ -14,20 +14,20 @@ from lightning_pp.microbatch.assembly import Assembly
 from lightning_pp.microbatch.draws import Draws
 from lightning_pp.microbatch.joined_batch import WholeRun
 from lightning_pp.microbatch.sketches import Sketch
+from lightning_pp.microbatch.splitting import MicroBatch
 from lightning_pp.microbatch.tracing import Trace, TracedPass
 from lightning_pp.microbatch.whole_pass import WholePass
-from lightning_pp.partition.batch_draws import BatchDraws, Seeding
-from lightning_pp.partition.cells import tensor_name
-from lightning_pp.partition.fingerprints import Fingerprint
-from lightning_pp.partition.intercept import Handler, Interceptor
-from lightning_pp.partition.joins import Share
-from lightning_pp.partition.microbatches import MicroBatch
-from lightning_pp.partition.plan import Route
-from lightning_pp.partition.rehearsal import own_gradients
-from lightning_pp.partition.state import ModuleState, Outline, find_tensor
-from lightning_pp.partition.streams import Streams, derive_seed
-from lightning_pp.partition.tape import Tape, ValueKey
-from lightning_pp.partition.trees import fresh_copy, reachable_tensors
+from lightning_pp.planning.dry_run import own_gradients
+from lightning_pp.replay.batch_draws import BatchDraws, Seeding
+from lightning_pp.replay.intercept import Handler, Interceptor
+from lightning_pp.replay.joins import Share
+from lightning_pp.replay.plan import Route
+from lightning_pp.replay.tape import Tape, ValueKey
+from lightning_pp.state.cells import tensor_name
+from lightning_pp.state.views import ModuleState, Outline, find_tensor
+from lightning_pp.utilities.fingerprints import Fingerprint
+from lightning_pp.utilities.rng_state import RngState, derive_seed
+from lightning_pp.utilities.trees import fresh_copy, reachable_tensors
 
 WHOLE = -1  # the view of the module in which the whole pass runs
 _LATEST = 16  # tensors of an attribute that are compared: a list may hold those of a whole epoch
@@ -55,12 +55,12 @@ class Trial:
         parts: Sequence[MicroBatch],
         seed: int,
         interceptor: Interceptor,
-        streams: Streams,
+        rng: RngState,
     ) -> None:
         self.whole, self.parts, self.samples = whole, parts, [part.samples for part in parts]
         self.draws = Draws()
         self.effects: dict[str, list[Sketch]] = {}  # of the latest whole pass
-        self._step, self._seed, self._interceptor, self._streams = step, seed, interceptor, streams
+        self._step, self._seed, self._interceptor, self._rng = step, seed, interceptor, rng
         self._arrived: dict[int | None, dict[ValueKey, Sketch]] = defaultdict(dict)  # by part
         self._folded: dict[Any, Fingerprint] = {}
 
@@ -87,7 +87,7 @@ class Trial:
         seeding = self._seeding(BatchDraws(route.batch_draws.sites, on_host=True), part)
         on_gradient = None if rows is None else functools.partial(self._take_gradient, part)
         traced = TracedPass(
-            route, 0, Tape(), [], {}, state, self._streams, seeding, draws=self.draws, on_gradient=on_gradient
+            route, 0, Tape(), [], {}, state, self._rng, seeding, draws=self.draws, on_gradient=on_gradient
         )
         traced.rows, traced.gain = rows or traced.rows, self.gain
         state.restart(0, like=0, within=route.joins.split_metrics if route.joins and part else ())
@@ -141,7 +141,7 @@ class Trial:
         self.draws.place = key
 
     def _seeding(self, draws: BatchDraws, part: int | None) -> Seeding:
-        return Seeding(self._streams, draws, derive_seed(self._seed, "trial", str(part)), self._seed)
+        return Seeding(self._rng, draws, derive_seed(self._seed, "trial", str(part)), self._seed)
 
     def _take_gradient(self, part: int | None, value: ValueKey, gradient: Tensor) -> None:
         with self.draws.paused():

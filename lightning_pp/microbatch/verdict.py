@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 
-from lightning_pp.partition.microbatches import SplitError
-from lightning_pp.partition.survey import Joining
+from lightning_pp.microbatch.splitting import SplitError
+from lightning_pp.planning.step_planner import Joining
 
 
 class Policy(Enum):

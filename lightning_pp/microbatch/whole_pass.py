@@ -16,20 +16,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_pp._compat.torch_internals import CompilerSwitch, call_without, tree_map_only
 from lightning_pp.errors import CutError
 from lightning_pp.microbatch.assembly import Assembly
 from lightning_pp.microbatch.doubts import Doubt
-from lightning_pp.partition import functions
-from lightning_pp.partition.batch_draws import Seeding
-from lightning_pp.partition.ghosts import Ghost, Spec, local_device
-from lightning_pp.partition.guards import Filled
-from lightning_pp.partition.intercept import Call, Handler
-from lightning_pp.partition.joins import Share
-from lightning_pp.partition.pickling import put_together
-from lightning_pp.partition.plan import Route
-from lightning_pp.partition.tape import CallKey, CallKeys, Known, ValueKey
-from lightning_pp.partition.trees import reachable_tensors, tensors_in
-from lightning_pp.torch_private import CompilerSwitch, call_without, tree_map_only
+from lightning_pp.placeholders.tensors import PlaceholderTensor, Spec, local_device
+from lightning_pp.replay.batch_draws import Seeding
+from lightning_pp.replay.intercept import Call, Handler
+from lightning_pp.replay.joins import Share
+from lightning_pp.replay.plan import Route
+from lightning_pp.replay.tape import CallKey, CallKeys, Known, ValueKey
+from lightning_pp.state.guards import Filled
+from lightning_pp.utilities import torch_functions
+from lightning_pp.utilities.pickling import put_together
+from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 
 
 class WholePass(TorchFunctionMode, Handler):
@@ -68,8 +68,8 @@ class WholePass(TorchFunctionMode, Handler):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        freezes = function in functions.FREEZING and isinstance(args[0], nn.Parameter)
-        if self._inside or function in functions.METADATA or freezes:
+        freezes = function in torch_functions.FREEZING and isinstance(args[0], nn.Parameter)
+        if self._inside or function in torch_functions.METADATA or freezes:
             return function(*args, **kwargs)
         return self._within(self._call, self._keys.of_op(function), function, function, args, kwargs)
 
@@ -138,7 +138,7 @@ class WholePass(TorchFunctionMode, Handler):
             self.feeds.update(("feeds", source, site) for source in mixers)
             mixer = site if is_total else None
         is_op = not isinstance(function, str)
-        written = functions.written_by(function, inputs, kwargs) if is_op else []
+        written = torch_functions.written_by(function, inputs, kwargs) if is_op else []
         for tensor in tensors_in((result,), []) if is_op else reachable_tensors(result):
             if not any(tensor is given for given in inputs):
                 self._mixers[tensor] = mixer
@@ -151,13 +151,13 @@ class WholePass(TorchFunctionMode, Handler):
         self.outside.update(
             {id(tensor): tensor for tensor in inputs if tensor.requires_grad and tensor not in self._mixers}
         )
-        if function in functions.TEMPLATES:
-            args, kwargs = tree_map_only(Ghost, _lookalike, (args, kwargs))
+        if function in torch_functions.TEMPLATES:
+            args, kwargs = tree_map_only(PlaceholderTensor, _lookalike, (args, kwargs))
         result = run(*args, **kwargs)
         return self._assembly.count(key, function, args, kwargs, result) if key in self._joins.counts else result
 
     def _skip(self, key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
-        if function in functions.HOOKS:
+        if function in torch_functions.HOOKS:
             return RemovableHandle(OrderedDict())
         try:
             entry, made = self._assembly.results(key, function, args, kwargs)
@@ -181,7 +181,7 @@ class WholePass(TorchFunctionMode, Handler):
         return parts[0] if entry.skeleton is None else put_together(entry.skeleton, parts)
 
     def _require(self, tensors: list[Tensor]) -> None:
-        if wanted := {tensor.origin for tensor in tensors if isinstance(tensor, Ghost)}:
+        if wanted := {tensor.origin for tensor in tensors if isinstance(tensor, PlaceholderTensor)}:
             self._raise(Doubt(f"the whole batch needs the result of {min(key[1] for key, _ in wanted)}", wanted=wanted))
 
     def _raise(self, doubt: Doubt) -> Any:
@@ -193,10 +193,10 @@ def data_inputs(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """The tensors whose values a call may read."""
     if isinstance(function, str):
         return reachable_tensors([args, kwargs])
-    template = functions.TEMPLATES.get(function)
+    template = torch_functions.TEMPLATES.get(function)
     return tensors_in(kwargs.values(), tensors_in((arg for at, arg in enumerate(args) if at != template), []))
 
 
-def _lookalike(ghost: Ghost) -> Tensor:
-    spec = Spec.of(ghost)
+def _lookalike(placeholder: PlaceholderTensor) -> Tensor:
+    spec = Spec.of(placeholder)
     return torch.empty((), dtype=spec.dtype, device=local_device(spec.device)).expand(spec.shape)

@@ -2,27 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 
-from lightning_pp.partition.chunks import Packet, Worker
+from lightning_pp.distributed.failures import AbandonedError
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.parameters.reducer import GradientReducer
+from lightning_pp.replay.chunks import Packet, Worker
 from lightning_pp.runtime.batch_norms import BatchNorms
-from lightning_pp.runtime.failures import AbandonedError
-from lightning_pp.runtime.ranks import Ranks
-from lightning_pp.runtime.sums import Sums
 from lightning_pp.schedule.actions import Action, Kind
 
 
 class Actor:
-    def __init__(self, chunks: Worker, micro_batches: int, ranks: Ranks, sums: Sums, batch_norms: BatchNorms) -> None:
-        self._chunks, self._last, self._ranks, self._sums, self._batch_norms = (
+    def __init__(
+        self, chunks: Worker, micro_batches: int, ranks: Ranks, reducer: GradientReducer, batch_norms: BatchNorms
+    ) -> None:
+        self._chunks, self._last, self._ranks, self._reducer, self._batch_norms = (
             chunks,
             micro_batches - 1,
             ranks,
-            sums,
+            reducer,
             batch_norms,
         )
 
     def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         kind, chunk, index = action
-        self._sums.before(action, index == self._last)
+        self._reducer.before(action, index == self._last)
         if kind is Kind.WEIGHTS:
             self._chunks.weights(chunk, index)
             return []
@@ -33,17 +35,17 @@ class Actor:
                 return self._chunks.backward(chunk, index, inbox, targets, roots)
             except Exception:
                 # First, since a peer that waits in a meeting cannot come to the norms' round.
-                self._ranks.meetings.leave()
+                self._ranks.barrier.leave()
                 raise
 
     def sit_out(self, action: Action) -> None:
         """For a micro-batch that only other replicas have."""
-        self._ranks.meetings.leave()
+        self._ranks.barrier.leave()
         with self._batch_norms.during(action):
             pass
 
     def abandon(self, action: Action) -> None:
-        self._ranks.meetings.leave()
+        self._ranks.barrier.leave()
         self._batch_norms.abandon(action)
         self._chunks.discard(action.chunk, action.micro_batch)
 
@@ -53,4 +55,4 @@ class Actor:
 
     def follow_up(self, action: Action) -> None:
         """What can wait until the action's messages have left."""
-        self._sums.after(action, self._chunks)
+        self._reducer.after(action, self._chunks)

@@ -11,11 +11,11 @@ from torch import nn
 from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.errors import PeerFailedError
 from lightning_pp.batchnorm.passes import SyncedPass
-from lightning_pp.batchnorm.roster import Roster
+from lightning_pp.batchnorm.registry import Registry
+from lightning_pp.distributed.failures import AbandonedError
+from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.chunks import Root
-from lightning_pp.runtime.failures import AbandonedError
-from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.replay.chunks import Root
 from lightning_pp.schedule.actions import Action, Kind
 
 
@@ -23,14 +23,14 @@ class BatchNorms:
     def __init__(self, root: nn.Module, ranks: Ranks) -> None:
         """Collective over the world."""
         self.are_synced = False  # in this batch. If so, all replicas must run one program.
-        self._roster, self._device = Roster(root), ranks.device
-        self.layers = self._roster.layers
-        self._group = ranks.peers_for("batch norm") if self._roster.layers else None
+        self._registry, self._device = Registry(root), ranks.device
+        self.layers = self._registry.layers
+        self._group = ranks.peers_for("batch norm") if self._registry.layers else None
         self._passes: dict[tuple[int, int], SyncedPass] = {}
         self._missed: dict[int, set[str]] = defaultdict(set)  # by micro-batch: the layers that were sat out
 
     def begin_batch(self) -> None:
-        self.are_synced = self._group is not None and any(layer.training for layer in self._roster.layers)
+        self.are_synced = self._group is not None and any(layer.training for layer in self._registry.layers)
         self._passes, self._missed = {}, defaultdict(set)
 
     @contextlib.contextmanager
@@ -40,11 +40,11 @@ class BatchNorms:
         names: list[str] = []
         with scope.alone(calls):
             yield names
-        names += (self._roster.names[self._roster.number_of(layer)] for layer in dict.fromkeys(calls))
+        names += (self._registry.names[self._registry.number_of(layer)] for layer in dict.fromkeys(calls))
 
     def expect(self, names: Iterable[str]) -> None:
         """The order of calls decides which replica has skipped a layer."""
-        self._roster.order.learn(names)
+        self._registry.order.learn(names)
 
     @contextlib.contextmanager
     def during(self, action: Action) -> Iterator[list[Root]]:
@@ -71,7 +71,7 @@ class BatchNorms:
         """The result of a call of a model whose backward is the user's to run."""
         if not self.are_synced:
             return call()
-        synced = SyncedPass(self._roster, self._group, self._device)
+        synced = SyncedPass(self._registry, self._group, self._device)
         with synced.forward():
             result = call()
         synced.leave_to_user()
@@ -94,5 +94,5 @@ class BatchNorms:
 
     def _pass(self, action: Action) -> SyncedPass:
         if action[1:] not in self._passes:
-            self._passes[action[1:]] = SyncedPass(self._roster, self._group, self._device)
+            self._passes[action[1:]] = SyncedPass(self._registry, self._group, self._device)
         return self._passes[action[1:]]

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lightning_pp.distributed.failures import Failure
 from lightning_pp.errors import (
     OUT_OF_MEMORY,
     CutError,
@@ -15,17 +16,16 @@ from lightning_pp.errors import (
 )
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.ladder import MOST_EVALUATION_VISITS, Climb, Ladder, OneMicroBatch
+from lightning_pp.microbatch.splitting import MicroBatch
 from lightning_pp.microbatch.verdict import KEEP_APART, Policy, Rung, Verdict, does_not_fit, uncuttable
-from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.microbatches import MicroBatch
-from lightning_pp.partition.plan import Plan, Request, Route
-from lightning_pp.partition.rest import TO_A_HOOK
-from lightning_pp.partition.sites import described
-from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.survey import MOST_VISITS, Joining, Surveyor
-from lightning_pp.runtime.failures import Failure
+from lightning_pp.planning.step_planner import MOST_VISITS, Joining, StepPlanner
+from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.plan import Plan, Request, Route
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.work import BatchWork
+from lightning_pp.state.rest import TO_A_HOOK
+from lightning_pp.utilities.call_sites import described
+from lightning_pp.utilities.rng_state import RngState
 
 _MOST_CHECKS = 8  # of one batch
 
@@ -47,13 +47,13 @@ class Decider:
         work: BatchWork,
         standing: Standing,
         interceptor: Interceptor,
-        streams: Streams,
+        rng: RngState,
         request: Request,
         is_large: bool,
     ) -> None:
-        self.surveyed: MicroBatch | None = None  # the micro-batch of the latest dry run
+        self.planned_from: MicroBatch | None = None  # the micro-batch of the latest dry run
         self._work, self._task, self._standing = work, work.task, standing
-        self._interceptor, self._streams, self._request = interceptor, streams, request
+        self._interceptor, self._rng, self._request = interceptor, rng, request
         self._is_large = is_large
 
     def decide(self, plan: Plan | None, route: Route | None, cause: Failure | None) -> Decision:
@@ -67,7 +67,7 @@ class Decider:
             decision = self._uncuttable(plan, route, str(error))
         if task.effect and decision.route is not None and decision.whole is None:
             decision = self._with_effect(plan, decision, task.effect)
-        return decision._replace(keeps_route=self.surveyed is None)
+        return decision._replace(keeps_route=self.planned_from is None)
 
     def _decide(self, plan: Plan | None, route: Route | None, cause: Failure | None) -> Decision:
         work, task, verdict = self._work, self._task, self._standing.verdict
@@ -131,7 +131,7 @@ class Decider:
     ) -> Decision:
         work, task = self._work, self._task
         request = dataclasses.replace(self._request, micro_batches=len(work.micro_batches))
-        ladder = Ladder(task, work.batch, pieces, self._interceptor, self._streams, request, self._is_large)
+        ladder = Ladder(task, work.batch, pieces, self._interceptor, self._rng, request, self._is_large)
         doubt = work.error if cause and isinstance(work.error, Doubt) else None
         is_first = plan is None
         while True:
@@ -198,12 +198,12 @@ class Decider:
         work, task = self._work, self._task
         pieces = work.micro_batches if self._stays_apart or not can_probe else task.splitter.split_in_one(work.batch)
         if task.calibration() is None:
-            task.rehearse(pieces[0], None)
+            task.dry_run(pieces[0], None)
         if plan is None:
             # Nothing overlaps, so further chunks and recomputation would gain nothing.
             self._request = dataclasses.replace(self._request, recompute=False)
             try:
-                plan = self._surveyor(pieces[:1], 0, Joining()).for_lockstep(can_probe, task.training)
+                plan = self._step_planner(pieces[:1], 0, Joining()).for_lockstep(can_probe, task.training)
             except NoRoomError as error:
                 if not (why := verdict or work.refusal) or not why.remedy:
                     raise
@@ -221,20 +221,20 @@ class Decider:
         route: Route | None,
         cause: Failure | None,
     ) -> tuple[Plan | None, Route]:
-        surveyor = self._surveyor(micro_batches, index, joining)
+        step_planner = self._step_planner(micro_batches, index, joining)
         most_visits = MOST_VISITS if self._task.training else MOST_EVALUATION_VISITS
-        found = surveyor.cut(plan, route, most_visits)
+        found = step_planner.cut(plan, route, most_visits)
         if plan and route and cause and found == (plan, route) and not cause.is_a(StateError):
-            found = surveyor.generalise(plan, route, cause.layer) if self._task.training or cause.layer else found
+            found = step_planner.generalise(plan, route, cause.layer) if self._task.training or cause.layer else found
         if cause is not None and found == (plan, route):
             raise CutError(cause.text)
         return found
 
-    def _surveyor(self, micro_batches: Sequence[MicroBatch], index: int, joining: Joining) -> Surveyor:
-        self.surveyed = micro_batches[index]
+    def _step_planner(self, micro_batches: Sequence[MicroBatch], index: int, joining: Joining) -> StepPlanner:
+        self.planned_from = micro_batches[index]
         request = dataclasses.replace(self._request, micro_batches=len(micro_batches))
-        work = OneMicroBatch(self._task, self.surveyed, index)
-        return Surveyor(work, self._interceptor, self._streams, request, joining)
+        work = OneMicroBatch(self._task, self.planned_from, index)
+        return StepPlanner(work, self._interceptor, self._rng, request, joining)
 
 
 def _once(error: Exception | None, cause: Failure) -> Verdict:

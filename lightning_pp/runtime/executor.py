@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from lightning_pp.partition.chunks import Packet
+from lightning_pp.distributed.transport import Transport
+from lightning_pp.replay.chunks import Packet
 from lightning_pp.runtime.actor import Actor
-from lightning_pp.runtime.transport import Transport
 from lightning_pp.schedule.actions import Action, Kind, Message
 from lightning_pp.schedule.programs import Program
 

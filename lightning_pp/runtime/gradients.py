@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_pp.runtime.lockstep.session import Lockstep
-from lightning_pp.runtime.ranks import Ranks
-from lightning_pp.runtime.weights import Weights
-from lightning_pp.runtime.whereabouts import waits_for
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.lockstep.session import Lockstep
+from lightning_pp.parameters.placement import Weights
 
 
 class Gradients:
@@ -39,7 +39,7 @@ class Gradients:
         """
         is_whole = self._lockstep.is_running  # there every stage sees every gradient
         if not (self._ranks.in_batch or is_whole):
-            self._ranks.wants.settle()
+            self._ranks.fetch_requests.settle()
         given, named = set(map(id, gradients)), list(self._root.named_parameters())
         wide = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for _, p in named) else torch.float32
         norms = torch.zeros(len(named), dtype=wide, device=self._ranks.device)

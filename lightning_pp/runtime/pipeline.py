@@ -9,42 +9,42 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_pp.distributed.failures import AbandonedError, Failure
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.pooling import Pooling
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.distributed.transport import Transport
 from lightning_pp.errors import OUT_OF_MEMORY, CutError, PipelineError, UncheckedError
+from lightning_pp.lockstep.session import Lockstep, PeerFailure
 from lightning_pp.microbatch.doubts import Doubt
+from lightning_pp.microbatch.splitting import MicroBatch, SplitError
 from lightning_pp.microbatch.trial import WHOLE
 from lightning_pp.microbatch.verdict import Policy, Verdict, does_not_fit, unsplit
-from lightning_pp.partition.bitwise import BitwiseChunks
-from lightning_pp.partition.chunks import Chunks
-from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.joins import Timing
-from lightning_pp.partition.microbatches import MicroBatch, SplitError
-from lightning_pp.partition.plan import Request, Route
-from lightning_pp.partition.state import ModuleState
-from lightning_pp.partition.streams import Streams
+from lightning_pp.parameters.agreement import Agreement, News
+from lightning_pp.parameters.batch_gradient import BatchGradient
+from lightning_pp.parameters.bucket_reducer import BucketReducer
+from lightning_pp.parameters.fetching import WeightFetcher
+from lightning_pp.parameters.ordered_reducer import OrderedReducer
+from lightning_pp.parameters.placement import Weights
+from lightning_pp.parameters.reducer import GradientReducer, Tally
+from lightning_pp.replay.bitwise import BitwiseChunks
+from lightning_pp.replay.chunks import Chunks
+from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.joins import Timing
+from lightning_pp.replay.plan import Request, Route
 from lightning_pp.runtime.actor import Actor
-from lightning_pp.runtime.agreement import Agreement, News
-from lightning_pp.runtime.batch_gradient import BatchGradient
 from lightning_pp.runtime.batch_norms import BatchNorms
-from lightning_pp.runtime.bucket_sums import BucketSums
 from lightning_pp.runtime.executor import execute
-from lightning_pp.runtime.failures import AbandonedError, Failure
 from lightning_pp.runtime.gradients import Gradients
-from lightning_pp.runtime.lending import Lender
-from lightning_pp.runtime.lockstep.batch import LockstepBatch
-from lightning_pp.runtime.lockstep.session import Lockstep, PeerFailure
-from lightning_pp.runtime.ordered_sums import OrderedSums
-from lightning_pp.runtime.pooling import Pooling
-from lightning_pp.runtime.ranks import Ranks
+from lightning_pp.runtime.lockstep_batch import LockstepBatch
 from lightning_pp.runtime.router import Course, Router
 from lightning_pp.runtime.sharing import Sharing
-from lightning_pp.runtime.sums import Sums, Tally
 from lightning_pp.runtime.task import Outcome, Task
 from lightning_pp.runtime.timeline import Stopwatch, TimedActor
-from lightning_pp.runtime.transport import Transport
-from lightning_pp.runtime.weights import Weights
-from lightning_pp.runtime.whereabouts import waits_for
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.actions import Kind
+from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.rng_state import RngState
 
 
 class _Status(NamedTuple):
@@ -79,28 +79,28 @@ class Pipeline:
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self.ranks, self.interceptor = ranks, Interceptor(root)
-        self._streams = Streams(ranks.device)
+        self._rng = RngState(ranks.device)
         self._transport = Transport(ranks)
         self._sharing = Sharing(root, ranks, self._transport)
         self.weights = Weights(root, ranks, self._transport)
-        self.lender = Lender(self.weights, ranks, self._transport, request.memory)
+        self.fetcher = WeightFetcher(self.weights, ranks, self._transport, request.memory)
         self.stopwatch: Stopwatch | None = None
         self.repeats_the_step = False  # whether the current attempt runs its code more than once for a micro-batch
         self._agreement = Agreement(self.weights, ranks, optimizers)
         self._buffers_differ = False  # between the replicas
-        self.lockstep = Lockstep(ranks, self.weights, self._streams)
+        self.lockstep = Lockstep(ranks, self.weights, self._rng)
         self.gradients = Gradients(ranks, self.weights, self.lockstep, optimizers)
-        self._sums = (OrderedSums if request.bitwise else BucketSums)(root, ranks, self.weights)
-        self._sums_are_ordered = request.bitwise and ranks.replicas > 1
+        self._reducer = (OrderedReducer if request.bitwise else BucketReducer)(root, ranks, self.weights)
+        self._reduces_in_order = request.bitwise and ranks.replicas > 1
         self._batch_norms = BatchNorms(root, ranks)
         self.router = Router(
             request,
             self.interceptor,
-            self._streams,
+            self._rng,
             ranks,
             self._transport,
             self.weights,
-            self.lender,
+            self.fetcher,
             self._batch_norms,
             optimizers,
         )
@@ -117,9 +117,9 @@ class Pipeline:
                 if task.training or self._buffers_differ:
                     self.weights.follow_first_replica()
                 self._buffers_differ = task.training
-                is_due = not standing.is_surveyed or (task.policy is not Policy.APART and standing.is_due)
+                is_due = not standing.is_planned or (task.policy is not Policy.APART and standing.is_due)
                 if is_due and not task.precedes_plan:
-                    self._survey_ahead(work)
+                    self._plan_ahead(work)
                 outcome = None
                 while outcome is None:
                     is_pipelined = task.name in self.router.courses and not (work.is_whole or work.needs_lockstep)
@@ -157,7 +157,7 @@ class Pipeline:
             work.micro_batches = work.micro_batches if task.takes_iterator else micro_batches
         work.slots = len(work.micro_batches)
         self._batch_norms.begin_batch()
-        if self._batch_norms.are_synced or (task.training and self._sums_are_ordered):
+        if self._batch_norms.are_synced or (task.training and self._reduces_in_order):
             work.slots = max(self.ranks.exchange(work.slots))
         return news
 
@@ -171,7 +171,7 @@ class Pipeline:
             work.refusal = unsplit(error)
             return task.splitter.split_in_one(work.batch)
 
-    def _survey_ahead(self, work: BatchWork) -> None:
+    def _plan_ahead(self, work: BatchWork) -> None:
         """Plan the step's first batch, or check a batch that is due, on the replica that has the most to show."""
         task, ranks = work.task, self.ranks
         pieces = (
@@ -182,49 +182,49 @@ class Pipeline:
         statuses = self._compare(_Status(work.failure, pieces=min(2, len(pieces))))
         self._find_cause(work, statuses)
         replica = max(range(ranks.replicas), key=lambda replica: statuses[replica].pieces)
-        is_new = not self.router.standings[task.name].is_surveyed
+        is_new = not self.router.standings[task.name].is_planned
         if not task.training and self.weights.plan is not None and task.policy.has_whole_batches:
             is_new = task.why_lockstep is not None  # a batch in one piece runs in lockstep, which needs no trial
         if is_new and not statuses[replica].pieces:
             message = "The first batch has no samples to plan from. Drop empty batches in the loader."
             self._give_up(work, Failure(PipelineError, message, f"in `{task.name}`", 0, 0))
-        if (is_new or statuses[replica].pieces > 1) and self._survey(work, replica, None):
+        if (is_new or statuses[replica].pieces > 1) and self._plan_step(work, replica, None):
             self._transport.finish()
             self._share(work, whole=True)
 
     def _attempt(self, work: BatchWork) -> Outcome | None:
         """None if the route or the joins had to be mended, and the batch must be run again."""
         task = work.task
-        course, sums = self.router.courses[task.name], self._sums if task.training else Sums()
+        course, reducer = self.router.courses[task.name], self._reducer if task.training else GradientReducer()
         joins = course.route.joins if task.training else None
         has_late_factor = joins is not None and joins.timing is Timing.UP_TO_A_FACTOR
         gradient = BatchGradient(self.interceptor.root, has_late_factor) if joins else None
-        statuses = self._run_route(work, course, sums, gradient, task.closes_window and not has_late_factor)
+        statuses = self._run_route(work, course, reducer, gradient, task.closes_window and not has_late_factor)
         self._transport.finish()
         if any(status.failure for status in statuses):
             if joins and not joins.only_logs and all(status.can_drop for status in statuses):
                 statuses = list(map(_with_gradient_dropped, statuses))
-            self._repair(work, course, statuses, sums, gradient)
+            self._repair(work, course, statuses, reducer, gradient)
             return None
         tallies = [status.tally for status in statuses]
         if gradient is not None and has_late_factor:
             gradient.add(statuses[self.ranks.replica].factor)
-            with sums.adding(course.route, task.closes_window, must_undo=False):  # each replica has its own factor
+            with reducer.adding(course.route, task.closes_window, must_undo=False):  # each replica has its own factor
                 pass
-            tallies = self.ranks.exchange(sums.tally())
-        sums.collect([tally for tally in tallies if tally])
+            tallies = self.ranks.exchange(reducer.tally())
+        reducer.collect([tally for tally in tallies if tally])
         return self._outcome(work, statuses)
 
     def _in_lockstep(self, work: BatchWork) -> Outcome:
         task, ranks = work.task, self.ranks
         self._transport.finish()
         self.interceptor.leftovers.take_back()
-        batch = LockstepBatch(work, self.lockstep, self.interceptor, self._streams, self._batch_norms)
-        sums = self._sums if task.training and not task.optimizes else Sums()
+        batch = LockstepBatch(work, self.lockstep, self.interceptor, self._rng, self._batch_norms)
+        reducer = self._reducer if task.training and not task.optimizes else GradientReducer()
         summary = report = None
-        with ranks.meetings.held():
+        with ranks.barrier.held():
             try:
-                batch.run(ranks.meetings.leave)
+                batch.run(ranks.barrier.leave)
                 if not work.failure:
                     work.output, _, summary = task.conclude(lambda item: True, None)
                     is_whole = len(work.micro_batches) == 1
@@ -233,24 +233,24 @@ class Pipeline:
                 work.failure = stopped.failure
             except Exception as error:
                 self._note_failure(work, error, f"in `{task.name}`")
-        with sums.adding(Route((), ()), task.closes_window, must_undo=False):
+        with reducer.adding(Route((), ()), task.closes_window, must_undo=False):
             pass
-        edits = self.lender.edits.made()
-        own = _Status(work.failure, False, report, summary, sums.tally(), edits=edits, refusal=work.refusal)
+        edits = self.fetcher.edits.made()
+        own = _Status(work.failure, False, report, summary, reducer.tally(), edits=edits, refusal=work.refusal)
         statuses = self._compare(own)
         if failures := [status.failure for status in statuses if status.failure]:
-            sums.drop()
+            reducer.drop()
             first = min(failures, key=lambda failure: failure.is_a(AbandonedError))
             is_own = work.failure is not None and (first.rank == ranks.rank or not work.failure.is_a(AbandonedError))
             raise ranks.agree_on(
                 (work.failure if is_own and work.failure else first).as_error(work.error if is_own else None)
             )
-        sums.collect([status.tally for status in statuses if status.tally])
+        reducer.collect([status.tally for status in statuses if status.tally])
         return self._outcome(work, statuses)
 
     def _outcome(self, work: BatchWork, statuses: list[_Status]) -> Outcome:
         task, replicas = work.task, self.ranks.replicas
-        if lost_edit := self.lender.edits.compare([status.edits for status in statuses]):
+        if lost_edit := self.fetcher.edits.compare([status.edits for status in statuses]):
             self._give_up(work, lost_edit)
         if refusal := next((status.refusal for status in statuses if status.refusal), None):
             self.router.say_batch_is_whole(task, refusal)
@@ -259,7 +259,7 @@ class Pipeline:
         return Outcome(work.output, summaries, reports, any(status.has_rough_logs for status in statuses))
 
     def _run_route(
-        self, work: BatchWork, course: Course, sums: Sums, gradient: BatchGradient | None, sums_up: bool
+        self, work: BatchWork, course: Course, reducer: GradientReducer, gradient: BatchGradient | None, sums_up: bool
     ) -> list[_Status]:
         """The step's side effects last only if no rank has failed."""
         route, ranks = self._route_for(work, course.route), self.ranks
@@ -270,21 +270,21 @@ class Pipeline:
         if signatures:
             signatures.is_checked = work.is_checked
         self.repeats_the_step = route.is_followed
-        with self.interceptor.installed(course.layers), self._streams.preserved(), contextlib.ExitStack() as stack:
+        with self.interceptor.installed(course.layers), self._rng.preserved(), contextlib.ExitStack() as stack:
             state = ModuleState(course.outline, route.glue_writes, signatures)
             stack.enter_context(state.guarded() if route.is_followed else contextlib.nullcontext())
             if not work.is_taking_back:
                 work.joins, work.joined = route.joins, None
                 if ranks.is_last and route.joins and work.micro_batches:
-                    work.join(route, state, self.interceptor, self._streams, pooling.gather if pooling else None)
-            chunks = Chunks(route, work, self.interceptor, state, self._streams)
+                    work.join(route, state, self.interceptor, self._rng, pooling.gather if pooling else None)
+            chunks = Chunks(route, work, self.interceptor, state, self._rng)
             # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
             with (
-                sums.adding(route, sums_up, must_undo=self._batch_norms.are_synced),
-                ranks.meetings.held(),
+                reducer.adding(route, sums_up, must_undo=self._batch_norms.are_synced),
+                ranks.barrier.held(),
                 pooling.held() if pooling else contextlib.nullcontext(),
             ):
-                repairable = self._execute(work, course, route, chunks, sums)
+                repairable = self._execute(work, course, route, chunks, reducer)
             try:
                 if not (work.failure or work.is_taking_back):
                     state.audit()
@@ -298,7 +298,7 @@ class Pipeline:
                 else self._status(work, state, view, chunks, repairable)
             )
             can_drop = gradient is not None and gradient.is_separate
-            statuses = self._compare(own._replace(tally=sums.tally(), can_drop=can_drop))
+            statuses = self._compare(own._replace(tally=reducer.tally(), can_drop=can_drop))
             if work.is_taking_back or any(status.failure for status in statuses):
                 state.undo()
             else:
@@ -332,18 +332,18 @@ class Pipeline:
             report,
             summary,
             has_news=work.news is not None,
-            edits=self.lender.edits.made(),
+            edits=self.fetcher.edits.made(),
             refusal=work.refusal,
             backwards=work.backwards,
             factor=joined.factor if joined else 1.0,
             has_rough_logs=self.ranks.is_last and work.joins is not None and whole is None,
         )
 
-    def _execute(self, work: BatchWork, course: Course, route: Route, chunks: Chunks, sums: Sums) -> bool:
+    def _execute(self, work: BatchWork, course: Course, route: Route, chunks: Chunks, reducer: GradientReducer) -> bool:
         """Run this stage's program. Return whether a survey might repair its failure."""
         ranks, task, failure = self.ranks, work.task, None
         worker = BitwiseChunks(chunks, route.homes, self.interceptor.root) if route.bitwise else chunks
-        parts = worker, len(work.micro_batches), ranks, sums, self._batch_norms
+        parts = worker, len(work.micro_batches), ranks, reducer, self._batch_norms
         actor = Actor(*parts) if self.stopwatch is None else TimedActor(self.stopwatch, *parts)
         if self.stopwatch is not None:
             self.stopwatch.samples = sum(micro_batch.samples for micro_batch in work.micro_batches)
@@ -383,9 +383,14 @@ class Pipeline:
             state.apply(patch, view)
 
     def _repair(
-        self, work: BatchWork, course: Course, statuses: list[_Status], sums: Sums, gradient: BatchGradient | None
+        self,
+        work: BatchWork,
+        course: Course,
+        statuses: list[_Status],
+        reducer: GradientReducer,
+        gradient: BatchGradient | None,
     ) -> None:
-        is_dropped = sums.drop()
+        is_dropped = reducer.drop()
         # Only micro-batches that are batches of their own have gradients that will still be right in the next attempt.
         is_stale = gradient is not None and not (course.route.joins and course.route.joins.only_logs)
         if is_stale and all(status.can_drop for status in statuses):
@@ -396,7 +401,7 @@ class Pipeline:
         self.interceptor.leftovers.take_back()
         cause = self._find_cause(work, statuses)
         assert cause is not None
-        needs_whole_batch = self._survey(work, cause.rank % self.ranks.replicas, cause)
+        needs_whole_batch = self._plan_step(work, cause.rank % self.ranks.replicas, cause)
         starts_anew = work.needs_lockstep or work.task.name not in self.router.courses
         is_stale = work.task.training and (starts_anew or is_stale or (gradient is not None and cause.is_a(Doubt)))
         if is_stale and not is_dropped and any(status.backwards for status in statuses):
@@ -413,7 +418,7 @@ class Pipeline:
         """
         micro_batches, slots = work.micro_batches, work.slots
         work.micro_batches, work.slots, work.is_taking_back = micro_batches[:backwards], backwards, True
-        statuses = self._run_route(work, course, Sums(), None, sums_up=False)
+        statuses = self._run_route(work, course, GradientReducer(), None, sums_up=False)
         self._transport.finish()
         work.micro_batches, work.slots, work.is_taking_back = micro_batches, slots, False
         if failure := next((status.failure for status in statuses if status.failure), None):
@@ -430,9 +435,9 @@ class Pipeline:
             self._give_up(work, first.failure)
         return first.failure
 
-    def _survey(self, work: BatchWork, replica: int, cause: Failure | None) -> bool:
+    def _plan_step(self, work: BatchWork, replica: int, cause: Failure | None) -> bool:
         """Return whether the batch must be run whole."""
-        failure, error, whole, has_checked = self.router.survey(work, replica, cause)
+        failure, error, whole, has_checked = self.router.plan_step(work, replica, cause)
         if failure is not None:
             work.error = error or work.error
             self._give_up(work, failure)

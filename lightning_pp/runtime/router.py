@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_pp.distributed.failures import Failure
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.distributed.transport import Transport
 from lightning_pp.microbatch.verdict import Verdict, lost_overlap, verdict_line
-from lightning_pp.partition.guards import Signatures
-from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.plan import Plan, Request, Route
-from lightning_pp.partition.state import Outline
-from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.table import summarise
+from lightning_pp.parameters.fetching import WeightFetcher
+from lightning_pp.parameters.placement import Weights
+from lightning_pp.planning.table import summarise
+from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.plan import Plan, Request, Route
 from lightning_pp.runtime.batch_norms import BatchNorms
 from lightning_pp.runtime.decision import Decider, Decision
-from lightning_pp.runtime.failures import Failure
-from lightning_pp.runtime.lending import Lender
-from lightning_pp.runtime.ranks import Ranks
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.task import Task
-from lightning_pp.runtime.transport import Transport
-from lightning_pp.runtime.weights import Weights
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.generators import GENERATORS, Generator, forward_only, gpipe
 from lightning_pp.schedule.programs import Program, write_programs
 from lightning_pp.schedule.proof import prove_deadlock_free
+from lightning_pp.state.guards import Signatures
+from lightning_pp.state.views import Outline
+from lightning_pp.utilities.rng_state import RngState
 
 log = logging.getLogger("lightning.pytorch.lightning_pp")  # so that it is shown, and silenced, with Lightning's
 
@@ -68,46 +68,46 @@ class Router:
         self,
         request: Request,
         interceptor: Interceptor,
-        streams: Streams,
+        rng: RngState,
         ranks: Ranks,
         transport: Transport,
         weights: Weights,
-        lender: Lender,
+        fetcher: WeightFetcher,
         batch_norms: BatchNorms,
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self.courses: dict[str, Course] = {}
         self.standings: dict[str, Standing] = defaultdict(Standing)
         self.signatures: dict[str, Signatures] = defaultdict(Signatures)
-        self.surveying = False
-        self._lender, self._batch_norms = lender, batch_norms
-        self._request, self._interceptor, self._streams = request, interceptor, streams
+        self.is_planning = False
+        self._fetcher, self._batch_norms = fetcher, batch_norms
+        self._request, self._interceptor, self._rng = request, interceptor, rng
         self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
 
-    def survey(self, work: BatchWork, replica: int, cause: Failure | None) -> Answer:
+    def plan_step(self, work: BatchWork, replica: int, cause: Failure | None) -> Answer:
         """Survey the micro-batch that failed, or else the first, on the replica's last stage."""
         ranks, weights, task = self._ranks, self._weights, work.task
         self._interceptor.look_for_aliases()  # a hook may have added one
         standing = self.standings[task.name]
         before = weights.plan, self.courses[task.name].route if task.name in self.courses else None
-        surveyor, own = ranks.rank_of(ranks.last_stage, replica), None
+        step_planner, own = ranks.rank_of(ranks.last_stage, replica), None
         answer: Any = None
-        if ranks.rank == surveyor:
-            decider = Decider(work, standing, self._interceptor, self._streams, self._request, weights.is_large)
-            self.surveying = True
+        if ranks.rank == step_planner:
+            decider = Decider(work, standing, self._interceptor, self._rng, self._request, weights.is_large)
+            self.is_planning = True
             try:
-                lent = self._lender.for_survey() if task.why_lockstep is None else contextlib.nullcontext()
+                lent = self._fetcher.for_planning() if task.why_lockstep is None else contextlib.nullcontext()
                 with lent, self._batch_norms.alone() as batch_norms_called:
                     decision = decider.decide(*before, cause)
                 answer = decision, task.calibration(), batch_norms_called
             except Exception as error:
-                samples = (decider.surveyed or work.micro_batches[0]).samples
+                samples = (decider.planned_from or work.micro_batches[0]).samples
                 share = f"{samples} of the batch's {sum(each.samples for each in work.micro_batches)} samples"
                 answer, own = Failure.of(error, f"in the trial run of `{task.name}`, on {share}", ranks.rank), error
             finally:
-                self.surveying = False
-        ranks.wants.serve()
-        answer = ranks.broadcast(answer, surveyor)
+                self.is_planning = False
+        ranks.fetch_requests.serve()
+        answer = ranks.broadcast(answer, step_planner)
         if isinstance(answer, Failure):
             return Answer(answer, own)
         decision, calibration, batch_norms_called = answer
@@ -139,7 +139,7 @@ class Router:
         plan, route = decision.plan, decision.route
         is_new_rung = decision.verdict and decision.verdict.rung > (standing.verdict.rung if standing.verdict else -1)
         standing.verdict, standing.idle_share = decision.verdict, decision.idle_share or standing.idle_share
-        standing.is_surveyed = True
+        standing.is_planned = True
         if decision.has_checked:
             standing.note_check(weights.is_large, was_planned)
         if ranks.rank == 0 and ranks.stages > 1:

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import nn
 
+from lightning_pp.distributed import wire
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.distributed.transport import Transport
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.chunks import Packet
-from lightning_pp.partition.microbatches import MicroBatch
-from lightning_pp.partition.pickling import UNPICKLABLE
-from lightning_pp.partition.state import Patch
-from lightning_pp.partition.trees import reachable
-from lightning_pp.runtime import wire
+from lightning_pp.microbatch.splitting import MicroBatch
+from lightning_pp.replay.chunks import Packet
 from lightning_pp.runtime.executor import FAILED
-from lightning_pp.runtime.ranks import Ranks
-from lightning_pp.runtime.transport import Transport
+from lightning_pp.state.views import Patch
+from lightning_pp.utilities.pickling import UNPICKLABLE
+from lightning_pp.utilities.trees import reachable
 
 
 class Sharing:

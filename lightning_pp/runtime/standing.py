@@ -14,7 +14,7 @@ class Standing:
     verdict: Verdict | None = None  # None until a batch with several micro-batches has been checked
     why_whole: Verdict | None = None  # for the latest batch that has been kept whole
     idle_share: float | None = None  # as predicted for micro-batches
-    is_surveyed: bool = False
+    is_planned: bool = False
     batches: int = 0
     doubts: deque[int] = field(default_factory=lambda: deque(maxlen=_PATIENCE))  # the latest batches that had one
     said: set[str] = field(default_factory=set)

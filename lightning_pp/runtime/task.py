@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from lightning_pp.microbatch.joined_batch import JoinedBatch
 from lightning_pp.microbatch.ladder import Step
-from lightning_pp.partition.chunks import Start
-from lightning_pp.partition.microbatches import MicroBatch
+from lightning_pp.microbatch.splitting import MicroBatch
+from lightning_pp.replay.chunks import Start
 
 
 class Task(Step, Protocol):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_pp.partition.chunks import Packet
+from lightning_pp.replay.chunks import Packet
 from lightning_pp.runtime.actor import Actor
 from lightning_pp.schedule.actions import Action
 

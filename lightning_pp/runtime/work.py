@@ -5,23 +5,23 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_pp.distributed.failures import Failure
 from lightning_pp.microbatch.assembly import Assembly
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.joined_batch import Gather, JoinedBatch, WholeRun
+from lightning_pp.microbatch.splitting import MicroBatch
 from lightning_pp.microbatch.trial import WHOLE
 from lightning_pp.microbatch.verdict import Verdict
 from lightning_pp.microbatch.whole_pass import WholePass
-from lightning_pp.partition.batch_draws import Seeding
-from lightning_pp.partition.chunks import Packet, Start
-from lightning_pp.partition.intercept import Interceptor
-from lightning_pp.partition.joins import Joins, Share
-from lightning_pp.partition.microbatches import MicroBatch
-from lightning_pp.partition.plan import Route
-from lightning_pp.partition.state import ModuleState
-from lightning_pp.partition.streams import Streams, derive_seed
-from lightning_pp.partition.trees import fresh_copy
-from lightning_pp.runtime.failures import Failure
+from lightning_pp.replay.batch_draws import Seeding
+from lightning_pp.replay.chunks import Packet, Start
+from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.joins import Joins, Share
+from lightning_pp.replay.plan import Route
 from lightning_pp.runtime.task import Task
+from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.rng_state import RngState, derive_seed
+from lightning_pp.utilities.trees import fresh_copy
 
 
 @dataclass
@@ -68,7 +68,7 @@ class BatchWork:
         return self.task.step(data, muted=self.is_joined or self.is_taking_back)
 
     def join(
-        self, route: Route, state: ModuleState, interceptor: Interceptor, streams: Streams, gather: Gather | None
+        self, route: Route, state: ModuleState, interceptor: Interceptor, rng: RngState, gather: Gather | None
     ) -> None:
         """Start an attempt whose micro-batches are joined, on the last stage."""
         task, joins = self.task, route.joins
@@ -77,13 +77,13 @@ class BatchWork:
 
         def run_whole(assembly: Assembly, is_final: bool) -> WholeRun:
             counts, notes = is_final and not joins.only_logs, list[Any]()
-            seeding = Seeding(streams, route.batch_draws, seed, task.batch_seed)
+            seeding = Seeding(rng, route.batch_draws, seed, task.batch_seed)
             whole_pass, view = WholePass(route, assembly, state.modules, seeding), WHOLE if is_final else WHOLE - 1
             state.restart(view, like=len(route.segments) - 1, within=joins.split_metrics)
             with (
                 state.view(view),
                 interceptor.handled_by(whole_pass, notes),
-                streams.forked(derive_seed(seed, "whole")),
+                rng.forked(derive_seed(seed, "whole")),
             ):
                 step = functools.partial(task.step, muted=not counts)
                 return WholeRun(whole_pass.run(step, fresh_copy(batch), state.changed_tensors), notes, whole_pass)

@@ -11,23 +11,24 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
-from lightning_pp import torch_private
+from lightning_pp._compat import lightning_internals, torch_internals
+from lightning_pp._compat.attention import unfused
+from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS
 from lightning_pp.errors import CutError, PipelineError
 from lightning_pp.microbatch.ladder import Ladder, OneMicroBatch
+from lightning_pp.microbatch.splitting import MicroBatch, SplitError, is_empty
 from lightning_pp.microbatch.verdict import Policy, Rung, Verdict, uncuttable, unsplit, verdict_line
-from lightning_pp.partition.attention import unfused
-from lightning_pp.partition.costs import MACHINES
-from lightning_pp.partition.ghosts import Absent
-from lightning_pp.partition.intercept import Interceptor, OpWatcher
-from lightning_pp.partition.microbatches import MicroBatch, SplitError, is_empty
-from lightning_pp.partition.plan import Plan, Request
-from lightning_pp.partition.streams import Streams
-from lightning_pp.partition.survey import Joining, Surveyor
-from lightning_pp.partition.table import Summary, summarise
-from lightning_pp.plugin import losses, private, spelling
-from lightning_pp.plugin.options import Options
-from lightning_pp.shadowing import shadowed
-from lightning_pp.torch_private import BUFFERS, PARAMETERS
+from lightning_pp.options import parsing
+from lightning_pp.options.validation import Options
+from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.planning.costs import MACHINES
+from lightning_pp.planning.step_planner import Joining, StepPlanner
+from lightning_pp.planning.table import Summary, summarise
+from lightning_pp.replay.intercept import Interceptor, OpWatcher
+from lightning_pp.replay.plan import Plan, Request
+from lightning_pp.trainer.reporting import losses
+from lightning_pp.utilities.rng_state import RngState
 
 
 def plan(
@@ -63,7 +64,7 @@ def plan(
         split_batch=split_batch,
         whole_batch=whole_batch,
     )
-    machine = spelling.one_of("accelerator", "cuda" if accelerator == "gpu" else accelerator, list(MACHINES))
+    machine = parsing.one_of("accelerator", "cuda" if accelerator == "gpu" else accelerator, list(MACHINES))
     if is_empty(batch):
         raise PipelineError("The batch has no samples to plan from.")
     if not any(True for _ in module.parameters()):
@@ -83,7 +84,7 @@ class _PlannedStep:
 
     def __init__(self, module: LightningModule, options: Options, stages: int) -> None:
         self.module, self.policy, self.splitter = module, options.training_policy, options.splitter(stages)
-        self.fewest_samples = options.fewest_samples(private.has_batch_norm_in_training(module))
+        self.fewest_samples = options.fewest_samples(lightning_internals.has_batch_norm_in_training(module))
         self._index = [0] * (len(inspect.signature(module.training_step).parameters) > 1)
 
     def seed(self, index: int) -> int:
@@ -92,7 +93,7 @@ class _PlannedStep:
     def step(self, data: Any) -> Any:
         return self.module.training_step(data, *self._index)
 
-    def rehearse(self, micro_batch: MicroBatch, output: Any) -> None:
+    def dry_run(self, micro_batch: MicroBatch, output: Any) -> None:
         return None
 
     def loss(self, output: Any) -> Tensor | None:
@@ -110,26 +111,26 @@ class _PlannedStep:
 
 
 def _plan_for(step: _PlannedStep, batch: Any, request: Request) -> tuple[Plan, Verdict | None]:
-    interceptor, streams = Interceptor(step.module), Streams(torch.device("cpu"))
+    interceptor, rng = Interceptor(step.module), RngState(torch.device("cpu"))
 
     def in_lockstep(verdict: Verdict | None, can_probe: bool = True) -> tuple[Plan, Verdict | None]:
         whole = OneMicroBatch(step, step.splitter.split_in_one(batch)[0], 0)
         alone = dataclasses.replace(request, micro_batches=1, recompute=False)
-        return Surveyor(whole, interceptor, streams, alone).for_lockstep(can_probe, is_training=True), verdict
+        return StepPlanner(whole, interceptor, rng, alone).for_lockstep(can_probe, is_training=True), verdict
 
     if not step.module.automatic_optimization:
         return in_lockstep(Verdict(Rung.WHOLE, "it optimizes manually"), can_probe=False)
     if is_param_in_hook_signature(step.module.training_step, "dataloader_iter", explicit=True):
         return in_lockstep(Verdict(Rung.WHOLE, "it takes `dataloader_iter`"), can_probe=False)
     try:
-        found, verdict = _pipelined(step, batch, request, interceptor, streams)
+        found, verdict = _pipelined(step, batch, request, interceptor, rng)
     except CutError as error:
         return in_lockstep(uncuttable(str(error), not step.policy.has_whole_batches))
     return in_lockstep(verdict) if found is None else (found, verdict)
 
 
 def _pipelined(
-    step: _PlannedStep, batch: Any, request: Request, interceptor: Interceptor, streams: Streams
+    step: _PlannedStep, batch: Any, request: Request, interceptor: Interceptor, rng: RngState
 ) -> tuple[Plan | None, Verdict | None]:
     """No plan if the batch stays whole."""
     verdict = None
@@ -141,7 +142,7 @@ def _pipelined(
         return None, unsplit(error)
     request = dataclasses.replace(request, micro_batches=len(micro_batches))
     if len(micro_batches) > 1 and step.policy is not Policy.APART:
-        ladder = Ladder(step, batch, micro_batches, interceptor, streams, request)
+        ladder = Ladder(step, batch, micro_batches, interceptor, rng, request)
         verdict, exploration, _ = ladder.climb(None, None, Joining(), None, 0)
         if verdict.rung is Rung.WHOLE:
             ladder.require_room_for_whole(verdict)
@@ -151,14 +152,14 @@ def _pipelined(
         elif exploration is not None:
             return exploration.plan, verdict
     joining = verdict.joining if verdict else None
-    surveyor = Surveyor(OneMicroBatch(step, micro_batches[0], 0), interceptor, streams, request, joining)
-    return surveyor.explore(None, None).plan, verdict
+    step_planner = StepPlanner(OneMicroBatch(step, micro_batches[0], 0), interceptor, rng, request, joining)
+    return step_planner.explore(None, None).plan, verdict
 
 
 @contextlib.contextmanager
 def _without_values(root: nn.Module) -> Iterator[None]:
     """Weights that have no values get stand-ins that claim to be on the CPU, so what depends on the batch is real."""
-    mode = torch_private.FakeTensorMode(allow_non_fake_inputs=True)
+    mode = torch_internals.FakeTensorMode(allow_non_fake_inputs=True)
     stand_ins: dict[int, Tensor] = {}
     places = [
         (vars(m)[kind], key, t)
@@ -166,7 +167,9 @@ def _without_values(root: nn.Module) -> Iterator[None]:
         for kind in (PARAMETERS, BUFFERS)
         for key, t in vars(m)[kind].items()
     ]
-    places = [(holder, key, t) for holder, key, t in places if t is not None and (t.is_meta or isinstance(t, Absent))]
+    places = [
+        (holder, key, t) for holder, key, t in places if t is not None and (t.is_meta or isinstance(t, Placeholder))
+    ]
 
     def stand_in(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):
@@ -175,7 +178,7 @@ def _without_values(root: nn.Module) -> Iterator[None]:
             return nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype), tensor.requires_grad)
 
     def run(op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
-        if op is torch_private.READ_NUMBER and isinstance(args[0], torch_private.FakeTensor):
+        if op is torch_internals.READ_NUMBER and isinstance(args[0], torch_internals.FakeTensor):
             return torch.zeros((), dtype=args[0].dtype).item()
         return op(*args, **kwargs)
 
@@ -184,7 +187,7 @@ def _without_values(root: nn.Module) -> Iterator[None]:
             holder[key] = stand_ins.setdefault(id(tensor), stand_in(tensor))
         with OpWatcher(run):
             yield
-    except torch_private.NEEDS_VALUES as error:
+    except torch_internals.NEEDS_VALUES as error:
         raise PipelineError(
             f"The step's shapes depend on the values of its weights ({error}), as with experts that are chosen by a "
             "router. Give `plan` a module that has weights."

@@ -15,7 +15,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from lightning_pp.plugin import spelling
+from lightning_pp.options import parsing
 from lightning_pp.tools.verification import causes, runs
 from lightning_pp.tools.verification.isolation import RunError, choose_start_method, run_isolated
 from lightning_pp.tools.verification.job import Job, Layout
@@ -58,7 +58,7 @@ def verify(
     if isinstance(layouts, Mapping) or not layouts:
         raise ValueError(f"`layouts` must be a list of one or more dicts, such as [{{'stages': 2}}], not {layouts!r}.")
     chosen = [Layout.of(layout, options) for layout in layouts]
-    seconds = spelling.as_duration("timeout", timeout).total_seconds()
+    seconds = parsing.as_duration("timeout", timeout).total_seconds()
     with tempfile.TemporaryDirectory(prefix="verify-") as folder:
         job = Job(module, data, steps, dict(trainer or {}), Path(folder))
         job.check(chosen)

@@ -10,12 +10,14 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_pp.partition.microbatches import MicroBatch
-from lightning_pp.partition.streams import Streams, derive_seed, host_state
-from lightning_pp.partition.trees import fresh_copy
-from lightning_pp.plugin import losses, precision, private
-from lightning_pp.plugin.window import position_of, power_of_two
+from lightning_pp._compat import lightning_internals
+from lightning_pp.microbatch.splitting import MicroBatch
 from lightning_pp.tools.verification.traces import Losses
+from lightning_pp.trainer.optimization import precision
+from lightning_pp.trainer.optimization.window import position_of, power_of_two
+from lightning_pp.trainer.reporting import losses
+from lightning_pp.utilities.rng_state import RngState, derive_seed, host_state
+from lightning_pp.utilities.trees import fresh_copy
 
 Split = Callable[[Any], list[list[MicroBatch]]]  # from a global batch to each replica's micro-batches
 
@@ -65,7 +67,7 @@ class Accumulation(SingleDeviceStrategy):
             output = self._run_step(micro_batch.data, derive_seed(self._seed, trainer.global_step, index))
             if output is not None:
                 self._backward(index, micro_batch, output, 1 if self._delayed else samples)
-        if private.closes_window(trainer):
+        if lightning_internals.closes_window(trainer):
             self._seen = {}
             if weight := math.fsum(scored.weight for scored in self.windows[-1]):
                 for gradient in (p.grad for p in module.parameters() if p.grad is not None):
@@ -79,12 +81,12 @@ class Accumulation(SingleDeviceStrategy):
         return None if output is None else losses.trained_loss(output, self._factors).detach()
 
     def _run_step(self, data: Any, seed: int) -> Any:
-        streams = Streams(self.root_device)
-        with streams.preserved():
-            streams.seed(seed)
-            host, position = host_state(), streams.position()
+        rng = RngState(self.root_device)
+        with rng.preserved():
+            rng.seed(seed)
+            host, position = host_state(), rng.position()
             output = super().training_step(fresh_copy(data), *self._rest)
-            self.draws_random_numbers |= host != host_state() or not all(map(torch.equal, position, streams.position()))
+            self.draws_random_numbers |= host != host_state() or not all(map(torch.equal, position, rng.position()))
         return output
 
     def take_losses(self) -> Losses:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_pp.partition.trees import reachable_tensors
-from lightning_pp.plugin.losses import weighted_mean
 from lightning_pp.tools.verification.accumulation import Scored
 from lightning_pp.tools.verification.report import Parting
+from lightning_pp.trainer.reporting.losses import weighted_mean
+from lightning_pp.utilities.trees import reachable_tensors
 
 RANDOM = (
     "The step draws random numbers other than dropout's, and a whole batch would get other draws. To have this "

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import Strategy
 from torch.utils.data import DataLoader
 
-from lightning_pp.plugin import private
+from lightning_pp._compat import lightning_internals
 from lightning_pp.tools.verification.job import Job
 
 
@@ -51,7 +51,7 @@ def fit(
         "use_distributed_sampler": False,
     }
     trainer = Trainer(strategy=strategy, devices=devices, max_epochs=1, limit_train_batches=job.batches, **flags)
-    with private.forking_without_cuda() if flags["accelerator"] == "cpu" else contextlib.nullcontext():
+    with lightning_internals.forking_without_cuda() if flags["accelerator"] == "cpu" else contextlib.nullcontext():
         trainer.fit(module, datamodule=data)
 
 

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.partition.pickling import UNPICKLABLE
-from lightning_pp.plugin import spelling
+from lightning_pp.options import parsing
+from lightning_pp.utilities.pickling import UNPICKLABLE
 
 Value = TypeVar("Value")
 _OF_AN_OUTER_LAUNCH = re.compile(r"MASTER_.*|TORCHELASTIC_.*|((LOCAL|NODE|GROUP)_)?(RANK|WORLD_SIZE)")
@@ -34,7 +34,7 @@ class RunError(PipelineError):
 def choose_start_method(given: str | None) -> str:
     """Forking needs no pickling and no guard in the script, but CUDA and process groups do not survive it."""
     if given is not None:
-        return spelling.one_of("start_method", given, ["fork", "spawn"])
+        return parsing.one_of("start_method", given, ["fork", "spawn"])
     return "fork" if sys.platform == "linux" and not (torch.cuda.device_count() or dist.is_initialized()) else "spawn"
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import require_whole_number
-from lightning_pp.plugin.strategy import PPAlignStrategy
+from lightning_pp.strategy import PPAlignStrategy
 
 _OUR_FLAGS = ("strategy", "devices", "num_nodes", "max_epochs", "max_steps", "limit_train_batches", "fast_dev_run")
 

@@ -13,20 +13,20 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from typing_extensions import override
 
+from lightning_pp._compat import lightning_internals
 from lightning_pp.errors import PipelineError
+from lightning_pp.microbatch.splitting import MicroBatch, SplitError, Splitter
 from lightning_pp.microbatch.verdict import Rung, verdict_line
-from lightning_pp.partition.microbatches import MicroBatch, SplitError, Splitter
-from lightning_pp.partition.trees import fresh_copy
-from lightning_pp.plugin import private
-from lightning_pp.plugin.options import Options, loss_factors
-from lightning_pp.plugin.strategy import PPAlignStrategy, seed_every_batch, standing_of
-from lightning_pp.plugin.window import position_of
+from lightning_pp.options.validation import Options, loss_factors
+from lightning_pp.strategy import PPAlignStrategy, seed_every_batch, standing_of
 from lightning_pp.tools.verification import causes
 from lightning_pp.tools.verification.accumulation import Accumulation, Split
 from lightning_pp.tools.verification.dropout import without_dropout
 from lightning_pp.tools.verification.fitting import accelerator_of, fit
 from lightning_pp.tools.verification.job import Job, Layout, Pieces
 from lightning_pp.tools.verification.traces import Follower, Leader, Losses, Observations
+from lightning_pp.trainer.optimization.window import position_of
+from lightning_pp.utilities.trees import fresh_copy
 
 # The tolerances, as powers of the number format's precision. A whole batch runs through other kernels than its
 # micro-batches, and a rounding that tips one ReLU over moves a gradient by far more than itself.
@@ -88,7 +88,7 @@ def accumulating_after_whole_batches(job: Job, layout: Layout) -> tuple[Observat
     pairs = list(zip(strategy.windows, wholes, strict=True))
     return follower.observations, causes.Clues(
         has_micro_batches=layout.pieces is Pieces.MICRO_BATCHES,
-        has_batch_norm=private.has_batch_norm_in_training(job.module),
+        has_batch_norm=lightning_internals.has_batch_norm_in_training(job.module),
         carries_state=repeater.differs,
         draws_random_numbers=strategy.draws_random_numbers,
         summed=[causes.is_summed(window, whole, job.batches // job.steps) for window, whole in pairs],
@@ -189,7 +189,7 @@ def _split(job: Job, layout: Layout) -> Split:
     splitter = options.splitter(layout.stages)
 
     def split(batch: Any) -> list[list[MicroBatch]]:
-        smallest = options.fewest_samples(private.has_batch_norm_in_training(job.module))
+        smallest = options.fewest_samples(lightning_internals.has_batch_norm_in_training(job.module))
         shares = [batch] if layout.pieces is Pieces.POOLED else _shares(batch, layout)
         with contextlib.suppress(SplitError) if layout.may_climb else contextlib.nullcontext():
             if layout.pieces is Pieces.MICRO_BATCHES:

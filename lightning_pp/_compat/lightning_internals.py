@@ -1,0 +1,211 @@
+"""Every private name of Lightning's and torchmetrics' that the package relies on. A test fails when one changes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
+from lightning.pytorch.loops.fetchers import _DataFetcherWrapper, _DataLoaderIterDataFetcher, _PrefetchDataFetcher
+from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from lightning.pytorch.loops.utilities import _select_data_fetcher
+from lightning.pytorch.strategies.launchers import multiprocessing
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.data import _extract_batch_size
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_pp._compat.patching import shadowed
+
+__all__ = ["ClosureResult"]
+
+AutomaticOptimization = _AutomaticOptimization
+DataFetcher = _PrefetchDataFetcher
+IteratorFetcher = _DataLoaderIterDataFetcher
+BatchIterator = _DataFetcherWrapper
+optimizers_to_device = _optimizers_to_device
+call_strategy_hook = call._call_strategy_hook
+is_local_path = _is_local_file_protocol
+IS_INTERACTIVE = _IS_INTERACTIVE
+_OUR_HOOK = "lightning_pp"  # what our own logged values are filed under, so that they never collide with the user's
+
+
+def call_hook(trainer: Trainer, name: str, *args: Any) -> None:
+    call._call_callback_hooks(trainer, name, *args)
+    call._call_lightning_module_hook(trainer, name, *args)
+
+
+def closes_window(trainer: Trainer) -> bool:
+    return not trainer.fit_loop._should_accumulate()
+
+
+def batch_size_of(batch: Any) -> int | None:
+    """The weight that `self.log` would give a value, without its warning about an ambiguous batch."""
+    with contextlib.suppress(RecursionError):
+        return next(filter(None, _extract_batch_size(batch)), None)
+    return None
+
+
+def logs_this_batch(trainer: Trainer) -> bool:
+    return closes_window(trainer) and trainer._logger_connector.should_update_logs
+
+
+def write_to_loggers(trainer: Trainer, values: dict[str, float]) -> int:
+    """Return the step under which they were written."""
+    trainer._logger_connector.log_metrics(values)  # type: ignore[arg-type]
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def log_unless_user_does(trainer: Trainer, name: str, value: Tensor, weight: float, on_step: bool) -> None:
+    results = trainer._results
+    if results is None or trainer.barebones:
+        return
+    same_name = {
+        key: logged.meta.fx.startswith(_OUR_HOOK) for key, logged in results.items() if logged.meta.name == name
+    }
+    if all(same_name.values()):
+        results.log(_OUR_HOOK, name, value, on_step=on_step, on_epoch=not on_step, batch_size=weight, sync_dist=True)  # type: ignore[arg-type]
+        return
+    for key in (key for key, ours in same_name.items() if ours):
+        del results[key]
+
+
+def withdraw_our_step_values(trainer: Trainer) -> None:
+    """Lightning would write a key's last value again at a step that lacks it. Logging the key brings it back."""
+    for logged in (trainer._results or {}).values():
+        if logged.meta.fx == _OUR_HOOK:
+            logged.has_reset = True
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    """What `self.log(name, metric, on_step=True)` shows."""
+    metric._forward_cache = value
+
+
+def make_local(metric: Metric) -> None:
+    metric.sync_on_compute = metric._to_sync = False
+
+
+@contextlib.contextmanager
+def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[bool], Any]) -> Iterator[None]:
+    """`make_fetcher` is told whether the step takes `dataloader_iter`."""
+
+    def select(asking: Trainer, stage: Any) -> Any:
+        stock = _select_data_fetcher(asking, stage)
+        return make_fetcher(isinstance(stock, IteratorFetcher)) if asking is trainer else stock
+
+    # Replay finds in-place writes by version counters, which inference tensors do not have.
+    changes: list[tuple[Any, str, Any]] = [
+        (loop, "inference_mode", False) for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
+    ]
+    changes += [(module, "_select_data_fetcher", select) for module in (fit_loop, evaluation_loop, prediction_loop)]
+    if vars(trainer)["_val_check_time_interval"] is not None:  # each rank would go by its own clock
+        loop = trainer.fit_loop.epoch_loop
+        is_due = loop._should_check_val_fx
+        changes.append((loop, "_should_check_val_fx", lambda fetcher: trainer.strategy.broadcast(is_due(fetcher))))
+    if replicas == 1:  # the injected sampler would shuffle, whatever the user's loader says
+        changes.append((trainer._accelerator_connector, "use_distributed_sampler", False))
+    with shadowed(changes):
+        yield
+
+
+def hooks_wrapped(trainer: Trainer, around: Callable[[str, Callable[[], Any]], Any]) -> AbstractContextManager[None]:
+    """`around(name, call)` makes the calls of all callbacks' hooks of that name, or of the module's."""
+
+    def wrapped(stock: Callable[..., Any], asking: Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        hook = functools.partial(stock, asking, name, *args, **kwargs)
+        return around(name, hook) if asking is trainer else hook()
+
+    names = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_lightning_datamodule_hook")
+    return shadowed([(call, name, functools.partial(wrapped, getattr(call, name))) for name in names])
+
+
+def resuming_from(trainer: Trainer, choose: Callable[[Any], Any]) -> tuple[Any, str, Any]:
+    connector = trainer._checkpoint_connector
+    stock = connector.resume_start
+    return connector, "resume_start", lambda path=None, **kwargs: stock(choose(path), **kwargs)
+
+
+def checkpoint_folders(trainer: Trainer) -> list[Any]:
+    """Where `ckpt_path="last"` looks. The callbacks themselves settle that only later."""
+    savers: list[Any] = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+    return [saver._ModelCheckpoint__resolve_ckpt_dir(trainer) for saver in savers]
+
+
+def loop_wrapped(trainer: Trainer, around: Callable[[Callable[[], Any]], Any]) -> tuple[Any, str, Any]:
+    return trainer, "_run_stage", functools.partial(around, trainer._run_stage)
+
+
+def signals_redirected(trainer: Trainer, handler: Callable[[int, Any], None]) -> list[tuple[Any, str, Any]]:
+    """This also spares the broadcast by which Lightning looks for SIGTERM before each batch."""
+    return [
+        (trainer._signal_connector, "_sigterm_notifier_fn", handler),
+        (trainer._signal_connector, "_slurm_sigusr_handler_fn", handler),
+        (trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None),
+    ]
+
+
+def requeue_handler(trainer: Trainer) -> Callable[[int, Any], None]:
+    return trainer._signal_connector._slurm_sigusr_handler_fn
+
+
+def set_received_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def average_of(callback: Any, device: torch.device) -> tuple[Any, nn.Module | None]:
+    """The module that an averaging callback keeps, and the copy of the LightningModule in it."""
+    kept = callback._average_model
+    if isinstance(kept, LightningModule):
+        return kept, kept.to(callback._device or device)  # SWA would move it later, when it has ghosts
+    return kept, None if kept is None else kept.module
+
+
+def throughputs_of(monitor: Any) -> Iterable[Any]:
+    return monitor._throughputs.values()
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def layer_sync_of(strategy: Any) -> Any:
+    return strategy._layer_sync
+
+
+def has_batch_norm_in_training(module: LightningModule) -> bool:
+    return any(isinstance(inner, nn.modules.batchnorm._BatchNorm) and inner.training for inner in module.modules())
+
+
+def forking_without_cuda() -> AbstractContextManager[None]:
+    """Lightning refuses to fork from a fork of a process that has so much as asked for CUDA, even to run on CPUs."""
+    return shadowed([(multiprocessing, "_check_bad_cuda_fork", lambda: None)])
+
+
+def is_compiled_whole(module: LightningModule) -> bool:
+    return module._compiler_ctx is not None
+
+
+def evaluation_position(trainer: Trainer) -> tuple[int, int]:
+    """The indices of the current batch and of its loader."""
+    if trainer.predicting:
+        fetcher: Any = trainer.predict_loop._data_fetcher
+        return trainer.predict_loop.batch_progress.current.ready - 1, fetcher.iterator._iterator._iterator_idx
+    results = trainer._results
+    return (
+        trainer._evaluation_loop.batch_progress.current.ready - 1,
+        0 if results is None else results.dataloader_idx or 0,
+    )
+
+
+def loaders_of(trainer: Trainer) -> list[Any]:
+    loops = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
+    combined = (loop._combined_loader for loop in (*loops, trainer.predict_loop))
+    return [loader for each in combined if each is not None for loader in each.flattened]

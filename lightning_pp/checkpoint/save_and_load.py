@@ -1,0 +1,147 @@
+"""Move checkpoints between the ranks and the disk. Only rank 0 needs to see one that is a single file."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.torch_internals import tree_map_only
+from lightning_pp.checkpoint import files, sharded, versions
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.errors import PipelineError
+from lightning_pp.placeholders import paging
+from lightning_pp.placeholders.tensors import lazy_tensor, source_of, values_of
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.utilities.pickling import put_together, take_apart
+
+
+def write_file(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+    """Lightning moves its file in from the temporary folder. Across file systems that is a copy, and can break off."""
+    if not _is_ours_to_handle(io, path):
+        io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        return
+    with files.replacing(Path(path).expanduser()) as partial:
+        io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
+
+
+def write_folder(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, ranks: Ranks) -> None:
+    """Collective over the world."""
+    if not _is_ours_to_handle(io, path := ranks.broadcast(path, 0)):
+        raise ranks.agree_on(
+            PipelineError(
+                f"A sharded checkpoint needs a folder that all ranks see, and uses no CheckpointIO. To save {path} "
+                f"through {type(io).__name__}, set `state_dict_type='full'`."
+            )
+        )
+    folder = Path(path).expanduser()
+    with contextlib.ExitStack() as replacement:
+        with ranks.all_or_none("while making the checkpoint's folder"):
+            if ranks.rank == 0:
+                replacement.enter_context(files.replacing(folder)).mkdir()
+        with ranks.all_or_none("while looking for the checkpoint's folder"):
+            if not files.partial_of(folder).is_dir():
+                raise PipelineError(
+                    f"Rank {ranks.rank} does not see rank 0's {folder.parent}. A sharded checkpoint needs a shared "
+                    "disk. Without one, set `state_dict_type='full'`."
+                )
+        with ranks.all_or_none("while saving a checkpoint"):
+            rest = sharded.write(checkpoint, files.partial_of(folder), ranks)
+            if ranks.rank == 0:
+                torch.save(rest, files.partial_of(folder) / sharded.META)
+                replacement.close()
+
+
+def launch_with_last_put_back(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+    """The launch is all that a strategy sees before Lightning looks for `ckpt_path="last"`."""
+    if any(isinstance(argument, str) and argument == "last" for argument in args):
+        for folder in filter(lightning_internals.is_local_path, lightning_internals.checkpoint_folders(trainer)):
+            files.put_back(Path(folder).expanduser())
+    return type(launcher).launch(launcher, function, *args, trainer=trainer, **kwargs)
+
+
+def read_file(io: CheckpointIO, path: Any, weights_only: bool | None) -> dict[str, Any]:
+    if _is_ours_to_handle(io, path):
+        checkpoint = files.read(Path(path).expanduser(), weights_only)
+    else:
+        checkpoint = io.load_checkpoint(path, weights_only=weights_only)
+    versions.check_version(checkpoint)
+    return checkpoint
+
+
+def read(
+    io: CheckpointIO, path: Any, weights_only: bool | None, ranks: Ranks, central: Collection[str]
+) -> dict[str, Any]:
+    """Collective over the world. The optimizer's state stays on rank 0, and so do the big weights in `central`."""
+    checkpoint: dict[str, Any] = {}
+    with ranks.all_or_none("while reading the checkpoint"):
+        if ranks.rank == 0:
+            checkpoint = read_file(io, path, weights_only)
+        entries = [entry for key in versions.WEIGHTS for entry in checkpoint.get(key, {}).items()]
+        for name, item in entries:
+            if name not in central:
+                files.awake({name: item})
+    shared = dict(checkpoint)
+    if "optimizer_states" in shared:
+        shared["optimizer_states"] = [{**saved, "state": {}} for saved in shared["optimizer_states"]]
+    withheld = {id(item) for name, item in entries if name in central and _is_big(item)}
+    skeleton, tensors = take_apart(
+        shared, lambda part: _is_big(part) or (isinstance(part, Tensor) and bool(source_of(part)))
+    )
+    skeleton, specs = ranks.broadcast((skeleton, [(t.shape, t.dtype, id(t) in withheld) for t in tensors]), 0)
+    received = []
+    for index, (shape, dtype, is_withheld) in enumerate(specs):
+        if is_withheld:
+            received.append(_stand_in(shape, dtype))
+            continue
+        received.append(values_of(tensors[index]).contiguous() if tensors else torch.empty(shape, dtype=dtype))
+        if ranks.host is not None and received[-1].numel():
+            dist.broadcast(received[-1].view(-1).view(torch.uint8), 0, ranks.host)
+    return checkpoint if ranks.rank == 0 else put_together(skeleton, received)
+
+
+def hand_out_state(saved: Sequence[Mapping[str, Any]], optimizers: Sequence[Optimizer], pipeline: Pipeline) -> None:
+    """Give each rank the optimizer's state of the parameters that it holds. Collective over the world."""
+    ranks, weights = pipeline.ranks, pipeline.weights
+    names = {id(tensor): name for name, tensor in weights.tensors()}
+    for own_saved, optimizer in zip(saved, optimizers, strict=False):
+        current, state = optimizer.state_dict(), {}
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        numbers = [number for group in own_saved["param_groups"] for number in group["params"]]
+        positions = {number: position for position, number in enumerate(numbers)}
+        for key in ranks.broadcast(list(own_saved["state"]), 0):
+            name = names.get(id(parameters[positions[key]]), "") if key in positions else ""
+            entry = weights.hand_out(name, functools.partial(_copied, own_saved["state"].get(key)))
+            if entry is not None:
+                state[positions.get(key, key)] = entry
+        optimizer.load_state_dict({**current, "state": state})
+    lightning_internals.optimizers_to_device(optimizers, ranks.device)
+
+
+def _is_ours_to_handle(io: CheckpointIO, path: Any) -> bool:
+    return type(io) is TorchCheckpointIO and lightning_internals.is_local_path(path) and "://" not in str(path)
+
+
+def _is_big(item: Any) -> bool:
+    return (
+        isinstance(item, Tensor)
+        and item.layout is torch.strided
+        and not item.is_quantized
+        and item.nbytes >= paging.SMALLEST
+    )
+
+
+def _copied(entry: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: values_of(tensor).clone(), entry)
+
+
+def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """For a weight that rank 0 hands out once there is a plan."""
+    return lazy_tensor(shape, dtype, lambda: torch.full(shape, torch.nan).to(dtype))

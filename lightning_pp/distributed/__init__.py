@@ -1,0 +1,1 @@
+"""These modules connect the ranks: process groups, messages, and the report on a run that hangs."""

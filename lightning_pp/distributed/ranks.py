@@ -1,0 +1,76 @@
+"""Small objects between all ranks, and agreement on whether one of them has failed."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_pp.distributed.barrier import ReplicaBarrier
+from lightning_pp.distributed.failures import Failure
+from lightning_pp.distributed.fetch_requests import FetchRequests
+from lightning_pp.distributed.gathering import all_gather_objects
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.world import World
+
+Error = TypeVar("Error", bound=BaseException)
+
+
+class Ranks(World):
+    """Every method that communicates is collective over the world."""
+
+    def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
+        super().__init__(stages, device, timeout)
+        self.in_batch = False
+        self.agreed: BaseException | None = None  # the exception that every rank has raised
+        self.fetch_requests = FetchRequests(self.rank, self._all_gather)
+        self.barrier = ReplicaBarrier(self)
+        self._capacity = 2048
+
+    def agree_on(self, error: Error) -> Error:
+        """Every rank is about to raise this, so they can still put the model together."""
+        self.agreed = error
+        return error
+
+    def exchange(self, item: Any) -> list[Any]:
+        """Every rank's small object. Ranks that want weights get them first."""
+        return self.fetch_requests.exchange(item)
+
+    @contextlib.contextmanager
+    def all_or_none(self, place: str) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all."""
+        error = None
+        try:
+            yield
+        except Exception as caught:
+            error = caught
+        failures = self._compare(None if error is None else Failure.of(error, place, self.rank), place)
+        if first := failures[self.rank] or next(filter(None, failures), None):
+            raise self.agree_on(first.as_error(error))
+
+    @waits_for("the other ranks, {place}")
+    def _compare(self, failure: Failure | None, place: str) -> list[Failure | None]:
+        return self.exchange(failure)
+
+    @waits_for("a message from every rank")
+    def gather(self, item: Any) -> list[Any]:
+        """On rank 0 every rank's object, and elsewhere nothing."""
+        if self.host is None:
+            return [item]
+        everyone = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(item, everyone or None, 0, group=self.host)
+        return everyone
+
+    def _all_gather(self, item: Any) -> list[Any]:
+        everyone, longest = all_gather_objects(item, self.host, self._capacity)
+        self._capacity = 2 * longest if longest > self._capacity else self._capacity
+        return everyone
+
+    @waits_for("a message from rank {source}")
+    def broadcast(self, item: Any, source: int) -> Any:
+        box = [item]
+        if self.host is not None:
+            dist.broadcast_object_list(box, source, group=self.host)
+        return box[0]

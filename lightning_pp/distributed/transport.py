@@ -1,0 +1,144 @@
+"""Move packets between the stages of a replica.
+
+Frames travel over gloo, into receives that were posted ahead. Both ends size those by the largest earlier frame on
+the same topic, so no handshake is needed; what does not fit follows in a second message. Under NCCL the frame holds
+the header alone, and the tensors follow on a communicator that only this sender and this receiver use, in this
+direction. The header is read on the host, so nothing waits for the device.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_pp.distributed import wire
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.replay.chunks import Packet
+from lightning_pp.schedule.programs import LOOKAHEAD
+
+_FRAME, _OVERFLOW, _OBJECT = range(3)  # gloo tags
+_SMALLEST = 256
+
+
+class Transport:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._channels: dict[tuple[int, int], Any] = {}
+        # By sending stage, receiving stage and topic. Both ends keep the same figures.
+        self._packings: dict[Hashable, wire.Packing] = {}
+        self._capacities: dict[Hashable, int] = defaultdict(lambda: _SMALLEST)
+        self._largest: dict[Hashable, int] = defaultdict(int)
+        self._expected: dict[int, deque[tuple[Hashable, Hashable]]] = defaultdict(deque)
+        self._posted: dict[int, deque[tuple[Hashable, Hashable, Tensor, Any]]] = defaultdict(deque)
+        self._arrived: dict[Hashable, Packet] = {}
+        self._sending: dict[Hashable, list[tuple[Any, Tensor]]] = {}
+
+    def uses_block(self, tensor: Tensor) -> bool:
+        return tensor.device.type != "cpu" and self._has_device_lane()
+
+    def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """Open the device's channels from one stage to another. Collective over the world."""
+        ranks = self._ranks
+        between_ranks = {(sender, receiver) for sender, receiver in pairs if sender != receiver}
+        for pair in sorted(between_ranks - self._channels.keys()) if self._has_device_lane() else ():
+            members = [[ranks.rank_of(stage, replica) for stage in pair] for replica in range(ranks.replicas)]
+            channel = self._channels[pair] = [ranks.group(both, pair) for both in members][ranks.replica]
+            # NCCL's first send blocks the host until the receiver answers. Have that here, in one order.
+            sender, receiver = members[ranks.replica]
+            if ranks.rank == sender:
+                dist.send(torch.zeros(1, device=ranks.device), receiver, channel)
+            elif ranks.rank == receiver:
+                dist.recv(torch.zeros(1, device=ranks.device), sender, channel)
+
+    def expect(self, peer: int, messages: Iterable[tuple[Hashable, Hashable]]) -> None:
+        """Announce (name, topic) pairs, in the order in which `peer` will send them."""
+        self._expected[peer].extend(messages)
+        self._post(peer)
+
+    def send(self, peer: int, name: Hashable, topic: Hashable, packet: Packet) -> None:
+        ranks = self._ranks
+        if peer == ranks.stage:
+            self._arrived[name] = packet
+            return
+        link = ranks.stage, peer, topic
+        packing, capacity = wire.packing_of(packet, self.uses_block), self._capacities[link]
+        frame, length, block = wire.write(packet, packing, packing == self._packings.get(link), capacity, ranks.device)
+        self._packings[link], self._largest[link] = packing, max(self._largest[link], length)
+        parts = [(frame[:capacity], ranks.host, _FRAME)]
+        if length > capacity:
+            parts.append((frame[capacity:], ranks.host, _OVERFLOW))
+        if block is not None:
+            parts.append((block, self._channels[ranks.stage, peer], 0))
+        self._sending[name] = [(dist.isend(data, ranks.rank_of(peer), group, tag), data) for data, group, tag in parts]
+
+    @waits_for("stage {peer} to send {name}")
+    def take(self, peer: int, name: Hashable) -> Packet:
+        while name not in self._arrived:
+            self._receive(peer)
+        return self._arrived.pop(name)
+
+    @waits_for("another stage to take {name}")
+    def release(self, name: Hashable) -> None:
+        """Wait for a send, and free its memory. gloo cannot be asked whether a send is done, only waited for."""
+        for work, _ in self._sending.pop(name):
+            work.wait()
+
+    def finish(self) -> None:
+        """End a batch. Capacities change only here, when no receive is posted."""
+        for name in list(self._sending):
+            self.release(name)
+        for link, length in self._largest.items():
+            self._capacities[link] = max(self._capacities[link], length)
+
+    @waits_for("rank {rank} to take weights or optimizer state")
+    def send_object(self, item: Any, rank: int) -> None:
+        """For weights and optimizer state, which move seldom: through the host, and blocking."""
+        packet = wire.wrap(item)
+        frame, length, _ = wire.write(
+            packet, wire.packing_of(packet, lambda tensor: False), False, 0, self._ranks.device
+        )
+        dist.send(torch.tensor(length), rank, self._ranks.host, _OBJECT)
+        dist.send(frame, rank, self._ranks.host, _OBJECT)
+
+    @waits_for("rank {rank} to send weights or optimizer state")
+    def receive_object(self, rank: int, on_host: bool = False) -> Any:
+        length = torch.tensor(0)
+        dist.recv(length, rank, self._ranks.host, _OBJECT)
+        frame = torch.empty(int(length), dtype=torch.uint8)
+        dist.recv(frame, rank, self._ranks.host, _OBJECT)
+        packing = wire.read_packing(frame, None)
+        if on_host:
+            packing = packing._replace(slots=tuple(slot._replace(device="cpu") for slot in packing.slots))
+        return wire.unwrap(wire.read(frame, packing, None))
+
+    def _has_device_lane(self) -> bool:
+        return self._ranks.device.type != "cpu" and dist.get_backend() != "gloo"
+
+    def _post(self, peer: int) -> None:
+        ranks, expected, posted = self._ranks, self._expected[peer], self._posted[peer]
+        while expected and len(posted) < LOOKAHEAD:
+            name, topic = expected.popleft()
+            link = peer, ranks.stage, topic
+            frame = torch.empty(self._capacities[link], dtype=torch.uint8)
+            posted.append((name, link, frame, dist.irecv(frame, ranks.rank_of(peer), ranks.host, _FRAME)))
+
+    def _receive(self, peer: int) -> None:
+        ranks, block = self._ranks, None
+        name, link, frame, work = self._posted[peer].popleft()
+        self._post(peer)
+        work.wait()
+        length = wire.length_of(frame)
+        self._largest[link] = max(self._largest[link], length)
+        if length > len(frame):
+            rest = torch.empty(length - len(frame), dtype=torch.uint8)
+            dist.recv(rest, ranks.rank_of(peer), ranks.host, _OVERFLOW)
+            frame = torch.cat([frame, rest])
+        packing = self._packings[link] = wire.read_packing(frame, self._packings.get(link))
+        if packing.block_bytes:
+            block = torch.empty(packing.block_bytes, dtype=torch.uint8, device=ranks.device)
+            dist.recv(block, ranks.rank_of(peer), self._channels[peer, ranks.stage])
+        self._arrived[name] = wire.read(frame, packing, block)

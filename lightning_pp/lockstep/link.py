@@ -1,0 +1,153 @@
+"""What the stages of a replica say to each other in lockstep.
+
+Every message begins with a meeting of all of them. So a stage that has failed, or has gone another way through the
+user's code, is noticed at the next meeting, and none is left waiting.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_pp._compat.torch_internals import unobserved
+from lightning_pp.distributed.failures import Failure
+from lightning_pp.distributed.gathering import begin_exchange
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.errors import PipelineError
+from lightning_pp.utilities.call_sites import call_site
+
+_NEWS, _TOLD_AT_ONCE = "news", 12  # a message costs the teller as much as six items cost the others
+_CAPACITY = 8192  # bytes of a message that takes one send. The state of torch's generator fits.
+
+
+class Stopped(BaseException):
+    """Unwinds the user's code after another stage has failed. `except Exception` lets it by."""
+
+
+class _Said(NamedTuple):
+    position: Hashable
+    site: str
+    item: Any
+    failure: Failure | None = None
+
+
+class Link:
+    def __init__(self, ranks: Ranks) -> None:
+        """Collective over the world."""
+        self.stage, self.stages = ranks.stage, ranks.stages
+        self.trail = 0  # a hash of the operators so far
+        self.failure: Failure | None = None  # that has ended this stretch of lockstep
+        self.is_alike = True  # whether all stages had come equally far by then
+        self._ranks, self._host = ranks, ranks.pipeline_for("lockstep", "gloo")
+        self._outbox: list[tuple[Hashable, int, Any]] = []
+        self._inbox: list[tuple[Hashable, int, Any]] = []
+        self._answers: Callable[[], list[_Said]] | None = None
+
+    def begin(self) -> None:
+        self.trail, self.failure, self.is_alike, self._outbox, self._inbox = 0, None, True, [], []
+
+    def meet(self, topic: Hashable, item: Any = None) -> list[Any]:
+        """Every stage's item."""
+        self.post()
+        self._say(topic, item, call_site())
+        everyone = self._listen()
+        if self.failure is not None:
+            raise Stopped
+        return [said.item for said in everyone]
+
+    def tell(self, topic: Hashable, item: Any, teller: int) -> Any:
+        """The teller's item. The teller does not wait, and sends several items at a time."""
+        if self.stage == teller:
+            self._outbox.append((topic, self.trail, item))
+            if len(self._outbox) == _TOLD_AT_ONCE:
+                self.post()
+            return item
+        if not self._inbox:
+            self._inbox = self.meet(_NEWS)[teller]
+        told_topic, trail, item = self._inbox.pop(0)
+        if (told_topic, trail) != (topic, self.trail):
+            raise PipelineError(_different_ways(self.stage, call_site(), teller, f"`{told_topic}`"))
+        return item
+
+    def flush(self) -> None:
+        """Before this stage waits for the others in any other way."""
+        self.post()
+        self._listen()
+        if self.failure is not None:
+            raise Stopped
+
+    def fail(self, failure: Failure) -> None:
+        with contextlib.suppress(Stopped):
+            self.flush()
+            self._send(_Said(self.trail, "", None, failure))
+            self._listen()
+
+    @waits_for("another stage to trade values, in lockstep")
+    def carry(self, topic: Hashable, data: Tensor | None, source: int, targets: Sequence[int]) -> None:
+        """Copy bytes from the source stage's `data` into that of the target stages. The other stages have none."""
+        is_small = data is not None and data.is_cpu and self.stage == source and len(data) <= _CAPACITY // 2
+        enclosed = self.meet(topic, data.clone().numpy().tobytes() if data is not None and is_small else None)[source]
+        if data is None or is_small:
+            return
+        if enclosed is not None:
+            data.copy_(torch.frombuffer(bytearray(enclosed), dtype=torch.uint8))
+            return
+        is_direct = data.is_cpu or dist.get_backend(self._ranks.pipeline) != "gloo"
+        group, buffer = self._host if data.is_cpu else self._ranks.pipeline, data if is_direct else data.cpu()
+        last = self.stages - 1  # a group counts its members from the last stage
+        if self.stage == source:
+            works = [group.send([buffer], last - target, 0) for target in targets]
+        else:
+            works = [group.recv([buffer], last - source, 0)]
+        for work in works:
+            work.wait()
+        if not is_direct and self.stage != source:
+            data.copy_(buffer)
+
+    def post(self) -> None:
+        """Send what this stage has to tell."""
+        if self._outbox:
+            news, self._outbox = self._outbox, []
+            self._say(_NEWS, news, f"`{news[0][0]}`")
+
+    def _say(self, topic: Hashable, item: Any, site: str) -> None:
+        self._listen()
+        if self.failure is not None:
+            raise Stopped
+        self._send(_Said(topic if topic is _NEWS else (topic, self.trail), site, item))
+
+    @waits_for("the other stages, in lockstep")
+    def _send(self, own: _Said) -> None:
+        with unobserved():
+            self._answers = begin_exchange(own, self._host, _CAPACITY) if self._host else lambda: [own]
+
+    @waits_for("the other stages, in lockstep")
+    def _listen(self) -> list[_Said]:
+        """To what was said at the last meeting, if this stage has not heard that yet."""
+        answers, self._answers = self._answers, None
+        if answers is None:
+            return []
+        with unobserved():
+            everyone = answers()[::-1]
+        odd = next((stage for stage, said in enumerate(everyone) if said.position != everyone[-1].position), None)
+        failures = [said.failure for said in everyone if said.failure]
+        self.is_alike = odd is None
+        if failures:
+            self.failure = failures[-1]
+        elif odd is not None:
+            text = _different_ways(odd, everyone[odd].site, self.stages - 1, everyone[-1].site)
+            self.failure = Failure(PipelineError, text, "in lockstep", self._ranks.rank_of(odd), 0)
+        return everyone
+
+
+def _different_ways(stage: int, site: str, other: int, others_site: str) -> str:
+    return (
+        f"The stages have gone different ways in lockstep: stage {stage} is at {site}, and stage {other} at "
+        f"{others_site}. Every stage must make the same calls on the model's weights and activations, with the same "
+        "numbers. Read them outside `rank_zero_only` code, as with `.tolist()` or `.numpy()`. Let nothing that enters "
+        "the model depend on the process or the time, and keep counters and seeded generators on the module."
+    )

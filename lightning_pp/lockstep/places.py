@@ -1,0 +1,191 @@
+"""Keep track of which stages have each tensor's values, and move values to the stages that need them.
+
+Every stage has every tensor, with the same shape and strides. Where the values are missing, the tensor is a
+*placeholder*: its storage has a size and no memory. The record is kept on the storage, so views share it, and giving a
+storage its memory turns all of them into ordinary tensors. A storage with no record is on every stage.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lightning_pp._compat import torch_internals
+from lightning_pp.lockstep.link import Link
+from lightning_pp.placeholders.tensors import local_device
+
+Stages = frozenset[int]
+_FIRST_SWEEP = 512  # records, before those of dead storages are dropped
+_MARKED = 2**20  # bytes. After a failure, a placeholder up to this size is filled with NaN.
+
+
+@dataclass(slots=True)
+class Place:
+    stages: Stages
+    number: int  # the same on every stage
+    is_pinned: bool  # a weight, a gradient or optimizer state. Other stages only borrow it, for one operator.
+
+
+class Geometry(NamedTuple):
+    dtype: torch.dtype
+    device: str  # the type alone: each rank has its own index
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: Tensor, offset: int = 0) -> "Geometry":
+        device = "cpu" if tensor.is_cpu else tensor.device.type
+        return Geometry(tensor.dtype, device, tuple(tensor.shape), tensor.stride(), offset)
+
+    @property
+    def span(self) -> int:
+        """In bytes, from the first element to the last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
+
+    def over(self, storage: UntypedStorage, start: int = 0) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, start + self.offset, self.shape, self.strides)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Other kinds of tensors are on every stage."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+
+
+def place_of(tensor: Tensor) -> Place | None:
+    try:
+        return vars(tensor.untyped_storage()).get("place")
+    except RuntimeError:  # sparse and vmapped tensors have no storage
+        return None
+
+
+def without_memory(size: int, device: str) -> UntypedStorage:
+    return torch_internals.storage_at(0, local_device(device), size)
+
+
+class Places:
+    """Every stage calls each method alike, with the dispatch modes off."""
+
+    def __init__(self, link: Link) -> None:
+        self.stage, self.everywhere = link.stage, frozenset(range(link.stages))
+        self._link, self._numbers = link, itertools.count()
+        self._storages: dict[int, weakref.ref[UntypedStorage]] = {}  # a WeakValueDictionary costs much more
+        self._most, self._is_alone = _FIRST_SWEEP, False
+
+    @contextlib.contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """Around code that only this stage runs."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
+
+    def note(self, storage: UntypedStorage, stages: Stages, is_pinned: bool = False) -> None:
+        if len(stages) < len(self.everywhere) and storage.nbytes():
+            number = next(self._numbers)
+            storage.__dict__["place"] = Place(stages, number, is_pinned)
+            self._storages[number] = weakref.ref(storage)
+            if len(self._storages) > self._most:
+                self._storages = {number: ref for number, ref in self._storages.items() if ref() is not None}
+                self._most = _FIRST_SWEEP + 2 * len(self._storages)
+
+    def pinned(self, tensor: Tensor | None, geometry: Geometry, stages: Stages) -> Tensor:
+        """An alias of a tensor that these stages have, or else a placeholder.
+
+        It has a storage of its own, since the weights of a mapped file share one and do not share a place.
+        """
+        if self.stage not in stages:
+            storage = without_memory(geometry.span, geometry.device)
+        else:
+            assert tensor is not None
+            storage = torch_internals.storage_at(torch_internals.address_of(tensor), tensor.device, geometry.span)
+            vars(storage)["owner"] = vars(tensor.untyped_storage()).get("owner", tensor.untyped_storage())
+        self.note(storage, stages, is_pinned=True)
+        return geometry.over(storage)
+
+    def pin(self, tensor: Tensor, stages: Stages) -> None:
+        """Bring a tensor to these stages, and let the others drop it."""
+        place = place_of(tensor)
+        if is_dense(tensor) and not (place and place.is_pinned and place.stages == stages):
+            self.spread(tensor, stages)
+            tensor.data = self.pinned(tensor, Geometry.of(tensor), stages)
+
+    def spread(self, tensor: Tensor, stages: Stages) -> None:
+        """Let these stages have the tensor's storage too."""
+        if (place := place_of(tensor)) and not stages <= place.stages:
+            if self._is_alone and self.stage in place.stages:
+                return
+            storage = tensor.untyped_storage()
+            self._send(storage, place, stages - place.stages)
+            place.stages |= stages
+            if place.stages == self.everywhere:
+                del vars(storage)["place"]
+
+    def supply(self, tensors: Iterable[Tensor], stages: Stages) -> list[UntypedStorage]:
+        """Bring an operator's inputs to these stages. Return what this one has borrowed, and must `give_back`."""
+        loans: dict[int, UntypedStorage | None] = {}
+        for tensor in tensors:
+            place = place_of(tensor)
+            if place is None or stages <= place.stages or place.number in loans:
+                continue
+            if place.is_pinned:
+                self._send(tensor.untyped_storage(), place, stages - place.stages)
+                loans[place.number] = tensor.untyped_storage() if self.stage in stages - place.stages else None
+            else:
+                self.spread(tensor, stages)
+        return [storage for storage in loans.values() if storage is not None]
+
+    def give_back(self, loans: Iterable[UntypedStorage]) -> None:
+        for storage in loans:
+            torch_internals.swap_memory(storage, without_memory(storage.nbytes(), storage.device.type))
+
+    def fill_survivors(self) -> None:
+        """Give values to the placeholders that are still alive, such as outputs and what the step has kept."""
+        alive = self._alive()
+        places = {number: place for number, storage in alive.items() if (place := vars(storage).get("place"))}
+        # The garbage collector may have come by on some stages only.
+        everyone = self._link.meet("the survivors", {n: self.stage in place.stages for n, place in places.items()})
+        for number in sorted(set().union(*everyone)):
+            sources, targets = (
+                [s for s, own in enumerate(everyone) if own.get(number) is has] for has in (True, False)
+            )
+            if sources and targets:
+                self._carry(alive.get(number), number, sources[0], targets)
+                if number in places:
+                    places[number].stages |= frozenset(targets)
+
+    def forget(self) -> None:
+        """End all records. A placeholder that is left gets memory, since reading one would end the process."""
+        for storage in self._alive().values():
+            place = vars(storage).pop("place", None)
+            if place and self.stage not in place.stages:
+                # Untouched host memory costs nothing, but a device may not have room for all of a failed step.
+                if storage.nbytes() <= _MARKED:
+                    marked = torch.full((storage.nbytes(),), 255, dtype=torch.uint8, device=storage.device)
+                    torch_internals.swap_memory(storage, marked.untyped_storage())
+                elif storage.device.type == "cpu":
+                    torch_internals.swap_memory(storage, UntypedStorage(storage.nbytes()))
+        self._storages.clear()
+        self._numbers = itertools.count()
+
+    def _alive(self) -> dict[int, UntypedStorage]:
+        return {number: storage for number, ref in self._storages.items() if (storage := ref()) is not None}
+
+    def _send(self, storage: UntypedStorage, place: Place, targets: Stages) -> None:
+        self._carry(storage, place.number, min(place.stages), sorted(targets))
+
+    def _carry(self, storage: UntypedStorage | None, number: int, source: int, targets: list[int]) -> None:
+        data = None
+        if storage is not None and self.stage in targets:
+            torch_internals.swap_memory(storage, UntypedStorage(storage.nbytes(), device=storage.device))
+        if storage is not None and (self.stage == source or self.stage in targets):
+            data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        self._link.carry(("the values of", number), data, source, targets)

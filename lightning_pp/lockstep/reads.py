@@ -1,0 +1,41 @@
+"""Give a tensor its values on every stage before Python reads its memory. No operator announces such a read."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp._compat.patching import patched
+from lightning_pp._compat.torch_internals import unobserved
+from lightning_pp.lockstep.places import Places, place_of
+from lightning_pp.utilities.trees import tensors_in
+
+# `torch.tensor([a, b])` switches the dispatch modes off, and then takes its numbers through these.
+_NUMBERS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
+_MEMORY = ("tolist", "numpy", "data_ptr", "__repr__", "__deepcopy__", "__reduce_ex__", "__dlpack__")
+
+
+def read_everywhere(places: Places, items: Any) -> None:
+    """The tensors among the items, and in their plain containers."""
+    if placed := [tensor for tensor in tensors_in(items, []) if place_of(tensor)]:
+        with unobserved():
+            for tensor in placed:
+                places.spread(tensor, places.everywhere)
+
+
+@contextlib.contextmanager
+def reads_followed(places: Places) -> Iterator[None]:
+    def reading(function: Callable[..., Any]) -> Callable[..., Any]:
+        def read(*args: Any, **kwargs: Any) -> Any:
+            read_everywhere(places, args[:1])
+            return function(*args, **kwargs)
+
+        return read
+
+    with contextlib.ExitStack() as stack:
+        for name in (*_NUMBERS, *_MEMORY):
+            stack.enter_context(patched(Tensor, name, reading(getattr(Tensor, name))))
+        stack.enter_context(patched(torch, "tensor", reading(torch.tensor)))  # it copies a tensor with the modes off
+        yield

@@ -1,0 +1,1 @@
+"""These modules parse and validate the strategy's options."""

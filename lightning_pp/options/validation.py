@@ -1,0 +1,162 @@
+"""Check the strategy's options as soon as they are given."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_pp.data.module import AlignedDataModule
+from lightning_pp.errors import PipelineError, require_whole_number
+from lightning_pp.microbatch.splitting import SplitBatch, Splitter
+from lightning_pp.microbatch.verdict import Policy
+from lightning_pp.options import parsing
+from lightning_pp.replay.plan import Request
+from lightning_pp.schedule.generators import GENERATORS
+
+
+@dataclass(frozen=True)
+class Options:
+    stages: int | None = None
+    micro_batches: int | None = None
+    micro_batch_size: int | None = None
+    evaluation_micro_batches: int | None = None
+    schedule: str = "auto"
+    chunks: int | None = None
+    cuts: Sequence[str] | None = None
+    split_batch: SplitBatch | None = None
+    log_micro_batch_losses: bool = False
+    delay_loss_scaling: bool = True
+    bitwise: bool = False
+    digest: str | None = None
+    recompute: bool | Sequence[int] = False
+    memory_limit: int | None = None
+    state_dict_type: str = "full"
+    reassemble: bool = True
+    timeline: bool = False
+    whole_batch: bool = True
+    is_aligned: bool = False  # whether the data comes from an AlignedDataModule
+    is_seeded: bool = False  # whether a batch in lockstep has a random stream of its own, as micro-batches do
+
+    @staticmethod
+    def as_typed(**given: Any) -> "Options":
+        """Names and sizes are taken as people spell them."""
+        choices: dict[str, list[Any]] = {
+            "schedule": ["auto", *GENERATORS],
+            "digest": [None, "losses", "all"],
+            "state_dict_type": ["full", "sharded"],
+        }
+        given.update({name: parsing.one_of(name, given[name], choices[name]) for name in choices if name in given})
+        if given.get("memory_limit") is not None:
+            given["memory_limit"] = parsing.as_bytes("memory_limit", given["memory_limit"])
+        return Options(**given)
+
+    def __post_init__(self) -> None:
+        for name in ("stages", "micro_batches", "micro_batch_size", "evaluation_micro_batches", "chunks"):
+            require_whole_number(name, getattr(self, name), or_none=True)
+        if self.micro_batches is not None and self.micro_batch_size is not None:
+            raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
+        for name in (
+            "log_micro_batch_losses",
+            "delay_loss_scaling",
+            "bitwise",
+            "reassemble",
+            "timeline",
+            "whole_batch",
+        ):
+            if getattr(self, name) not in (True, False):
+                raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
+        chosen = self.recompute
+        if not isinstance(chosen, bool) and not (
+            isinstance(chosen, (list, tuple)) and all(type(c) is int and c >= 0 for c in chosen)
+        ):
+            raise ValueError(f"`recompute` must be True, False or a list of chunks, such as [0, 1], not {chosen!r}.")
+        if self.schedule == "1f1b" and self.chunks not in (None, 1):
+            raise ValueError(f"'1f1b' has one chunk on a stage. For `chunks={self.chunks}` use 'interleaved'.")
+        is_listed = isinstance(self.cuts, Iterable) and not isinstance(self.cuts, str)
+        if self.cuts is not None and not (is_listed and all(isinstance(cut, str) for cut in self.cuts)):
+            raise ValueError(f"`cuts` must be a list of module paths, such as ['blocks.4'], not {self.cuts!r}.")
+        if self.split_batch is not None and not callable(self.split_batch):
+            raise ValueError(f"`split_batch` must be a function of (batch, count), not {self.split_batch!r}.")
+        if self.bitwise and not self.delay_loss_scaling:
+            raise ValueError("`bitwise=True` needs `delay_loss_scaling=True`: a loss's share depends on the layout.")
+
+    def agreeing_with(self, datamodule: Any, replicas: int) -> "Options":
+        """An AlignedDataModule lays its samples out for one micro-batch size."""
+        if not isinstance(datamodule, AlignedDataModule):
+            if self.bitwise and self.micro_batches is None and self.micro_batch_size is None:
+                raise PipelineError(
+                    "`bitwise=True` needs the same micro-batches in every layout, but their default number depends on "
+                    "the stages. State `micro_batch_size` or `micro_batches`, or use an AlignedDataModule."
+                )
+            return self
+        size = datamodule.micro_batch_size
+        if self.micro_batch_size not in (None, size):
+            raise PipelineError(
+                f"The strategy has `micro_batch_size={self.micro_batch_size}`, and the AlignedDataModule has {size}. "
+                "State it once, in the AlignedDataModule."
+            )
+        count = datamodule.global_batch_size // (size * replicas)
+        if self.micro_batches not in (None, count):
+            raise PipelineError(
+                f"The strategy has `micro_batches={self.micro_batches}`, but the AlignedDataModule gives each of "
+                f"{replicas} replicas {count} micro-batches of {size} samples. Leave `micro_batches` out."
+            )
+        return replace(self, micro_batches=None, micro_batch_size=size, is_aligned=True, is_seeded=True)
+
+    def request(self, stages: int, accelerator: str, device_memory: float = math.inf) -> Request:
+        return Request(
+            stages,
+            chunks=1 if self.schedule == "1f1b" else self.chunks,
+            cuts=None if self.cuts is None else tuple(self.cuts),
+            bitwise=self.bitwise,
+            schedule=self.schedule,
+            memory_limit=self.memory_limit,
+            accelerator=accelerator,
+            device_memory=device_memory,
+            recompute=self.recompute if isinstance(self.recompute, bool) else tuple(self.recompute),
+        )
+
+    def splitter(self, stages: int) -> Splitter:
+        return Splitter(
+            self.micro_batches or max(8, 2 * stages), self.micro_batch_size, self.split_batch, self._is_wary
+        )
+
+    def evaluation_splitter(self, stages: int) -> Splitter:
+        if (count := self.evaluation_micro_batches) is None:
+            return self.splitter(stages)
+        return Splitter(count, None, self.split_batch, self._is_wary)
+
+    @property
+    def _is_wary(self) -> bool:
+        return self.whole_batch and not self.bitwise and not self.is_aligned
+
+    @property
+    def training_policy(self) -> Policy:
+        if not self.whole_batch or self.bitwise:
+            return Policy.WARNED if self.whole_batch else Policy.APART
+        return Policy.STATED if self.micro_batches or self.micro_batch_size or self.split_batch else Policy.FREE
+
+    @property
+    def evaluation_policy(self) -> Policy:
+        if not self.whole_batch:
+            return Policy.APART
+        return Policy.STATED if self.evaluation_micro_batches else Policy.FREE
+
+    def fewest_samples(self, has_batch_norm: bool) -> int:
+        """In a micro-batch. The default count gives way, so that it never leaves batch norm a single sample."""
+        return 2 if has_batch_norm and self.micro_batches is None else 1
+
+
+def loss_factors(backward_loss: str | Mapping[str, float]) -> dict[str, float]:
+    factors = {backward_loss: 1.0} if isinstance(backward_loss, str) else backward_loss
+    if not (
+        isinstance(factors, Mapping)
+        and factors
+        and all(isinstance(n, str) and isinstance(f, numbers.Real) and math.isfinite(f) for n, f in factors.items())
+    ):
+        raise ValueError(
+            "`backward_loss` must be the name of a loss, or map names to finite factors, as in "
+            f"{{'task': 1.0, 'penalty': 0.1}}. It is {backward_loss!r}."
+        )
+    return {name: float(factor) for name, factor in factors.items()}

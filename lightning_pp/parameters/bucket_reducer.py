@@ -1,0 +1,183 @@
+"""Let autograd add up a window's gradients, and sum them over replicas and tied copies in its last batch.
+
+A bucket leaves as soon as it is complete, while the backward goes on. Buckets are copies and leave in one order, all of
+them, whatever happens. So the collectives always match, and a batch that must be run again only has to drop them.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_pp._compat.torch_internals import version_of
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.parameters.placement import Weights
+from lightning_pp.parameters.reducer import GradientReducer, Tally, sparse_everywhere
+from lightning_pp.replay.plan import Route
+from lightning_pp.schedule.actions import Action, Kind
+
+BUCKET_BYTES = 25 * 2**20  # as in DDP
+
+
+@dataclass
+class _Bucket:
+    group: Any
+    tied: bool
+    members: dict[int, nn.Parameter] = field(default_factory=dict)
+    size: int = 0
+
+
+class _Sum(NamedTuple):
+    bucket: _Bucket
+    flat: Tensor
+    work: Any
+    marks: list[tuple[Tensor | None, int]]
+
+
+class BucketReducer(GradientReducer):
+    def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights) -> None:
+        self._root, self._ranks, self._weights = root, ranks, weights
+        self._basis: Any = None
+        self._buckets: list[_Bucket] = []
+        self._sums: list[_Sum] = []
+        self._start: dict[nn.Parameter, Tensor | None] | None = None
+        self._final = False  # whether the running backward is its chunk's last
+        # How often each parameter's gradient grew during the last micro-batch: now, and in the window before.
+        self._arrivals: Counter[int] = Counter()
+        self._usual: Counter[int] | None = None
+
+    @override
+    @contextlib.contextmanager
+    def adding(self, route: Route, closes_window: bool, must_undo: bool) -> Iterator[None]:
+        self._start = None
+        if must_undo:
+            self._start = {p: None if p.grad is None else p.grad.clone() for p in self._root.parameters()}
+        with self._summing() if closes_window else contextlib.nullcontext():
+            yield
+
+    @override
+    def before(self, action: Action, is_last_micro_batch: bool) -> None:
+        self._final = is_last_micro_batch and action.kind is not Kind.FORWARD
+
+    @override
+    def tally(self) -> Tally:
+        present, outdated = {}, False
+        for bucket, _, _, marks in self._sums:
+            for (index, parameter), (sent, version) in zip(bucket.members.items(), marks, strict=True):
+                gradient = parameter.grad
+                outdated |= gradient is not sent or (sent is not None and version_of(sent) != version)
+                if gradient is not None:
+                    present[index] = gradient.sparse_dim() if gradient.is_sparse else None
+        return Tally(present, outdated)
+
+    @override
+    def drop(self) -> bool:
+        self._discard_sums()
+        start, self._start = self._start, None
+        for parameter, gradient in (start or {}).items():
+            parameter.grad = gradient
+        return start is not None
+
+    @override
+    @waits_for("the sum of the gradients")
+    def collect(self, tallies: Sequence[Tally]) -> None:
+        self._start = None
+        if any(tally.outdated for tally in tallies):
+            self._discard_sums()
+            self._launch_rest()
+        present = sparse_everywhere(tallies)
+        for bucket, flat, work, _ in self._sums:
+            work.wait()
+            parts = flat.split([parameter.numel() for parameter in bucket.members.values()])
+            for (index, parameter), part in zip(bucket.members.items(), parts, strict=True):
+                if index not in present:
+                    continue
+                if sparse_dims := present[index]:
+                    parameter.grad = _sparse_sum(parameter.grad, part.view(parameter.shape), sparse_dims, bucket.group)
+                    continue
+                if parameter.grad is None or parameter.grad.is_sparse:
+                    parameter.grad = torch.empty_like(parameter)
+                parameter.grad.copy_(part.view(parameter.shape))
+        self._sums = []
+
+    @contextlib.contextmanager
+    def _summing(self) -> Iterator[None]:
+        self._fill_buckets()
+        self._sums, self._arrivals, self._final = [], Counter(), False
+        handles = [
+            parameter.register_post_accumulate_grad_hook(lambda _, index=index: self._arrive(index))
+            for bucket in self._buckets
+            for index, parameter in bucket.members.items()
+            if not bucket.tied
+        ]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+        self._usual = self._arrivals
+        self._launch_rest()
+
+    def _discard_sums(self) -> None:
+        for pending in self._sums:
+            pending.work.wait()
+        self._sums = []
+
+    def _fill_buckets(self) -> None:
+        ranks, named = self._ranks, list(enumerate(self._root.named_parameters()))
+        basis = [self._weights.holders_of(name) if parameter.requires_grad else () for _, (name, parameter) in named]
+        if basis == self._basis:
+            return
+        self._basis, self._usual = basis, None
+        buckets: dict[Any, list[_Bucket]] = defaultdict(list)
+        for index, (_, parameter) in reversed(named):  # roughly the order in which gradients are ready
+            stages = tuple(sorted(basis[index]))
+            group = ranks.group(ranks.holding(stages), "gradients")
+            if group is not None and ranks.stage in stages:
+                alike = buckets[stages, parameter.dtype]
+                if not alike or alike[-1].size >= BUCKET_BYTES:
+                    alike.append(_Bucket(group, tied=len(stages) > 1))
+                alike[-1].members[index] = parameter
+                alike[-1].size += parameter.numel() * parameter.element_size()
+        everything = (bucket for alike in buckets.values() for bucket in alike)
+        self._buckets = sorted(everything, key=lambda bucket: (bucket.tied, -min(bucket.members)))
+
+    def _arrive(self, index: int) -> None:
+        if not self._final:
+            return
+        self._arrivals[index] += 1
+        while self._usual is not None and len(self._sums) < len(self._buckets):
+            bucket = self._buckets[len(self._sums)]
+            if bucket.tied or any(self._arrivals[member] < self._usual[member] for member in reversed(bucket.members)):
+                return
+            self._launch(bucket)
+
+    def _launch_rest(self) -> None:
+        for bucket in self._buckets[len(self._sums) :]:
+            self._launch(bucket)
+
+    def _launch(self, bucket: _Bucket) -> None:
+        parameters = bucket.members.values()
+        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in parameters])
+        marks = [(p.grad, 0 if p.grad is None else version_of(p.grad)) for p in parameters]
+        flat = flat.detach()
+        self._sums.append(_Sum(bucket, flat, dist.all_reduce(flat, group=bucket.group, async_op=True), marks))
+
+
+def _sparse_sum(own: Tensor | None, total: Tensor, sparse_dims: int, group: Any) -> Tensor:
+    """`total` at the entries that any rank has, also where it is zero: a sparse optimizer updates just those."""
+    listed = torch.zeros(total.shape[:sparse_dims], dtype=torch.uint8, device=total.device)
+    if own is not None:
+        listed[tuple(own.coalesce().indices())] = 1
+    dist.all_reduce(listed, dist.ReduceOp.MAX, group=group)
+    indices = listed.nonzero().T
+    return torch.sparse_coo_tensor(
+        indices, total[tuple(indices)], total.shape, is_coalesced=True, check_invariants=False
+    )

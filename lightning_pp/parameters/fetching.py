@@ -1,0 +1,140 @@
+"""Bring other ranks' weights to code that runs the whole model: a survey, or a hook.
+
+The borrower asks in an `exchange`, and the owners answer when they come to their next one. So no thread is needed, and
+a weight is never sent while it is being updated.
+"""
+
+import contextlib
+import functools
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pp._compat.torch_internals import is_held_by_torch, no_overrides, unobserved
+from lightning_pp.distributed.fetch_requests import FetchRequest
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.distributed.transport import Transport
+from lightning_pp.parameters.edits import Edits
+from lightning_pp.parameters.placement import Weights
+from lightning_pp.placeholders import paging
+from lightning_pp.placeholders.sources import Source
+from lightning_pp.placeholders.tensors import Placeholder, fill, make_lazy, make_placeholder, source_of, values_of
+
+
+class WeightFetcher:
+    def __init__(self, weights: Weights, ranks: Ranks, transport: Transport, memory: float) -> None:
+        """`memory` is what a stage may use, in bytes."""
+        self._weights, self._ranks, self._transport, self._memory = weights, ranks, transport, memory
+        self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, the oldest first
+        self._arrivals: dict[int, Tensor] = {}
+        self.edits = Edits(weights, ranks, self._borrowed)
+        ranks.fetch_requests.hand_over = self._serve
+
+    @property
+    def has_room_for_all(self) -> bool:
+        """On the last stage. Every rank comes to the same answer."""
+        plan, total = self._weights.plan, sum(tensor.nbytes for _, tensor in self._weights.tensors())
+        return 2 * total + (max(plan.forecast.memory) if plan else 0) <= self._memory
+
+    @property
+    def has_borrowed(self) -> bool:
+        return bool(self._borrowed)
+
+    @contextlib.contextmanager
+    def fetching(self) -> Iterator[None]:
+        """Ghost weights get their values when they are read. Other ranks must be on their way to an `exchange`."""
+        before, Placeholder.fetcher = Placeholder.fetcher, self._bring
+        try:
+            yield
+        finally:
+            Placeholder.fetcher = before
+            self.return_all()
+
+    @contextlib.contextmanager
+    def for_planning(self) -> Iterator[None]:
+        """Every weight looks real, to autograd too. Of a large model, few have memory at a time."""
+        pager, tensors = paging.Pager(), self._weights.placed()
+        absent = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Placeholder)}
+        paged = {i for i, (_, t) in absent.items() if self._weights.is_large and paging.is_big_parameter(t)}
+        try:
+            self._borrow(sorted(absent.keys() - paged))
+            for index in paged:
+                name, tensor = absent[index]
+                load = source_of(tensor) or functools.partial(self._fetch_one, index)
+                self._borrowed[id(tensor)] = tensor, name, source_of(tensor)
+                fill(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device))
+                pager.add(tensor, lambda load=load, dtype=tensor.dtype: load().to(dtype), has_values=False)  # type: ignore[misc]
+            with pager.active() if paged else contextlib.nullcontext():
+                yield
+        finally:
+            self.return_all()
+
+    def borrow_all(self, on_host: bool) -> None:
+        self._borrow([i for i, (_, t) in enumerate(self._weights.placed()) if isinstance(t, Placeholder)], on_host)
+
+    def return_all(self) -> None:
+        for key in list(self._borrowed):
+            self._return(key)
+
+    def _return(self, key: int) -> None:
+        tensor, name, source = self._borrowed.pop(key)
+        if source:
+            make_lazy(tensor, source, self._ranks.device, name)
+        else:
+            make_placeholder(tensor, name, self._ranks.device)
+
+    def _bring(self, needed: list[Tensor]) -> bool:
+        self.edits.note_new_memory()
+        indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.placed())}
+        absent = [tensor for tensor in needed if isinstance(tensor, Placeholder)]
+        # A hook may go on to change a dormant weight, so there it wakes for good.
+        if not all(id(tensor) in indices and not source_of(tensor) for tensor in absent):
+            return False
+        if self.has_room_for_all and not self._weights.is_unsharded:
+            self.borrow_all(on_host=False)
+            return True
+        for key in (id(tensor) for tensor in needed if id(tensor) in self._borrowed):
+            self._borrowed.move_to_end(key)
+        size, kept = sum(tensor.nbytes for tensor, _, _ in self._borrowed.values()), set(map(id, needed))
+        for key, (tensor, _, _) in list(self._borrowed.items()):
+            if size > paging.RESIDENT and key not in kept and not is_held_by_torch(tensor):  # a backward would read it
+                size -= tensor.nbytes
+                self._return(key)
+        self._borrow(sorted({indices[id(tensor)] for tensor in absent}))
+        return True
+
+    def _borrow(self, indices: list[int], on_host: bool = False) -> None:
+        tensors = self._weights.placed()
+        with torch.inference_mode(False), torch.no_grad(), unobserved(), no_overrides():
+            arrivals = self._fetch([index for index in indices if not source_of(tensors[index][1])])
+            for index in indices:
+                name, tensor = tensors[index]
+                self._borrowed[id(tensor)] = tensor, name, source_of(tensor)
+                values = arrivals.pop(index) if index in arrivals else values_of(tensor)
+                fill(tensor, values.to("cpu" if on_host else self._ranks.device, tensor.dtype))
+
+    def _fetch_one(self, index: int) -> Tensor:
+        return self._fetch([index])[index]
+
+    @waits_for("the other ranks to end their hooks or call the strategy, so that they can lend it their weights")
+    def _fetch(self, indices: list[int]) -> dict[int, Tensor]:
+        if indices:
+            self._ranks.exchange(FetchRequest(tuple(indices), self.edits.progress))
+        arrivals, self._arrivals = self._arrivals, {}
+        return arrivals
+
+    def _serve(self, fetch_requests: Mapping[int, Any]) -> None:
+        """All ranks go through the wants in one order, so each blocking send meets its receive."""
+        ranks, tensors = self._ranks, self._weights.placed()
+        for borrower, want in fetch_requests.items():
+            for index in want.indices:
+                name, tensor = tensors[index]
+                owner = self._weights.owner_of(name, borrower % ranks.replicas)
+                if ranks.rank == owner:
+                    self._transport.send_object(values_of(tensor), borrower)
+                elif ranks.rank == borrower:
+                    self._arrivals[index] = self._transport.receive_object(owner, on_host=True)

@@ -1,1 +1,0 @@
-"""Cutting a step into chunks. Everything here runs in one process, with no communication."""

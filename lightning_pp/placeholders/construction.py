@@ -1,0 +1,160 @@
+"""Build a model that does not fit in memory, with the very weights that it would have had.
+
+The user's code runs as it is. Each large tensor's operators are written down as its *recipe*, with the state of the
+random generator, and its memory is given up. Parameters that end up without memory become dormant ghosts.
+"""
+
+import contextlib
+import gc
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.patching import switched
+from lightning_pp._compat.torch_internals import storage_of, tree_map_only, written_arguments
+from lightning_pp.placeholders import paging
+from lightning_pp.placeholders.sources import InFile, Source
+from lightning_pp.placeholders.tensors import make_lazy
+from lightning_pp.utilities.trees import tensors_in
+
+_numbers = itertools.count()
+
+
+class _View:
+    """A tensor in a recipe: a place in the memory that a step makes."""
+
+    def __init__(self, memory: int, tensor: Tensor) -> None:
+        self.memory, self._dtype = memory, tensor.dtype
+        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def of(self, memories: dict[int, torch.UntypedStorage]) -> Tensor:
+        return torch.empty(0, dtype=self._dtype, device="cpu").set_(memories[self.memory], *self._geometry)
+
+
+@dataclass
+class _Given:
+    """A tensor in a recipe that no step makes."""
+
+    source: Source
+
+
+class _Step(NamedTuple):
+    op: Any
+    arguments: Any
+    random_state: Tensor | None
+    default_type: torch.dtype  # an operator's arguments leave it out
+
+
+@dataclass
+class _Recipe:
+    memory: int  # the number of the step that made it
+    steps: dict[int, _Step]
+
+    def __call__(self) -> Tensor:
+        """The bytes."""
+        memories: dict[int, torch.UntypedStorage] = {}
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for number, (op, arguments, random_state, default_type) in sorted(self.steps.items()):
+                args, kwargs = tree_map_only(
+                    (_View, _Given), lambda a: a.of(memories) if isinstance(a, _View) else a.source(), arguments
+                )
+                if random_state is not None:
+                    torch.set_rng_state(random_state)
+                with switched(torch.get_default_dtype, torch.set_default_dtype, default_type):
+                    memories[number] = op(*args, **kwargs).untyped_storage()
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(memories[self.memory])
+
+
+class _RecipeWriter(paging.Pager):
+    def make_parameters_lazy(self) -> None:
+        # Nothing tells us of a Parameter's birth: a copied module registers none.
+        everything = gc.get_objects() if len(self._pages) > len(self._resident) else ()
+        for parameter in [item for item in everything if type(item) is nn.Parameter]:
+            if self.is_out(parameter) and torch_internals.is_sole_user_of_storage(parameter):
+                recipe = self._recipe_of(parameter)
+                assert recipe is not None
+                make_lazy(parameter, _Remade(recipe, _View(recipe.memory, parameter)), parameter.device)
+        self.keep_all()
+
+    def _recipe_of(self, tensor: Tensor) -> _Recipe | None:
+        page = self._pages.get(storage_of(tensor))
+        return page.load if page else None  # type: ignore[return-value]
+
+    def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+        if getattr(op, "is_view", False):
+            return op(*args, **kwargs)
+        # `set_` gives a tensor other memory. A generator's state is only looked for among the keywords.
+        if getattr(op, "overloadpacket", None) is torch.ops.aten.set_ or torch.Generator in map(type, args):
+            return super().run(op, inputs, args, kwargs)
+        written = tensors_in(written_arguments(op, args, kwargs), [])
+        recipes = {id(tensor): self._recipe_of(tensor) for tensor in inputs}
+        # A large input is kept in place of the result only if it is the result, as when weights are read from a file.
+        in_file = InFile.of(args[1]) if op is torch.ops.aten.copy_.default else None
+        given = [t for t in inputs if not recipes[id(t)] and not (in_file and t is args[1])]
+        if not (
+            all(map(_is_plain, inputs))
+            and all(tensor.nbytes < paging.SMALLEST for tensor in given)
+            and len(written) <= 1
+            and all(recipes[id(tensor)] for tensor in written)
+        ):
+            return super().run(op, inputs, args, kwargs)
+
+        def describe(tensor: Tensor) -> _View | _Given:
+            recipe = recipes[id(tensor)]
+            if recipe:
+                return _View(recipe.memory, tensor)
+            return _Given(in_file if in_file and tensor is args[1] else tensor.detach().clone().clone)
+
+        is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        random_state = (kwargs.get("generator") or torch.default_generator).get_state() if is_random else None
+        step = _Step(
+            op,
+            tree_map_only(Tensor, describe, (args, {k: None if k == "generator" else v for k, v in kwargs.items()})),
+            random_state,
+            torch.get_default_dtype(),
+        )
+        before = [tensor.untyped_storage().nbytes() for tensor in written]
+        result = super().run(op, inputs, args, kwargs)
+        if not (isinstance(result, Tensor) and _is_plain(result)):
+            return result
+        storage, number = result.untyped_storage(), next(_numbers)
+        is_new = storage_of(result) not in map(storage_of, inputs)
+        changed = recipes[id(written[0])] if written and before == [storage.nbytes()] else None
+        if (changed and storage_of(result) == storage_of(written[0])) or (
+            is_new and not written and storage.nbytes() >= paging.SMALLEST and storage.resizable()
+        ):
+            steps = {n: earlier for recipe in recipes.values() if recipe for n, earlier in recipe.steps.items()}
+            self.add(result, _Recipe(changed.memory if changed else number, steps | {number: step}), has_values=True)
+        return result
+
+
+@dataclass
+class _Remade:
+    recipe: _Recipe
+    view: _View
+
+    def __call__(self) -> Tensor:
+        return self.view.of({self.recipe.memory: self.recipe().untyped_storage()})
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not (
+        tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    )
+    return dense and tensor.device.type == "cpu" and type(tensor) in (Tensor, nn.Parameter)
+
+
+@contextlib.contextmanager
+def sparing_memory() -> Iterator[None]:
+    """Around the construction of a model, on the host."""
+    writer = _RecipeWriter()
+    try:
+        with writer.active():
+            yield
+    finally:
+        writer.make_parameters_lazy()

@@ -1,0 +1,201 @@
+"""What the parts of a step cost. Operations are counted and not timed, so one model always gets one plan."""
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import astuple, dataclass, field, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+
+from lightning_pp._compat.torch_internals import CPU_ATTENTION, PRECISION_CAST, storage_of
+from lightning_pp.schedule.actions import Cost
+
+_aten = torch.ops.aten
+
+
+class Machine(NamedTuple):
+    """Seconds for one of each. Only their proportions matter."""
+
+    flop: float
+    narrow_flop: float  # in 16 bits
+    byte: float  # read or written
+    operator: float
+    pass_: float  # to start a pass and pack what it sends
+    record: float  # to put a call on the tape
+    replay: float  # to answer a call from the tape
+    deferral: float  # to leave a weight gradient for later
+    message: float
+    message_byte: float
+
+
+MACHINES = {
+    "cpu": Machine(
+        1 / 80e9, 1 / 80e9, 1 / 12e9, 6e-6, 600e-6, 100e-6, 35e-6, 60e-6, 300e-6, 1 / 1.5e9
+    ),  # a core, over gloo
+    # A data-centre GPU on a PCIe link, by rough guesses. Its host works ahead of it, so Python counts for less.
+    "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 25e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
+}
+_UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
+_COPIES_IN_TRAINING = 4  # of each weight: itself, its gradient and two moments
+
+
+@dataclass
+class Effort:
+    """Of one call of a layer, with the glue that follows it."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+    weights: float = 0.0  # what a split backward can leave for later
+    deferrals: int = 0
+    taped: int = 0
+    activations: int = 0  # bytes
+    crossing: int = 0  # bytes that a cut before the call would send
+
+
+_COLUMN = {column.name: position for position, column in enumerate(fields(Effort))}
+
+
+@dataclass
+class Meter:
+    """Is shown each call and operator of a step."""
+
+    machine: Machine
+    parameters: Collection[int]  # storages
+    efforts: list[Effort] = field(default_factory=lambda: [Effort()])  # the first is the glue before any layer
+    _counted: set[int] = field(default_factory=set)
+    _casts: set[int] = field(default_factory=set)  # autocast's copies of parameters
+
+    def begin_call(self, arguments: Sequence[Tensor]) -> None:
+        dense = [tensor for tensor in arguments if tensor.layout is torch.strided]
+        # Without autograd there is no telling activations from what every stage computes for itself.
+        dense = [t for t in dense if (t.requires_grad if torch.is_grad_enabled() else t.is_floating_point())]
+        self.efforts.append(Effort(taped=1, crossing=sum(tensor.nbytes for tensor in dense if not tensor.is_nested)))
+
+    def save(self, tensor: Tensor) -> None:
+        storage = storage_of(tensor)
+        if tensor.layout is torch.strided and storage not in self._counted and storage not in self.parameters:
+            self._counted.add(storage)
+            self.efforts[-1].activations += tensor.numel() * tensor.element_size()
+
+    def count(
+        self, op: Any, inputs: list[Tensor], outputs: list[Tensor], call: Any, in_glue: bool, defers: bool
+    ) -> None:
+        """`call` is the operator's arguments, keywords and result."""
+        if op.namespace == "prim":  # how a stand-in for a weight is asked for its device
+            return
+        effort, machine = self.efforts[-1], self.machine
+        effort.taped += in_glue
+        trained = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
+        effort.forward += machine.operator
+        effort.backward += machine.operator * bool(trained)
+        if getattr(op, "is_view", False) or any(
+            t.is_nested or t.layout is not torch.strided for t in (*inputs, *outputs)
+        ):
+            return
+        weights = [t for t in trained if storage_of(t) in self.parameters or storage_of(t) in self._casts]
+        packet = getattr(op, "overloadpacket", None)
+        if packet is PRECISION_CAST and weights:
+            self._casts.add(storage_of(outputs[0]))
+        written = sum(tensor.nbytes for tensor in outputs)
+        read = written if packet is _aten.embedding else sum(tensor.nbytes for tensor in inputs)
+        narrow = any(tensor.element_size() < 4 and tensor.is_floating_point() for tensor in inputs)
+        arithmetic = _flops(packet, *call) * (machine.narrow_flop if narrow else machine.flop)
+        time = max(arithmetic, (read + written) * machine.byte)
+        effort.forward += time
+        if not trained:
+            return
+        if (
+            defers
+            and packet in (_aten.mm, _aten.addmm)
+            and weights
+            and weights[-1] is inputs[-1]
+            and inputs[-2].requires_grad
+        ):
+            effort.backward += time
+            effort.weights += time
+            effort.deferrals += 1
+        else:
+            operands = sum(tensor.ndim > 1 for tensor in trained)
+            effort.backward += time * (operands if arithmetic else 1.5)
+            effort.backward += 2 * machine.byte * sum(tensor.nbytes for tensor in weights)  # a gradient, and its sum
+
+
+class Profile:
+    """A step's efforts, summed up so that any way to cut it can be priced quickly."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.machine = meter.machine
+        self._efforts = np.array([astuple(effort) for effort in meter.efforts], dtype=float)
+
+    @functools.cached_property
+    def _totals(self) -> np.ndarray:
+        """By call: of all that comes before it. The glue before the first layer counts with that layer."""
+        totals = np.cumsum(self._efforts, axis=0)
+        return np.concatenate([np.zeros_like(totals[:1]), totals[1:]]) if len(totals) > 1 else totals
+
+    def _total(self, name: str) -> np.ndarray:
+        return self._totals[:, _COLUMN[name]]
+
+    @property
+    def times(self) -> np.ndarray:
+        return np.diff(self._total("forward") + self._total("backward") + self._total("weights"))
+
+    @property
+    def activations(self) -> np.ndarray:
+        return np.diff(self._total("activations"))
+
+    @property
+    def has_backward(self) -> bool:
+        return bool(self._total("backward")[-1])
+
+    @property
+    def can_split(self) -> bool:
+        return bool(self._total("weights")[-1])
+
+    def crossing(self, first_calls: Sequence[int] | np.ndarray) -> np.ndarray:
+        return np.append(self._efforts[1:, _COLUMN["crossing"]], 0.0)[first_calls]
+
+    def costs(
+        self, first_calls: Sequence[int] | np.ndarray, split: bool, recomputed: Sequence[bool]
+    ) -> tuple[Cost, ...]:
+        """Of the chunks that begin with these calls. Activations are in bytes."""
+        machine, bounds, again = self.machine, np.append(first_calls, -1), np.array(recomputed)
+        forward, backward, weights, deferrals, taped, activations = (
+            np.diff(self._total(name)[bounds])
+            for name in ("forward", "backward", "weights", "deferrals", "taped", "activations")
+        )
+        crossing, extra = self.crossing(first_calls), deferrals * machine.deferral * split * ~again
+        forward = forward + machine.pass_ + taped * machine.record + self._total("taped")[bounds[:-1]] * machine.replay
+        columns = (
+            forward,
+            backward + machine.pass_ / 2 * self.has_backward + extra + (forward + weights) * again,
+            weights * ~again + machine.pass_ / 20 * split,
+            machine.message + crossing * machine.message_byte,
+            activations * ~again + crossing + 1,
+        )
+        return tuple(Cost(*row) for row in np.stack(columns, axis=1).tolist())
+
+    def replay_share(self, first_calls: Sequence[int]) -> float:
+        """Of the time that chunks take which begin with these calls."""
+        costs = self.costs(first_calls, False, [False] * len(first_calls))
+        replay = self._total("taped")[list(first_calls)].sum() * self.machine.replay
+        return float(replay / sum(cost.forward + cost.backward + cost.weights for cost in costs))
+
+    def activations_of(self, first_calls: np.ndarray) -> np.ndarray:
+        return np.diff(self._total("activations")[np.append(first_calls, -1)])
+
+    def update_time(self, trained_bytes: Any) -> Any:
+        return trained_bytes * _UPDATE_TRAFFIC * self.machine.byte * self.has_backward
+
+    def resting_bytes(self, all_bytes: Any, trained_bytes: Any) -> Any:
+        return all_bytes + trained_bytes * (_COPIES_IN_TRAINING - 1) * self.has_backward
+
+
+def _flops(packet: Any, args: Any, kwargs: Any, result: Any) -> float:
+    if packet is CPU_ATTENTION:
+        return sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+    formula = flop_registry.get(packet)
+    return formula(*args, **kwargs, out_val=result) if formula else 0.0

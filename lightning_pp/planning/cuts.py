@@ -1,0 +1,162 @@
+"""The places where segments can begin, and the work between them, from what a probe found."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from torch import nn
+
+from lightning_pp.errors import PipelineError, UncuttableError, nearest
+from lightning_pp.planning.balance import balance
+from lightning_pp.planning.probe import Findings
+from lightning_pp.replay.plan import Forecast, Plan, Request
+from lightning_pp.schedule.actions import Placement
+from lightning_pp.utilities.layers import has_state, is_sealed, lineage
+
+_MOST_CROSSINGS = 16  # a cut that the step crosses more often lies inside a loop, such as an RNN's
+_TOLERATED_IMBALANCE = 1.25
+# In a longer pipeline, replaying the parts of opened layers costs more than a second chunk on each stage gains.
+_MOST_STAGES_TO_OPEN_FOR = 16
+
+
+class Row:
+    """The layers that can begin a segment, in the order of their first call."""
+
+    def __init__(self, layers: Mapping[str, nn.Module], opened: Collection[str], findings: Findings) -> None:
+        self._layers, self._opened = layers, opened
+        self._calls = calls = Counter(findings.calls)
+        # One activation module often serves a whole model. Such a layer runs wherever it is called.
+        placed = [path for path, module in layers.items() if has_state(module) or calls[path] == 1]
+        self.paths = [path for path in calls if has_state(layers[path]) or calls[path] == 1]
+        for earlier, path in itertools.pairwise([None, *placed]):
+            if path is not None and path not in calls:  # by order of registration
+                self.paths.insert(self.paths.index(earlier) + 1 if earlier else 0, path)
+        index = {path: position for position, path in enumerate(self.paths)}
+        self._stateful = np.array([has_state(layers[path]) for path in self.paths], dtype=bool)
+        own = [list(layers[path].parameters(recurse=path not in opened)) for path in self.paths]
+        self.weighty = sum(1 for path, parameters in zip(self.paths, own, strict=True) if parameters and path in calls)
+        self.bytes = np.array([sum(p.nbytes for p in parameters) for parameters in own], dtype=float)
+        self.trained_bytes = np.array([sum(p.nbytes * p.requires_grad for p in each) for each in own], dtype=float)
+        # By call. One that runs wherever it is called counts with the call before it.
+        self._positions = np.fromiter(
+            itertools.accumulate(findings.calls, lambda last, path: index.get(path, last), initial=0), int
+        )[1:]
+        self.profile = findings.profile
+        self.times, self.activations = (
+            np.bincount(self._positions, by_call, len(self.paths))
+            for by_call in (self.profile.times, self.profile.activations)
+        )
+        self._crossings: Counter[int] = Counter()
+        for pair in itertools.pairwise(index[path] for path in findings.calls if path in index):
+            self._crossings.update(range(min(pair) + 1, max(pair) + 1))
+        self._undividable: set[int] = set()
+        for region in findings.regions:
+            inside = [index[path] for path in region if path in index]
+            self._undividable.update(range(min(inside, default=0) + 1, max(inside, default=0) + 1))
+
+    def to_open(self, request: Request) -> set[str]:
+        """The layers that are too coarse for an even plan."""
+        parts = request.stages * (request.chunks or 1)
+        if request.cuts is not None or parts == 1:
+            return set()
+        openable = {
+            path: time
+            for path, time in zip(self.paths, self.times, strict=True)
+            if path not in self._opened
+            and not is_sealed(self._layers[path])
+            and sum(map(has_state, self._layers[path].children())) + (len(self.paths) < parts) > 1
+        }
+        allowed = self.allowed(parts)
+        if len(allowed) + 1 < parts:
+            return set(openable)
+        if request.chunks is None and request.stages > 1 and self.weighty >= 2 * request.stages:
+            is_short = request.schedule == "auto" and request.stages <= _MOST_STAGES_TO_OPEN_FOR
+            several = is_short or request.schedule in ("interleaved", "zero_bubble_v")
+            parts = request.stages * min(1 + several, self.most_chunks(request.stages))
+        ideal = self.times.sum() / parts
+        loads = np.add.reduceat(self.times, [0, *balance(self.times, self.allowed(parts), parts)])
+        if loads.max() <= _TOLERATED_IMBALANCE * ideal:
+            return set()
+        return {path for path, time in openable.items() if time > ideal / 2}
+
+    def plan(self, starts: Sequence[int], placement: Placement, schedule: str, forecast: Forecast) -> Plan:
+        segment_of: dict[str, int | None] = dict.fromkeys(self._layers)
+        for position, path in enumerate(self.paths):
+            if self._stateful[position] or position in starts:
+                segment_of[path] = bisect.bisect_right(starts, position)
+        cuts = tuple(self.paths[start] for start in starts)
+        return Plan(placement, schedule, forecast, cuts, frozenset(self._opened), segment_of)
+
+    def visits(self, starts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """For each chunk that these cuts would make, its segment and its first call."""
+        called = np.searchsorted(starts, self._positions, side="right")
+        bound = np.flatnonzero(self._stateful[self._positions] | np.isin(self._positions, starts))
+        turns = bound[np.diff(called[bound], prepend=0) != 0]
+        segments, first_calls = np.append(0, called[turns]), np.append(0, turns)
+        if len(missed := np.setdiff1d(np.arange(len(starts) + 1), segments)) or segments[-1] != len(starts):
+            missed = np.append(missed[missed != len(starts)], len(starts))
+            return np.append(segments, missed), np.append(first_calls, [len(called)] * len(missed))
+        return segments, first_calls
+
+    def allowed(self, parts: int) -> list[int]:
+        """The best class of positions that has enough of them."""
+        possible = [position for position in range(1, len(self.paths)) if position not in self._undividable]
+        first = next((position for position, path in enumerate(self.paths) if path in self._calls), 0)
+        called = [position for position in possible if position > first and self.paths[position] in self._calls]
+        outside_loops = [position for position in called if self._crossings[position] <= _MOST_CROSSINGS]
+        stateful = [position for position in outside_loops if self._stateful[position]]
+        return next((found for found in (stateful, outside_loops, called) if len(found) + 1 >= parts), possible)
+
+    def most_chunks(self, stages: int) -> int:
+        pieces = len(self.allowed(len(self.paths) + 1)) + 1
+        if pieces < stages:
+            fits = max(count for count in range(1, pieces + 1) if stages % count == 0)
+            raise UncuttableError(
+                f"There are more stages ({stages}) than layers to place on them ({pieces}). Use "
+                f"`PPAlignStrategy(stages={fits})`, which makes replicas of the other ranks, or build the model from "
+                "more submodules. What is compiled or checkpointed in one piece counts as one layer."
+            )
+        return pieces // stages
+
+    def given_starts(self, request: Request, root: nn.Module) -> list[int]:
+        starts: dict[int, str] = {}
+        for cut in request.cuts or ():
+            target = canonical_path(root, cut)
+            inside = [position for position, path in enumerate(self.paths) if target in lineage(path)]
+            if not inside:
+                raise PipelineError(
+                    f"No chunk can begin at {cut!r}: it is a metric, part of a compiled layer, or a module without "
+                    f"weights that is not called exactly once. Choose among {_listing(self.paths)}."
+                )
+            if inside[0] in starts:
+                raise PipelineError(f"The cuts {starts[inside[0]]!r} and {cut!r} are the same place. Drop one.")
+            if inside[0] in self._undividable:
+                raise PipelineError(f"The cut {cut!r} divides a checkpointed region. Move it to the region's start.")
+            starts[inside[0]] = cut
+        if len(starts) % request.stages == 0:  # the user may have named the start of the first chunk too
+            starts.pop(0, None)
+        segments = len(starts) + 1
+        if segments % request.stages or request.chunks not in (None, segments // request.stages):
+            chunks = request.chunks or max(1, round(segments / request.stages))
+            raise PipelineError(
+                f"`cuts` makes {segments} chunks, but {request.stages} stages with {chunks} each need "
+                f"{request.stages * chunks}. Give {request.stages * chunks - 1} cuts after the first layer."
+            )
+        return sorted(starts)
+
+
+def canonical_path(root: nn.Module, cut: str) -> str:
+    """The name under which a module is first registered."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    if not cut or cut not in modules:
+        raise PipelineError(
+            f"The cut {cut!r} is not the path of a submodule.{nearest(cut, modules)} Paths are those of "
+            f"`named_modules()`: {_listing([path for path in modules if path])}."
+        )
+    return next(path for path, module in modules.items() if module is modules[cut])
+
+
+def _listing(paths: list[str]) -> str:
+    return ", ".join(map(repr, paths[:12])) + (", ..." if len(paths) > 12 else "")

@@ -1,0 +1,188 @@
+"""Choose the schedule, the number of chunks and the cuts together, by simulating candidates."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from lightning_pp.errors import NoRoomError, PipelineError
+from lightning_pp.planning.balance import balance, level
+from lightning_pp.planning.cuts import Row
+from lightning_pp.replay.plan import Forecast, Plan, Request
+from lightning_pp.schedule.generators import GENERATORS, SPLITTING_BACKWARD, place
+from lightning_pp.schedule.simulator import simulate
+from lightning_pp.schedule.zero_bubble import zero_bubble
+
+_CHUNKS = (1, 2, 4, 8)
+_MOST_SEGMENTS = 128  # beyond two chunks on a stage
+_REFINED = 4  # candidates whose cuts are then moved one by one
+_BUDGET = 15_000  # simulated actions for each of them: a count, and not a time, so that every run makes one plan
+_EFFORT = 1_000  # and for each try of a zero-bubble schedule
+_UNEVENNESS = 0.02  # the share of time that it is worth to halve the weights of the fullest stage
+# Where overhead outweighs the work, one stage with nearly all of the model would be the fastest, and no pipeline.
+_STEEPNESS = 16
+_CLEARLY = 0.995  # a more intricate candidate must be this much faster
+
+
+class _Shape(NamedTuple):
+    schedule: str
+    chunks: int
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    shape: _Shape
+    starts: tuple[int, ...]
+    forecast: Forecast
+    excess: float  # bytes over the limit
+    score: float
+    actions: int
+
+    def beats(self, other: "_Candidate", margin: float = 1.0) -> bool:
+        return (self.excess, self.score) < (other.excess, other.score * margin)
+
+
+class Planner:
+    def __init__(self, row: Row, request: Request) -> None:
+        self._row, self._request, self._profile = row, request, row.profile
+        self._limit = request.memory
+
+    def plan(self, root: nn.Module) -> Plan:
+        request, row = self._request, self._row
+        if request.cuts is not None:
+            starts = row.given_starts(request, root)
+            candidates = [self._try(shape, starts) for shape in self._shapes([(len(starts) + 1) // request.stages])]
+        else:
+            candidates = [self._first_try(shape) for shape in self._shapes(self._chunk_counts())]
+            hopeful = sorted(candidates, key=lambda candidate: (candidate.excess, candidate.score))[:_REFINED]
+            candidates = [self._refine(candidate) if candidate in hopeful else candidate for candidate in candidates]
+        best = candidates[0]
+        for candidate in candidates[1:]:
+            best = candidate if candidate.beats(best, _CLEARLY) else best
+        if best.excess:
+            self._report_excess(best)
+        if not isinstance(request.recompute, bool) and max(request.recompute, default=0) > len(best.starts):
+            raise PipelineError(
+                f"`recompute` names chunk {max(request.recompute)}, but the plan has chunks 0 to {len(best.starts)}. "
+                "Fix their number with `chunks` or `cuts`, or set `recompute=True`."
+            )
+        placement = place(best.shape.schedule, request.stages, best.shape.chunks)
+        return row.plan(best.starts, placement, best.shape.schedule, best.forecast)
+
+    def _chunk_counts(self) -> list[int]:
+        request, most = self._request, self._row.most_chunks(self._request.stages)
+        if request.chunks is not None:
+            if most < request.chunks:
+                warnings.warn(f"The model has layers for only {most} of `chunks={request.chunks}`.", stacklevel=1)
+            return [min(request.chunks, most)]
+        most = max(1, min(most, self._row.weighty // request.stages)) if request.stages > 1 else 1
+        if request.schedule != "auto":
+            return [min(most, 2 if request.schedule in ("interleaved", "zero_bubble_v") else 1)]
+        return [
+            count for count in _CHUNKS if count <= most and (count <= 2 or count * request.stages <= _MOST_SEGMENTS)
+        ]
+
+    def _shapes(self, chunk_counts: Sequence[int]) -> Iterator[_Shape]:
+        """The plainest first."""
+        request = self._request
+        for chunks in chunk_counts:
+            if request.schedule != "auto":
+                yield _Shape(request.schedule, chunks)
+                continue
+            yield _Shape("1f1b" if chunks == 1 else "interleaved", chunks)
+            if request.stages > 1 and self._profile.has_backward:
+                yield from [_Shape("zero_bubble", chunks)] * self._profile.can_split
+                yield from [_Shape("zero_bubble_v", chunks)] * (chunks > 1)
+
+    def _first_try(self, shape: _Shape) -> _Candidate:
+        row, placement = self._row, place(shape.schedule, self._request.stages, shape.chunks)
+        if len(placement) == 1:
+            return self._try(shape, ())
+        allowed = row.allowed(len(placement))
+
+        def by(costs: np.ndarray) -> _Candidate:
+            return self._try(shape, level(costs, allowed, balance(costs, allowed, len(placement)), placement))
+
+        by_time = by(row.times + self._profile.update_time(row.trained_bytes) / self._request.micro_batches)
+        if not by_time.excess and by_time.score < 1.1 * by_time.forecast.time:
+            return by_time
+        in_flight = min(self._request.stages, self._request.micro_batches)
+        by_memory = by(self._profile.resting_bytes(row.bytes, row.trained_bytes) + in_flight * row.activations)
+        return by_memory if by_memory.beats(by_time) else by_time
+
+    def _refine(self, best: _Candidate) -> _Candidate:
+        allowed = self._row.allowed(len(best.starts) + 1)
+        tried, spent = {best.starts}, best.actions
+        while True:
+            before = best
+            for move in _moves(len(best.starts)):
+                places = np.searchsorted(allowed, best.starts) + move
+                if places[0] < 0 or places[-1] >= len(allowed) or (np.diff(places) < 1).any():
+                    continue
+                if (starts := tuple(allowed[index] for index in places)) in tried:
+                    continue
+                if (spent := spent + best.actions) > _BUDGET:
+                    return best
+                tried.add(starts)
+                best = candidate if (candidate := self._try(best.shape, starts)).beats(best) else best
+            if best is before:
+                return best
+
+    def _try(self, shape: _Shape, starts: Sequence[int]) -> _Candidate:
+        row, profile, stages, count = self._row, self._profile, self._request.stages, self._request.micro_batches
+        stage_of = np.array(place(shape.schedule, stages, shape.chunks))
+        segments, first_calls = row.visits(starts)
+        recomputed = list(map(self._request.recomputes, segments))
+        placement = tuple(stage_of[segments].tolist())
+        costs = profile.costs(first_calls, shape.schedule in SPLITTING_BACKWARD, recomputed)
+        # Once the pipeline is full, each further micro-batch adds the busiest stage's work.
+        played = min(count, max(8, 2 * stages)) if shape.schedule != "gpipe" else min(count, 2)
+        if shape.schedule in SPLITTING_BACKWARD:
+            schedule = zero_bubble(placement, played, costs, effort=_EFFORT)
+        else:
+            schedule = GENERATORS[shape.schedule](placement, played, costs)
+        result = simulate(schedule, placement, costs)
+        busy = np.array(result.busy) * count / played
+        owners = stage_of[np.searchsorted(starts, np.arange(len(row.paths)), side="right")]
+        held, trained = (np.bincount(owners, by_layer, stages) for by_layer in (row.bytes, row.trained_bytes))
+        time = result.time + busy.max() * (1 - played / count) + profile.update_time(trained.max())
+        activations = np.array(result.peak_activations) * (count / played if shape.schedule == "gpipe" else 1)
+        passing = np.zeros(stages)  # what a recomputation holds for a moment
+        np.maximum.at(passing, stage_of[segments], profile.activations_of(first_calls) * recomputed)
+        memory = profile.resting_bytes(held, trained) + (activations + passing) * profile.has_backward
+        busy += profile.update_time(trained)
+        crossing = profile.crossing(first_calls)[1:] * (np.diff(placement) != 0)
+        sent = np.bincount(placement, np.append(crossing, 0) + np.append(0, crossing), stages)
+        alone = count * row.times.sum() + profile.update_time(trained.sum())
+        forecast = Forecast(
+            float(time), tuple(busy.tolist()), tuple(memory.tolist()), tuple(sent.tolist()), float(alone), count
+        )
+        resting = profile.resting_bytes(held, trained) + 1
+        fullest = float(resting.max() / resting.sum())
+        score = time * (1 + _UNEVENNESS * fullest * stages + fullest**_STEEPNESS)
+        excess = float(np.maximum(memory - self._limit, 0).sum())
+        return _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
+
+    def _report_excess(self, best: _Candidate) -> None:
+        message = (
+            f"No plan fits in {self._limit / 2**20:,.1f} MiB a stage. The nearest needs about "
+            f"{max(best.forecast.memory) / 2**20:,.1f} MiB, counting an optimizer such as Adam. Use more stages, "
+            "smaller micro-batches or `recompute=True`"
+        )
+        if self._request.memory_limit:
+            detail = (
+                f"a stage would need about {max(best.forecast.memory) / 2**20:,.1f} of {self._limit / 2**20:,.1f} MiB"
+            )
+            raise NoRoomError(f"{message}, or raise `memory_limit`.", detail)
+        warnings.warn(f"{message}.", stacklevel=1)
+
+
+def _moves(cuts: int) -> Iterator[np.ndarray]:
+    """Shifts of a run of neighbouring cuts by one place, the shortest runs first."""
+    for length in range(1, cuts + 1):
+        for first in range(cuts - length + 1):
+            for direction in (1, -1):
+                yield direction * ((np.arange(cuts) >= first) & (np.arange(cuts) < first + length))

@@ -1,0 +1,240 @@
+"""Plan from one micro-batch: probe the step, cut it, and rehearse it.
+
+A survey runs on the first batch of each kind of step, and again whenever a micro-batch takes a path that the route does
+not cover. A later survey only adds to what earlier ones learned, and leaves the layers where they are.
+"""
+
+import bisect
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_pp._compat.torch_internals import NEEDS_VALUES
+from lightning_pp.errors import CutError, LeakError, PipelineError, UncuttableError
+from lightning_pp.planning.by_weights import plan_by_weights
+from lightning_pp.planning.cuts import Row, canonical_path
+from lightning_pp.planning.dry_run import DryRunner, Lessons
+from lightning_pp.planning.holders import assign_holders, find_homes, holders_by_layer
+from lightning_pp.planning.probe import Findings, probe
+from lightning_pp.planning.search import Planner
+from lightning_pp.planning.visits import chunks_of, meeting_places, merge_visits, segment_of, visits_of
+from lightning_pp.replay.batch_draws import BatchDraws
+from lightning_pp.replay.chunks import Work
+from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.joins import Joins
+from lightning_pp.replay.plan import Plan, Request, Route
+from lightning_pp.schedule.generators import SPLITTING_BACKWARD
+from lightning_pp.state.cells import tensor_name
+from lightning_pp.state.views import STATISTICS
+from lightning_pp.utilities.layers import find_layers, is_synchronised, lineage, openable
+from lightning_pp.utilities.rng_state import RngState
+
+MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
+
+
+class Joining(NamedTuple):
+    """What a route needs in order to give the whole batch's results. By default micro-batches stay apart."""
+
+    joins: Joins | None = None
+    draws: BatchDraws = BatchDraws()
+    opened: frozenset[str] = frozenset()  # the keys of the joins hold only while just these layers are open
+    recomputes: bool = False  # whether all chunks must, so that every micro-batch can wait for its backward
+
+
+class Exploration(NamedTuple):
+    plan: Plan
+    opened: set[str]
+    findings: Findings
+
+
+class StepPlanner:
+    """Needs the whole model. Leaves it, and the random generators, as it found them."""
+
+    def __init__(
+        self, work: Work, interceptor: Interceptor, rng: RngState, request: Request, joining: Joining | None = None
+    ) -> None:
+        self._work, self._interceptor, self._rng, self._request = work, interceptor, rng, request
+        self._root, self._joining = interceptor.root, joining or Joining()
+        if self._joining.recomputes:
+            self._request = dataclasses.replace(request, recompute=True)
+
+    def cut(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> tuple[Plan, Route]:
+        opened = self._opened_so_far(plan, route)
+        # A layer may leak in a way that the probe cannot see. With every op on the tape, none can.
+        everything = openable(self._root, dict(self._root.named_modules()))
+        errors = []
+        with on_trial(self._root, self._rng):
+            while True:
+                try:
+                    return self._attempt(plan, route, opened, most_visits)
+                except UncuttableError:
+                    raise
+                except CutError as error:
+                    errors.append(error)
+                    leaking = openable(self._root, [error.layer] if isinstance(error, LeakError) else ()) - opened
+                    if opened >= everything:
+                        raise errors[0] from errors[0].__cause__
+                    opened = opened | (leaking or everything)
+
+    def explore(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> Exploration:
+        """What probes alone can tell. Nothing is rehearsed, so the weights need no values."""
+        with on_trial(self._root, self._rng):
+            return self._explore(plan, self._opened_so_far(plan, route), most_visits)
+
+    def generalise(self, plan: Plan, route: Route, leaking: str) -> tuple[Plan, Route]:
+        """Trade speed for generality, after a micro-batch has left the route but has kept to it in a survey."""
+        if leaking:
+            return self.cut(plan, dataclasses.replace(route, opened=route.opened | openable(self._root, [leaking])))
+        found = plan, route.sending_everything()
+        if found == (plan, route):
+            everything = frozenset(openable(self._root, dict(self._root.named_modules())))
+            found = self.cut(plan, dataclasses.replace(route, opened=everything))
+        return found
+
+    def for_lockstep(self, can_probe: bool, is_training: bool) -> Plan:
+        """A first plan. If the probe meets an error of the step's, the run will meet it too."""
+        root, request = self._root, self._request
+        try:
+            if can_probe:
+                plan, _, findings = self.explore(None, None)
+                return holders_by_layer(root, plan, set(map(tensor_name, findings.layer_writes)))
+        except Exception as error:
+            if isinstance(error, NEEDS_VALUES) or (
+                isinstance(error, PipelineError) and not isinstance(error, CutError)
+            ):
+                raise
+        statistics = {name for name, _ in root.named_buffers() if name.rpartition(".")[2] in STATISTICS}
+        return holders_by_layer(root, plan_by_weights(root, request, is_training), statistics)
+
+    def _probe(self, layers: Mapping[str, nn.Module], opened: set[str]) -> Findings:
+        return probe(self._work, self._interceptor, self._rng, layers, opened, self._request, self._joining.draws)
+
+    def _opened_so_far(self, plan: Plan | None, route: Route | None) -> set[str]:
+        return set(route.opened if route else plan.opened if plan else self._around_cuts()) | self._joining.opened
+
+    def _around_cuts(self) -> set[str]:
+        targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
+        return openable(self._root, (parent for target in targets for parent in list(lineage(target))[1:]))
+
+    def _explore(self, plan: Plan | None, opened: set[str], most_visits: int) -> Exploration:
+        """Probe until no more layers need opening."""
+        while True:
+            layers = find_layers(self._root, opened)
+            findings = self._probe(layers, opened)
+            if plan is not None:
+                visits_of(self._root, plan, findings.calls, most_visits)
+            more = openable(self._root, findings.leaks) - opened
+            if not more and plan is None:
+                row = Row(layers, opened, findings)
+                if not (more := row.to_open(self._request)):
+                    plan = Planner(row, self._request).plan(self._root)
+            if not more:
+                assert plan is not None
+                return Exploration(plan, opened, findings)
+            opened = opened | more
+
+    def _attempt(self, plan: Plan | None, old: Route | None, opened: set[str], most_visits: int) -> tuple[Plan, Route]:
+        plan, opened, findings = self._explore(plan, opened, most_visits)
+        layers, visits = find_layers(self._root, opened), visits_of(self._root, plan, findings.calls, most_visits)
+        old = old or Route(visits, ())
+        route = self._draft(plan, old, merge_visits(old.segments, visits), opened, layers, findings)
+        if not route.is_followed:
+            return plan, route
+        dry_runner = DryRunner(self._work, self._interceptor, self._rng, layers, findings.rounding)
+        route, lessons = _dry_run(dry_runner, route)
+        route = _informed(route, old, lessons)
+        if lagging := dry_runner.lagging_state(route):
+            cause = f"An early chunk of the step reads state that a later one changes, among {lagging}"
+            remedy = "Change it before the first layer, or in a hook such as `on_train_batch_end`."
+            if not route.bitwise:
+                raise UncuttableError(f"{cause}, and would see an older value if micro-batches overlapped. {remedy}")
+            result = "Micro-batches overlap, so it sees an older value, and results differ from one process's."
+            warnings.warn(f"{cause}. {result} {remedy}", stacklevel=1)
+        plan = assign_holders(self._root, plan, route, lessons)
+        if route.bitwise and torch.is_grad_enabled():
+            known = old.homes if old.segments == route.segments else {}
+            route = dataclasses.replace(route, homes=find_homes(self._root, plan, route, lessons, known))
+        return plan, route
+
+    def _draft(
+        self,
+        plan: Plan,
+        old: Route,
+        segments: tuple[int, ...],
+        opened: set[str],
+        layers: Mapping[str, nn.Module],
+        findings: Findings,
+    ) -> Route:
+        """As much of the route as a probe can tell."""
+        route = Route(
+            segments,
+            tuple(map(plan.stage_of, segments)),
+            frozenset(opened),
+            {path: segment_of(plan, path, module) for path, module in layers.items()},
+            old.probed | set(findings.calls),
+            watched=old.watched | findings.watched,
+            glue_writes=old.glue_writes | findings.glue_writes,
+            layer_writes=(old.layer_writes | findings.layer_writes) - old.glue_writes - findings.glue_writes,
+            bitwise=self._request.bitwise,
+            unshared=frozenset(findings.unshared),
+            recomputed=frozenset(
+                c for c, s in enumerate(segments) if self._request.recomputes(s) and torch.is_grad_enabled()
+            ),
+            joins=self._joining.joins,
+            batch_draws=self._joining.draws,
+        )
+        chunks = chunks_of(findings.calls, route, old)
+        split = plan.schedule in SPLITTING_BACKWARD and not route.waits_for_all
+        first_calls = [bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))]
+        # With `bitwise`, a gradient is added up in autograd's own order.
+        may_defer = split and route.is_cut and not route.bitwise and torch.is_grad_enabled()
+        return dataclasses.replace(
+            route,
+            unprobed=frozenset(p for p in layers.keys() - route.probed if route.bitwise or is_synchronised(layers[p])),
+            not_before=meeting_places(dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers),
+            costs=findings.profile.costs(first_calls, split, [c in route.recomputed for c in range(len(segments))]),
+            defers=may_defer and (old.defers or not old.placement),
+        )
+
+
+@contextlib.contextmanager
+def on_trial(root: nn.Module, rng: RngState) -> Iterator[None]:
+    # TorchScript keeps a module's buffers where the views of its state do not look.
+    scripted = (module for module in root.modules() if isinstance(module, torch.jit.ScriptModule))
+    backups = [(buffer, buffer.clone()) for module in scripted for buffer in module.buffers(recurse=False)]
+    try:
+        with rng.preserved(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for buffer, backup in backups:
+            if not torch.equal(buffer, backup):  # it may be an expanded constant
+                buffer.data.copy_(backup)
+
+
+def _dry_run(dry_runner: DryRunner, route: Route) -> tuple[Route, Lessons]:
+    if route.defers:
+        # A hook on a weight's transpose, say, cannot be seen in the graph. Such a model keeps its backward whole.
+        with contextlib.suppress(RuntimeError):  # a CutError is one
+            return route, dry_runner.dry_run(route)
+    route = dataclasses.replace(route, defers=False)
+    return route, dry_runner.dry_run(route)
+
+
+def _informed(route: Route, old: Route, lessons: Lessons) -> Route:
+    """With what this rehearsal has taught, and what earlier ones have."""
+    same_chunks = old.segments == route.segments
+    readers = dict(old.readers) if same_chunks else {}
+    for offer, found in lessons.readers.items():
+        readers[offer] = readers.get(offer, frozenset()) | found
+    return dataclasses.replace(
+        route,
+        readers=readers,
+        watched=route.watched.union(*lessons.attributes.values()),
+        carried=frozenset(lessons.carried | (old.carried if same_chunks else set())),
+        has_strays=old.has_strays or lessons.has_strays,
+    )

@@ -1,0 +1,109 @@
+"""A plan, as a short table for people."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from lightning_pp.replay.plan import Plan
+
+_MOST_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Stage:
+    layers: tuple[str, ...]  # module paths
+    parameters: int
+    work_share: float
+    bytes_sent: int  # for each micro-batch, forward and backward
+    memory: int  # bytes, with gradients, two optimizer moments and activations
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Shares and memory are predicted from counted operations. Print it to see the table."""
+
+    schedule: str
+    cuts: tuple[str, ...]
+    micro_batches: int
+    idle_share: float
+    speed_up: float  # over one device
+    stages: tuple[Stage, ...]
+    _spans: tuple[str, ...]
+    rung: int | None = None  # 1 to 4, or None if the step has not been checked or its micro-batches stay apart
+    _verdict: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        rows = [("stage", "layers", "parameters", "work", "sends", "memory")]
+        for number, (stage, span) in enumerate(zip(self.stages, self._spans, strict=True)):
+            sizes = _size(stage.bytes_sent), _size(stage.memory)
+            rows.append((str(number), span, f"{stage.parameters:,}", f"{stage.work_share:.1%}", *sizes))
+        if len(rows) > _MOST_ROWS + 1:
+            rows[_MOST_ROWS // 2 + 1 : -_MOST_ROWS // 2] = [("...", "", "", "", "", "")]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                cell.ljust(width) if column == 1 else cell.rjust(width)
+                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in rows
+        ]
+        title = (
+            f"Schedule {self.schedule}, {len(self.cuts) + 1} chunks, {self.micro_batches} micro-batches; "
+            f"predicted idle time {self.idle_share:.1%}, speed-up {self.speed_up:.2f}"
+        )
+        if self.speed_up < 1:
+            lines.append("Each pass has so little work that one device would be faster. Try larger micro-batches.")
+        return "\n".join([title, *lines, *filter(None, [self._verdict])])
+
+
+def summarise(plan: Plan, root: nn.Module, rung: int | None = None, verdict: str = "") -> Summary:
+    forecast, by_segment = plan.forecast, defaultdict(list)
+    for path, segment in plan.segment_of.items():
+        if segment is not None:
+            by_segment[segment].append(path)
+    stages, spans = [], []
+    for stage in range(plan.stages):
+        own = [by_segment[segment] for segment, holder in enumerate(plan.placement) if holder == stage]
+        paths = tuple(itertools.chain(*own))
+        held = {p for path in paths for p in root.get_submodule(path).parameters(recurse=path not in plan.opened)}
+        held.update(p for name, p in root.named_parameters() if stage in plan.holders.get(name, ()))
+        share = forecast.busy[stage] / sum(forecast.busy)
+        stages.append(
+            Stage(
+                paths, sum(p.numel() for p in held), share, round(forecast.sent[stage]), round(forecast.memory[stage])
+            )
+        )
+        spans.append(", ".join(_span(layers) for layers in own if layers))
+    return Summary(
+        plan.schedule,
+        plan.cuts,
+        forecast.micro_batches,
+        forecast.idle_share,
+        forecast.alone / forecast.time,
+        tuple(stages),
+        tuple(spans),
+        rung,
+        verdict,
+    )
+
+
+def _span(paths: list[str]) -> str:
+    first, last = paths[0], paths[-1]
+    if first == last:
+        return first
+    # The second path leaves out what it shares with the first.
+    parts = last.split(".")
+    shared = len(
+        list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.split("."), parts[:-1], strict=False)))
+    )
+    return f"{first} to {'.'.join(parts[shared:])}"
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1000 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.{0 if unit == 'B' else 1}f} {unit}"

@@ -1,0 +1,80 @@
+"""From the layers that a step calls to its chunks: the order in which it visits the plan's segments."""
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from lightning_pp.errors import UncuttableError
+from lightning_pp.replay.plan import Plan, Route
+from lightning_pp.utilities.layers import has_state, is_synchronised, lineage
+
+
+def visits_of(root: nn.Module, plan: Plan, calls: list[str], most_visits: int) -> tuple[int, ...]:
+    """The segments in the order in which the step comes to them. It starts at the first and ends at the last."""
+    modules = dict(root.named_modules())
+    called = (segment_of(plan, path, modules[path]) for path in calls)
+    visits = [segment for segment, _ in itertools.groupby(s for s in called if s is not None)]
+    segments = merge_visits(tuple(range(len(plan.cuts) + 1)), tuple(visits))
+    if segments[-1] != len(plan.cuts):
+        segments += (len(plan.cuts),)
+    if len(segments) > most_visits * (len(plan.cuts) + 1):
+        advice = " Choose `PPAlignStrategy(cuts=[...])` outside the loop that does this." * torch.is_grad_enabled()
+        raise UncuttableError(f"The step goes back and forth between the stages {len(segments)} times.{advice}")
+    return segments
+
+
+def turns_of(root: nn.Module, plan: Plan, calls: list[str]) -> list[int]:
+    """The first call, and those at which the step goes over to another segment."""
+    modules = dict(root.named_modules())
+    placed = [(at, s) for at, path in enumerate(calls) if (s := segment_of(plan, path, modules[path])) is not None]
+    return [0, *(at for (_, before), (at, segment) in itertools.pairwise(placed) if segment != before)]
+
+
+def chunks_of(calls: list[str], route: Route, old: Route) -> list[int]:
+    """The chunk in which each call runs."""
+    not_before, chunks, chunk = old.not_before if old.segments == route.segments else {}, [], 0
+    for path in calls:
+        earliest = max(chunk, not_before.get(path, 0))
+        if route.layers[path] in route.segments[earliest:]:
+            chunk = route.segments.index(route.layers[path], earliest)
+        chunks.append(chunk)
+    return chunks
+
+
+def meeting_places(
+    first_called_in: Mapping[str, int], route: Route, old: Route, layers: Mapping[str, nn.Module]
+) -> dict[str, int]:
+    """A micro-batch that skips a detour would reach a layer in an earlier chunk than one that takes it."""
+    places = dict(old.not_before) if old.segments == route.segments else {}
+    for path, chunk in first_called_in.items():
+        if route.layers[path] is not None and is_synchronised(layers[path]):
+            places[path] = chunk
+    return places
+
+
+def segment_of(plan: Plan, path: str, module: nn.Module) -> int | None:
+    if path in plan.segment_of:
+        return plan.segment_of[path]
+    # Its parent was opened after the plan was made.
+    segment = next((plan.segment_of[parent] for parent in lineage(path) if parent in plan.segment_of), None)
+    begins_chunk = any(parent in plan.cuts for parent in lineage(path))
+    return segment if has_state(module) or begins_chunk else None
+
+
+def merge_visits(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    """The shortest sequence that holds both in order; `first` itself, if that will do."""
+    lengths = [[row + column for column in range(len(second) + 1)] for row in range(len(first) + 1)]
+    for row, column in itertools.product(range(len(first)), range(len(second))):
+        same = first[row] == second[column]
+        lengths[row + 1][column + 1] = 1 + (
+            lengths[row][column] if same else min(lengths[row][column + 1], lengths[row + 1][column])
+        )
+    merged, row, column = [], len(first), len(second)
+    while row or column:
+        same = row > 0 and column > 0 and first[row - 1] == second[column - 1]
+        from_first = row > 0 and (same or not column or lengths[row - 1][column] <= lengths[row][column - 1])
+        merged.append(first[row - 1] if from_first else second[column - 1])
+        row, column = row - from_first, column - (same or not from_first)
+    return tuple(merged[::-1])

@@ -1,0 +1,66 @@
+"""Follow aliases such as `reverse = Reverse.apply`. Where torch has `apply` in C, they go round our interception."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.torch_internals import function_behind
+from lightning_pp.state.cells import is_users_module
+
+
+def find_aliases(root: nn.Module) -> list[tuple[Any, str]]:
+    """The owners and names of those among the globals and attributes that the step is likely to use."""
+    modules = list(root.modules())
+    classes = {kind: _names_in(kind) for kind in {kind for module in modules for kind in type(module).__mro__}}
+    names = {kind.__module__ for kind in (*classes, *_subclasses(torch.autograd.Function))}
+    names.update(name for name in list(sys.modules) if is_users_module(name))
+    files = [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "torch"]
+    places: list[tuple[Any, str]] = [(file, name) for file in files for name in _names_in(file)]
+    for module in modules:
+        places += [(module, name) for name in _names_in(module).union(*map(classes.__getitem__, type(module).__mro__))]
+    return places
+
+
+@contextlib.contextmanager
+def late_bound(places: list[tuple[Any, str]]) -> Iterator[None]:
+    """Have each alias look `apply` up when it is called. One that is set anew meanwhile keeps its new value."""
+    functions = [(owner, name, function_behind(getattr(owner, name, None))) for owner, name in places]
+    replacements = [(owner, name, _late(function)) for owner, name, function in functions if function]
+    changed = []
+    try:
+        with shadowed(replacements):
+            try:
+                yield
+            finally:
+                changed = [(o, n, now) for o, n, ours in replacements if (now := vars(o).get(n, ours)) is not ours]
+    finally:
+        for owner, name, value in changed:
+            vars(owner)[name] = value
+
+
+def _names_in(owner: Any) -> set[str]:
+    entries = list(getattr(owner, "__dict__", {}).items())
+    return {
+        name for name, value in entries if function_behind(value.__func__ if type(value) is staticmethod else value)
+    }
+
+
+def _subclasses(kind: Any) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+@functools.cache  # a compiled layer would be compiled again for a new one
+def _late(function: Any) -> Callable[..., Any]:
+    return functools.partial(_apply, function)
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function.apply(*args, **kwargs)

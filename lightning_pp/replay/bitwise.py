@@ -1,0 +1,97 @@
+"""Run chunks so that a micro-batch's gradient has the bits that the uncut step would give it.
+
+Autograd adds the gradients of a tensor's readers from the last reader to the first. So each value visits every chunk
+between its maker and its last reader, and the gradient that comes back is a running sum, which each chunk continues. A
+parameter that several chunks use is handed back in the same way, to its *home*: the first of them. And since kernels
+round differently for different strides and alignments, tensors keep both.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp._compat.patching import switched
+from lightning_pp.errors import CutError
+from lightning_pp.placeholders.sources import span_of
+from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.replay.chunks import Chunks, Packet, Root
+
+_ALIGNMENT = 64  # bytes, that of a new tensor
+_Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
+
+
+class BitwiseChunks:
+    def __init__(self, chunks: Chunks, homes: Mapping[str, int], root: nn.Module) -> None:
+        self.gradients: dict[str, Tensor] = {}  # of the latest backward's micro-batch, for the parameters at home there
+        self._chunks, self._homes = chunks, homes
+        self._held = {name: p for name, p in root.named_parameters() if not isinstance(p, Placeholder)}
+
+    def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
+        inbox = {source: _restored(packet) for source, packet in inbox.items()}
+        return [_flattened(packet) for packet in self._chunks.forward(chunk, index, inbox, targets)]
+
+    def backward(
+        self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int], roots: Sequence[Root] = ()
+    ) -> list[Packet]:
+        sums: dict[str, Tensor] = {}
+        ordinary = {}
+        for source, packet in inbox.items():
+            (header, names), tensors = _restored(packet)
+            sums.update(zip(names, tensors, strict=False))
+            ordinary[source] = Packet(header, tensors[len(names) :])
+        roots = [*roots, *((self._held[name], sums.pop(name)) for name in list(sums) if name in self._held)]
+        packets = self._chunks.backward(chunk, index, ordinary, targets, roots)
+        for name, parameter in self._held.items():
+            if parameter.grad is not None:
+                sums[name], parameter.grad = parameter.grad, None
+        self.gradients = {name: sums.pop(name) for name in list(sums) if self._homes.get(name, 0) == chunk}
+        for name in (name for name in sums if self._homes.get(name, 0) > chunk):
+            raise CutError(
+                f"Chunk {chunk} has begun to use `{name}`, which it did not in the first batch, so `bitwise=True` "
+                "cannot keep the order of its gradient's terms. Use it there from the start, if only times zero."
+            )
+        outbox = []
+        for target, (header, tensors) in zip(targets, packets, strict=True):
+            onward = sums if target == chunk - 1 else {}
+            outbox.append(_flattened(Packet((header, tuple(onward)), [*onward.values(), *tensors])))
+        return outbox
+
+    def weights(self, chunk: int, index: int) -> None:
+        self._chunks.weights(chunk, index)
+
+    def discard(self, chunk: int, index: int) -> None:
+        self._chunks.discard(chunk, index)
+
+
+def casting_each_use() -> contextlib.AbstractContextManager[object]:
+    """Autocast would cast a weight once for all its uses in a pass, which depend on the cuts. Enter this inside it."""
+    return switched(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, False)
+
+
+def _flattened(packet: Packet) -> Packet:
+    """Each tensor as the stretch of memory that it lies in, from an aligned address on."""
+    geometries: list[_Geometry | None] = []
+    stretches = []
+    for tensor in packet.tensors:
+        if tensor.layout is not torch.strided or not tensor.numel():
+            geometries.append(None)
+            stretches.append(tensor)
+            continue
+        start = int(tensor.storage_offset())
+        offset = start % max(1, _ALIGNMENT // tensor.element_size())
+        length = offset + span_of(tensor) // tensor.element_size()
+        geometries.append((offset, tuple(tensor.shape), tensor.stride()))
+        stretches.append(tensor.as_strided((length,), (1,), start - offset))
+    return Packet((packet.header, tuple(geometries)), stretches)
+
+
+def _restored(packet: Packet) -> Packet:
+    """The tensors as they were, each in memory of its own."""
+    (header, geometries), tensors = packet.header, []
+    for geometry, stretch in zip(geometries, packet.tensors, strict=True):
+        own = stretch.clone()
+        # `set_`, since the step could not write to a view that an autograd Function has returned.
+        tensors.append(own if geometry is None else own.new_empty(0).set_(own.untyped_storage(), *geometry))
+    return Packet(header, tensors)

@@ -1,0 +1,251 @@
+"""Run chunks forward and backward, from the packets that they receive to the packets that they send."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import checkpoint
+
+from lightning_pp._compat.patching import shadowed
+from lightning_pp.errors import UnplannedError
+from lightning_pp.replay.batch_draws import Seeding
+from lightning_pp.replay.crossing import Receipt, copy_with_memory
+from lightning_pp.replay.intercept import Handler, Interceptor
+from lightning_pp.replay.joins import Share
+from lightning_pp.replay.passes import Handover, Pass
+from lightning_pp.replay.plan import Route
+from lightning_pp.replay.split_backward import Deferral
+from lightning_pp.replay.tape import Tape, ValueKey
+from lightning_pp.replay.values import Delivery, Offer
+from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.rng_state import RngState
+from lightning_pp.utilities.trees import fresh_copy
+
+
+class Packet(NamedTuple):
+    """The content of a message. The header seldom changes, so the transport seldom sends it."""
+
+    header: Any
+    tensors: Sequence[Tensor]
+
+
+Root = tuple[Tensor, Tensor]  # a tensor, and a gradient for it that comes from no message
+_Ending = tuple[Handover | None, Any, Share | None]  # of a pass; in the middle stands the step's output
+
+
+class Start(NamedTuple):
+    """How a micro-batch's backward begins: with `run(loss)`."""
+
+    loss: Callable[[], Tensor | None]  # it may not be known until the other micro-batches' forwards have run
+    run: Callable[[Tensor], None]
+
+
+class _Manifest(NamedTuple):
+    """The header of activations. The values come first among the tensors, and the random stream's position last."""
+
+    labels: tuple[tuple[ValueKey, int, bool], ...]  # key, as of which chunk, whether it needs a gradient
+    tape: Tape | None  # only the next chunk gets it
+
+
+class Work(Protocol):
+    """The micro-batches of a batch, and what to do with them."""
+
+    @property
+    def batch_seed(self) -> int: ...
+    def data(self, index: int) -> Any: ...
+    def seed(self, index: int) -> int: ...
+    def step(self, data: Any, /) -> Any: ...
+    def finish(self, index: int, output: Any, share: Share | None) -> Start | None:
+        """Take the step's output. Return what starts its backward, if it has one."""
+
+
+class Worker(Protocol):
+    """Chunks, or something round them."""
+
+    def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]: ...
+    def backward(
+        self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int], roots: Sequence[Root] = ()
+    ) -> list[Packet]: ...
+    def weights(self, chunk: int, index: int) -> None: ...
+    def discard(self, chunk: int, index: int) -> None: ...
+
+
+@dataclass
+class _Pending:
+    """What a forward leaves for its backward."""
+
+    receipts: dict[int, list[Receipt]] = field(default_factory=dict)  # by the chunk that sent them
+    edges: dict[int, list[GradientEdge | None]] = field(default_factory=dict)  # by the chunk that they went to
+    start: Start | None = None
+    as_saved: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+class Chunks:
+    """One rank's share of one batch."""
+
+    def __init__(self, route: Route, work: Work, interceptor: Interceptor, state: ModuleState, rng: RngState) -> None:
+        self.notes: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk
+        self._route, self._work = route, work
+        self._interceptor, self._state, self._rng = interceptor, state, rng
+        self._last = len(route.segments) - 1
+        self._pending: dict[tuple[int, int], _Pending] = {}
+        self._deferrals: dict[tuple[int, int], Deferral] = {}
+
+    def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
+        pending = _Pending()
+        tape, position, deliveries = self._open(inbox, pending.receipts, chunk in self._route.recomputed)
+        handover: Handover | None
+        if chunk < tape.next_chunk:  # the step skipped all of this chunk's layers
+            offers = {key: Offer(delivery.unpack(), delivery.as_of) for key, delivery in deliveries.items()}
+            handover = Handover(tape, position, offers, set(offers))
+        else:
+            notes = self.notes[index, chunk] = []
+            run = functools.partial(self._run, chunk, index, tape, position, deliveries, notes)
+            if (joins := self._route.joins) and not joins.only_logs:  # each sees the module as the whole batch would
+                self._state.restart(chunk, like=chunk, within=joins.split_metrics)
+            with self._state.view(chunk, self._carried(chunk)):
+                handover, output, share = (
+                    self._forgetfully(run, chunk, index, inbox) if chunk in self._route.recomputed else run()
+                )
+                if torch.is_grad_enabled():
+                    pending.as_saved = self._state.as_saved()
+            if chunk == self._last and self._route.is_followed:
+                are_apart = self._route.is_cut and not self._route.bitwise and (joins is None or joins.only_logs)
+                self._state.require_foreseen(chunk, are_apart)
+            if chunk == self._last:
+                pending.start = self._work.finish(index, output, share)
+        for receipts in pending.receipts.values():
+            for receipt in receipts:
+                receipt.data = None
+        packets = [self._pack(chunk, target, handover, pending) for target in targets if handover]
+        if torch.is_grad_enabled():
+            self._pending[chunk, index] = pending
+        return packets
+
+    def backward(
+        self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int], roots: Sequence[Root] = ()
+    ) -> list[Packet]:
+        pending = self._pending.pop((chunk, index))
+        edges: list[GradientEdge | Tensor | None] = [tensor for tensor, _ in roots]
+        gradients = [gradient for _, gradient in roots]
+        for source, (positions, tensors) in inbox.items():
+            edges += [pending.edges[source][position] for position in positions]
+            gradients += tensors
+        run: Callable[[Any, Any], None] = torch.autograd.backward
+        if self._route.defers:
+            run = self._deferrals.setdefault((chunk, index), Deferral()).backward
+        with self._state.view(chunk, self._carried(chunk), in_backward=True), pending.as_saved():
+            if pending.start is not None and (loss := pending.start.loss()) is not None:
+                _start(loss, pending.start, roots, run)
+            elif edges:
+                run(edges, gradients)
+        packets = []
+        for target in targets:
+            found = {at: r.gradient for at, r in enumerate(pending.receipts[target]) if r.gradient is not None}
+            packets.append(Packet(tuple(found), list(found.values())))
+        return packets
+
+    def weights(self, chunk: int, index: int) -> None:
+        """The second part of a split backward."""
+        if deferral := self._deferrals.pop((chunk, index), None):
+            deferral.finish()
+
+    def discard(self, chunk: int, index: int) -> None:
+        self._pending.pop((chunk, index), None)
+        self._deferrals.pop((chunk, index), None)
+
+    def _open(
+        self, inbox: Mapping[int, Packet], receipts: dict[int, list[Receipt]], needed_again: bool
+    ) -> tuple[Tape, list[Tensor], dict[ValueKey, Delivery]]:
+        tape, position = Tape(), []
+        deliveries: dict[ValueKey, Delivery] = {}
+        # BitwiseChunks gives each tensor memory of its own, and a plain copy would lose its strides.
+        copy = (copy_with_memory if needed_again else None) if self._route.bitwise else Tensor.clone
+        for source, (manifest, tensors) in inbox.items():
+            receipts[source] = []
+            for (key, as_of, requires_grad), tensor in zip(manifest.labels, tensors, strict=False):
+                receipts[source].append(receipt := Receipt(tensor, requires_grad, copy))
+                if key not in deliveries or deliveries[key].as_of < as_of:
+                    deliveries[key] = Delivery(receipt.unpack, as_of)
+            if manifest.tape is not None:
+                tape, position = manifest.tape, list(tensors[len(manifest.labels) :])
+        return tape, position, deliveries
+
+    def _run(
+        self,
+        chunk: int,
+        index: int,
+        tape: Tape,
+        position: list[Tensor],
+        deliveries: dict[ValueKey, Delivery],
+        notes: list[Any],
+    ) -> _Ending:
+        data = fresh_copy(self._work.data(index))
+        seeding = Seeding(self._rng, self._route.batch_draws, self._work.seed(index), self._work.batch_seed)
+        if not self._route.is_followed:
+            with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None), seeding.watching():
+                return None, self._work.step(data), None
+        current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._rng, seeding)
+        has_returned = False
+        try:
+            with self._interceptor.handled_by(current, notes), self._around(chunk, current):
+                output = current.run(self._work.step, data)
+                has_returned = chunk == self._last
+        finally:
+            if not has_returned:
+                self._interceptor.leftovers.note(current.values.results())
+        return current.handover, output, current.share if self._route.joins else None
+
+    def _forgetfully(self, run: Callable[[], _Ending], chunk: int, index: int, inbox: Mapping[int, Packet]) -> _Ending:
+        """Keep only the messages. The backward runs the pass again, on the module as it was, for what it needs."""
+        first, revisited = [run], self._state.moment()
+
+        def each_time() -> Any:
+            if first:
+                return first.pop()()
+            with revisited(), self._rng.preserved():
+                return self._run(chunk, index, *self._open(inbox, {}, needed_again=True), notes=[])
+
+        # Stopping early would raise an exception through the user's code.
+        return checkpoint(each_time, use_reentrant=False, preserve_rng_state=False, early_stop=False)
+
+    @contextlib.contextmanager
+    def _around(self, chunk: int, current: Pass | None) -> Iterator[None]:
+        yield
+        if current and current.stray and not self._route.has_strays:
+            raise UnplannedError(f"{current.stray} uses a tensor that left a layer by another way than its result.")
+
+    def _carried(self, chunk: int) -> Callable[[Any], bool]:
+        return lambda attribute: chunk == self._last or (chunk, attribute) in self._route.carried
+
+    def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
+        readers = self._route.readers.get((chunk, key))
+        if target != chunk + 1:
+            return target in (readers or ()) and not self._route.bitwise
+        return readers is None or target in readers or key in handover.wanted
+
+    def _pack(self, chunk: int, target: int, handover: Handover, pending: _Pending) -> Packet:
+        sent = {key: offer for key, offer in handover.offers.items() if self._is_sent(chunk, target, key, handover)}
+        # Edges, not the tensors, wait for the gradients, so an output is freed as soon as it has been sent.
+        pending.edges[target] = [get_gradient_edge(t) if t.requires_grad else None for t, _ in sent.values()]
+        labels = tuple((key, as_of, tensor.requires_grad) for key, (tensor, as_of) in sent.items())
+        tensors = [tensor.detach() for tensor, _ in sent.values()]
+        if target == chunk + 1:
+            return Packet(_Manifest(labels, handover.tape), tensors + handover.position)
+        return Packet(_Manifest(labels, None), tensors)
+
+
+def _start(loss: Tensor, start: Start, roots: Sequence[Root], run: Callable[[Any, Any], None]) -> None:
+    """The user may have overridden the module's `backward`. A plain `loss.backward()` in it is ours to `run`."""
+    loss = sum(((root * gradient).sum() for root, gradient in roots), loss)
+
+    def backward(*args: Any, **kwargs: Any) -> None:
+        Tensor.backward(loss, *args, **kwargs) if args or kwargs or not loss.requires_grad else run([loss], [None])
+
+    with shadowed([(loss, "backward", backward)]):
+        start.run(loss)

@@ -1,0 +1,80 @@
+"""Carry autograd across a cut."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from lightning_pp._compat.torch_internals import raw_apply
+from lightning_pp.errors import CutError
+from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.trees import tensors_in
+
+_ANCHOR = torch.empty(0, requires_grad=True)
+
+
+class Receipt:
+    """A tensor that has arrived, and later the gradient to send back for it."""
+
+    def __init__(self, data: Tensor, requires_grad: bool, copy: Callable[[Tensor], Tensor] | None) -> None:
+        """It takes a `copy` if `data` lies in a message, or in another chunk's memory."""
+        self.gradient: Tensor | None = None
+        self.data: Tensor | None = data
+        self._requires_grad, self._copy = requires_grad, copy
+
+    def unpack(self) -> Tensor:
+        """A tensor with memory of its own. It is no leaf, so the step may change it in place."""
+        if not self._requires_grad:
+            return self.take()
+        with torch.enable_grad():
+            return raw_apply(_Receive)(_ANCHOR, self)
+
+    def take(self) -> Tensor:
+        assert self.data is not None
+        data, self.data = self.data, None
+        return self._copy(data) if self._copy else data
+
+
+def copy_with_memory(tensor: Tensor) -> Tensor:
+    """A copy with the same offset and strides."""
+    if tensor.layout is not torch.strided:
+        return tensor.clone()
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, receipt: Receipt) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.receipt = receipt
+        return receipt.take()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None]:  # type: ignore[override]
+        receipt = ctx.receipt
+        if gradient is not None:  # a reentrant checkpoint can bring the engine here more than once
+            receipt.gradient = gradient if receipt.gradient is None else receipt.gradient + gradient
+        return None, None
+
+
+def refuse_gradient_across_cut(function: Any, args: Any, kwargs: Any, made_here: Callable[[Tensor], bool]) -> None:
+    """A gradient that the step takes itself would stop at the cut, and so come out too small without a word."""
+    if function is torch.autograd.grad and all(map(made_here, tensors_in(args[1:2], []))):
+        return
+    pending: list[Node | None] = [tensor.grad_fn for tensor in tensors_in(args[:1], [])]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(getattr(node, "receipt", None), Receipt):
+            raise CutError(
+                f"{call_site()} takes a gradient through layers of several chunks, which a pipeline cannot do inside "
+                "a step. Choose `PPAlignStrategy(cuts=[...])` so that they lie in one chunk."
+            )
+        pending.extend(earlier for earlier, _ in node.next_functions)

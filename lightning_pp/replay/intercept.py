@@ -1,0 +1,132 @@
+"""Put a handler between the user's step and its layers, metrics, autograd Functions and checkpoints."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.patching import shadowed
+from lightning_pp.replay.aliases import find_aliases, late_bound
+from lightning_pp.state.survivors import Leftovers
+from lightning_pp.utilities.layers import METRICS
+from lightning_pp.utilities.trees import detached, fresh_copy, tensors_in
+
+Call = Callable[..., Any]
+
+
+class Handler:
+    """Lets everything through: the uncut step."""
+
+    def layer(self, path: str, forward: Call, args: Any, kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
+        """An `autograd.Function`, or any other call that must run once and in one piece."""
+        return apply(*args, **kwargs)
+
+    def node(self, name: str) -> None:
+        """An `autograd.Function` has begun, whether or not it came by way of `function`."""
+
+    def metric(self, name: str, method: Call, args: Any, kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    def checkpoint(self, inputs: Any) -> AbstractContextManager[bool]:
+        return contextlib.nullcontext(True)
+
+    def note(self, content: Any) -> Any:
+        """What to keep of a note that the step makes, or None if another pass keeps it."""
+        return fresh_copy(detached(content))
+
+
+_TRANSPARENT = Handler()
+
+
+class Interceptor:
+    """The hooks are there only during a batch, so between batches the module copies and pickles as it always did."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.metrics = {path: module for path, module in root.named_modules() if isinstance(module, METRICS)}
+        self.handler = _TRANSPARENT
+        self.leftovers = Leftovers()
+        self._notes: list[Any] | None = None
+        self._aliases = find_aliases(root)
+
+    def look_for_aliases(self) -> None:
+        """A place that has held one may do so again."""
+        places = {(id(owner), name): (owner, name) for owner, name in (*self._aliases, *find_aliases(self.root))}
+        self._aliases = list(places.values())
+
+    @contextlib.contextmanager
+    def installed(
+        self, layers: Mapping[str, nn.Module], tap: Callable[[str, Any], None] | None = None
+    ) -> Iterator[None]:
+        """`tap` is shown the result of each layer that really runs."""
+        replacements = []
+        for path, module in layers.items():
+            # `forward`, not `__call__`: hooks then stay in the glue, where every pass sees them.
+            name = torch_internals.entry_point(module)
+            forward = getattr(module, name)
+            real = forward if tap is None else functools.partial(_tapped, tap, path, forward)
+            replacements.append((module, name, self._redirect("layer", path, real, forward)))
+        for path, module in self.metrics.items():
+            for name in ("forward", "update", "compute", "reset"):
+                method = getattr(module, name)
+                replacements.append((module, name, self._redirect("metric", f"{path}.{name}", method, method)))
+        with (
+            shadowed(replacements),
+            late_bound(self._aliases),
+            torch_internals.intercept_functions(
+                lambda *call: self.handler.function(*call), lambda name: self.handler.node(name)
+            ),
+            torch_internals.intercept_checkpoints(lambda inputs: self.handler.checkpoint(inputs)),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def handled_by(self, handler: Handler, notes: list[Any]) -> Iterator[None]:
+        self.handler, self._notes = handler, notes
+        try:
+            yield
+        finally:
+            self.handler, self._notes = _TRANSPARENT, None
+
+    @property
+    def in_step(self) -> bool:
+        return self._notes is not None
+
+    def note(self, content: Any) -> None:
+        """Keep something that the step reports, once, however often replay or recomputation runs that line."""
+        if self._notes is not None and (kept := self.handler.note(content)) is not None:
+            self._notes.append(kept)
+
+    def _redirect(self, event: str, name: str, real: Call, original: Call) -> Call:
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            return getattr(self.handler, event)(name, real, args, kwargs)
+
+        redirected.__wrapped__ = original  # type: ignore[attr-defined]  # some models inspect the signature
+        return redirected
+
+
+class OpWatcher(torch_internals.TorchDispatchMode):
+    """Shows each operator to `run(op, inputs, args, kwargs)`, inside layers too."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Any, list[Tensor], Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return self._run(op, tensors_in((args, kwargs), []), args, kwargs)
+
+
+def _tapped(tap: Callable[[str, Any], None], path: str, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
+    result = forward(*args, **kwargs)
+    tap(path, result)
+    return result

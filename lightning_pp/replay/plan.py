@@ -1,0 +1,135 @@
+"""What the survey decides, as plain data that every rank gets a copy of."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from torch import nn
+
+from lightning_pp.replay.batch_draws import BatchDraws
+from lightning_pp.replay.joins import Joins, Timing
+from lightning_pp.replay.tape import ValueKey
+from lightning_pp.schedule.actions import Cost, Edge, Placement
+from lightning_pp.state.cells import Address
+from lightning_pp.state.views import Attribute, Outline
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    stages: int
+    chunks: int | None = None
+    cuts: tuple[str, ...] | None = None
+    bitwise: bool = False
+    schedule: str = "auto"
+    memory_limit: int | None = None  # bytes
+    micro_batches: int = 8
+    accelerator: str = "cpu"
+    device_memory: float = math.inf
+    recompute: bool | tuple[int, ...] = False  # all segments, or these
+
+    @property
+    def memory(self) -> float:
+        return self.memory_limit or self.device_memory
+
+    def recomputes(self, segment: int) -> bool:
+        chosen = self.recompute if isinstance(self.recompute, bool) else segment in self.recompute
+        return chosen and self.stages > 1
+
+
+class Forecast(NamedTuple):
+    """Of a training step, by the simulator."""
+
+    time: float
+    busy: tuple[float, ...]  # for each stage
+    memory: tuple[float, ...]  # bytes
+    sent: tuple[float, ...]  # bytes, for a micro-batch
+    alone: float  # the time of one process
+    micro_batches: int
+
+    @property
+    def idle_share(self) -> float:
+        return 1 - sum(self.busy) / (self.time * len(self.busy))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where the model lives. The cuts divide its layers into segments, and each segment belongs to a stage."""
+
+    placement: Placement  # segment -> stage
+    schedule: str
+    forecast: Forecast
+    cuts: tuple[str, ...]
+    opened: frozenset[str]
+    segment_of: Mapping[str, int | None]  # by layer; None for one without state, which runs wherever it is called
+    # Parameter or buffer -> the stages that keep it current. Several make it tied. Unlisted ones are on every stage.
+    holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    local_only: frozenset[str] = frozenset()  # those that are ghosts elsewhere: parameters, and buffers that change
+
+    @property
+    def stages(self) -> int:
+        return max(self.placement) + 1
+
+    def stage_of(self, segment: int) -> int:
+        return self.placement[segment]
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one kind of step, such as `training_step`, runs over the plan."""
+
+    segments: tuple[int, ...]  # chunk -> segment. A step that calls a layer twice visits its segment twice.
+    placement: Placement
+    opened: frozenset[str] = frozenset()
+    layers: Mapping[str, int | None] = field(default_factory=dict)  # layer -> segment
+    probed: frozenset[str] = frozenset()  # the layers that a probe has seen at work
+    unprobed: frozenset[str] = frozenset()  # those of the others whose first call needs a new plan
+    # (chunk, a value that is alive at its cut) -> the chunks that read it
+    readers: Mapping[tuple[int, ValueKey], frozenset[int]] = field(default_factory=dict)
+    watched: frozenset[Attribute] = frozenset()  # attributes that the step changes
+    carried: frozenset[tuple[int, Attribute]] = frozenset()  # those that it has finished changing by a chunk's cut
+    glue_writes: frozenset[Address] = frozenset()  # tensors of the module that glue changes in place
+    layer_writes: frozenset[Address] = frozenset()  # and those that only their own layer touches
+    # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
+    not_before: Mapping[str, int] = field(default_factory=dict)
+    bitwise: bool = False  # whether it runs as BitwiseChunks
+    homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
+    costs: tuple[Cost, ...] = field(default=(Cost(),), compare=False)  # by chunk
+    unshared: frozenset[str] = field(default=frozenset(), compare=False)  # parameters that one call of a layer uses
+    recomputed: frozenset[int] = frozenset()  # the chunks that run again for their backward
+    defers: bool = False  # whether its backwards leave weight gradients for later
+    has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made
+    joins: Joins | None = None  # None if each micro-batch is a batch of its own
+    batch_draws: BatchDraws = field(default_factory=BatchDraws)
+
+    @property
+    def shortcuts(self) -> set[Edge]:
+        return {(chunk, reader) for (chunk, _), readers in self.readers.items() for reader in readers}
+
+    @property
+    def closed(self) -> set[str]:
+        return self.layers.keys() - self.opened
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.segments) > 1
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether its calls go on a tape."""
+        return self.is_cut or self.joins is not None
+
+    @property
+    def waits_for_all(self) -> bool:
+        """Whether every forward must come before the first backward."""
+        return self.joins is not None and self.joins.timing is Timing.LATE
+
+    def outline(self, root: nn.Module) -> Outline:
+        return Outline(root, self.closed, self.watched, self.layer_writes)
+
+    def sending_everything(self) -> "Route":
+        """The route on which each value that is alive at a cut goes to every later chunk."""
+        later = [frozenset(range(chunk + 1, len(self.segments))) for chunk in range(len(self.segments))]
+        return replace(self, readers={(chunk, key): later[chunk] for chunk, key in self.readers})

@@ -1,0 +1,101 @@
+"""Run a batch's step in lockstep, with its backward."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp.batchnorm import scope
+from lightning_pp.lockstep.session import Lockstep
+from lightning_pp.replay.intercept import Handler, Interceptor
+from lightning_pp.runtime.batch_norms import BatchNorms
+from lightning_pp.runtime.work import BatchWork
+from lightning_pp.schedule.actions import Action, Kind
+from lightning_pp.utilities.rng_state import RngState
+from lightning_pp.utilities.trees import named_tensors
+
+
+class LockstepBatch:
+    def __init__(
+        self, work: BatchWork, lockstep: Lockstep, interceptor: Interceptor, rng: RngState, norms: BatchNorms
+    ) -> None:
+        self.notes: dict[tuple[int, int], list[Any]] = {}
+        self._work, self._task, self._lockstep = work, work.task, lockstep
+        self._interceptor, self._rng, self._norms = interceptor, rng, norms
+
+    def run(self, leave_barrier: Callable[[], None]) -> None:
+        """There is one micro-batch, unless the user has asked to keep several apart."""
+        work, task, lockstep, norms = self._work, self._task, self._lockstep, self._norms
+        task.begin(work.micro_batches)
+        optimizers = task.optimizers if task.training else ()
+        with lockstep.running(f"in `{task.name}`", optimizers, updates=task.optimizes):
+            if norms.are_synced:  # their statistics are taken with the dispatch modes off
+                lockstep.read([tensor for layer in norms.layers for _, tensor in named_tensors(layer)])
+            for index in range(work.slots):
+                if index >= len(work.micro_batches):
+                    leave_barrier()
+                if task.optimizes:
+                    self._optimize()
+                else:
+                    self._forward_and_backward(index)
+
+    def _forward_and_backward(self, index: int) -> None:
+        task, start = self._task, None
+        forward, backward = Action(Kind.FORWARD, 0, index), Action(Kind.BACKWARD, 0, index)
+        try:
+            with self._norms.during(forward), self._norms_fed():
+                if index < len(self._work.micro_batches):
+                    start = task.finish(index, self._step(index))
+        except Exception:
+            if task.training:
+                self._norms.abandon(backward)
+            raise
+        if not task.training:
+            return
+        with self._norms.during(backward) as roots:
+            loss = start.loss() if start else None
+            if start and loss is not None:
+                start.run(sum((0 * root for root, _ in roots), loss))
+
+    def _optimize(self) -> None:
+        """The step runs its own backwards, so each call of a model is tied to batch norm's, as under DDP."""
+
+        def synced(call: Callable[[], Any]) -> Any:
+            def fed() -> Any:
+                with self._norms_fed():
+                    return call()
+
+            return self._norms.tied(fed)
+
+        usual, self._lockstep.around_call = self._lockstep.around_call, synced
+        try:
+            with scope.alone():
+                self._task.finish(0, self._step(0))
+        finally:
+            self._lockstep.around_call = usual
+
+    def _step(self, index: int) -> Any:
+        task, rng = self._task, self._rng
+        is_seeded = task.is_seeded or len(self._work.micro_batches) > 1
+        with rng.preserved() if is_seeded else contextlib.nullcontext():
+            if is_seeded:
+                rng.seed(task.seed(index))
+            with (
+                self._interceptor.handled_by(Handler(), self.notes.setdefault((index, 0), [])),
+                torch.set_grad_enabled(torch.is_grad_enabled()),
+            ):
+                return task.step(self._work.data(index), muted=False)
+
+    @contextlib.contextmanager
+    def _norms_fed(self) -> Iterator[None]:
+        """Every stage takes part in each synchronised batch norm, with the same stage of the other replicas."""
+        inner = scope.current()
+
+        def fed(layer: nn.Module, x: Tensor) -> Tensor | None:
+            self._lockstep.read(x)
+            return inner(layer, x) if inner else None
+
+        with scope.entered(fed) if self._norms.are_synced else contextlib.nullcontext():
+            yield

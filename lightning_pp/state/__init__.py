@@ -1,0 +1,1 @@
+"""A step runs several times for a batch. These modules make what it does to the module's state count once."""

@@ -1,0 +1,148 @@
+"""Notice and undo writes to tensors that a step was not expected to change.
+
+A version counter misses a write through `.data`, and tells of any other only when it is too late for a copy. Copying
+all weights for each batch would double their memory. So a backup shares its tensor's memory, and torch's copy-on-write
+parts them when something asks to write.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.torch_internals import is_copied_on_write, storage_of, version_of
+from lightning_pp.placeholders.paging import is_big_parameter
+
+_LARGEST_COPY = 2**16  # elements, of a tensor that cannot share memory with its backup
+_SAMPLE = 4096  # elements of a larger one that are compared
+_ASKS_TO_WRITE = "asks_to_write"  # marks a storage that would be copied for each batch
+
+
+@dataclass(slots=True)
+class _Backup:
+    name: Any
+    tensor: Tensor
+    data: Tensor  # keeps the storage, should `.data` be set
+    version: int
+    values: Tensor | None = None
+    is_shared: bool = False
+    sample: Tensor | None = None  # if there are no values
+
+
+class Backups:
+    """Call `release` before the tensors are meant to change, or they will be copied then."""
+
+    def __init__(self, tensors: Iterable[tuple[Any, Tensor]]) -> None:
+        # A dispatch mode may page weights in and out.
+        may_share, found = not torch_internals.is_observed(), {id(tensor): (name, tensor) for name, tensor in tensors}
+        with torch_internals.unobserved(), torch_internals.no_overrides():
+            self._backups = [_back_up(name, t, may_share) for name, t in found.values() if _is_plain(t)]
+        self._watch(self._backups)
+
+    def changed(self, undo: bool) -> list[tuple[Any, bool]]:
+        """The names of the tensors that have changed since the last call, each with whether that can be undone."""
+        with torch_internals.no_overrides():
+            if all(map(is_copied_on_write, self._shared)) and not any(map(_looks_changed, self._unshared)):
+                return []
+            suspects = [
+                backup
+                for backup in self._watched
+                if (not is_copied_on_write(backup.tensor) if backup.is_shared else _looks_changed(backup))
+            ]
+            changed = [backup for backup in suspects if _has_changed(backup)]
+        gone = set(map(id, changed))
+        self._watch([backup for backup in self._watched if id(backup) not in gone])
+        for backup in changed if undo else ():  # at once, since the backwards of earlier micro-batches go on
+            _restore(backup)
+        return [(backup.name, backup.values is not None) for backup in changed]
+
+    def changed_unseen(self) -> list[tuple[Any, bool]]:
+        """Like `changed`, for writes through `.data` to tensors that share no memory. It reads their values."""
+        with torch_internals.unobserved(), torch_internals.no_overrides():
+            pairs = [
+                (b, _sample(b.data) if b.values is None else b.data, b.sample if b.values is None else b.values)
+                for b in self._unshared
+            ]
+            return [
+                (b.name, b.values is not None) for b, now, then in pairs if then is not None and not are_same(now, then)
+            ]
+
+    def undo(self) -> None:
+        for backup in self._backups:
+            _restore(backup)
+
+    def release(self) -> None:
+        shared = [backup.data for backup in self._backups if backup.is_shared]
+        self._backups = []
+        self._watch([])
+        for data in shared:
+            torch_internals.address_of(data)  # it takes the memory back, with no copy
+
+    def _watch(self, backups: list[_Backup]) -> None:
+        self._watched, self._unshared = backups, [backup for backup in backups if not backup.is_shared]
+        self._shared = [backup.tensor for backup in backups if backup.is_shared]
+
+
+def are_same(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_real = type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
+    return is_real and tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > 0
+
+
+def _back_up(name: Any, tensor: Tensor, may_share: bool) -> _Backup:
+    backup, storage = _Backup(name, tensor, tensor.data, version_of(tensor)), tensor.untyped_storage()
+    # NumPy holds the address of memory that is not resizable, and the tensor would move away from there.
+    if may_share and storage.resizable() and _ASKS_TO_WRITE not in vars(storage):
+        with contextlib.suppress(RuntimeError):  # shared and mapped memory has no copy-on-write
+            backup.values, backup.is_shared = torch_internals.lazy_clone(backup.data), True
+    if not backup.is_shared and tensor.numel() <= _LARGEST_COPY and not (is_big_parameter(tensor) and not may_share):
+        backup.values = backup.data.clone()
+    elif not backup.is_shared and may_share:
+        backup.sample = _sample(backup.data).clone()
+    return backup
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    each = round(_SAMPLE ** (1 / tensor.ndim))
+    return tensor[tuple(slice(None, None, size // each + 1) for size in tensor.shape)]
+
+
+def _restore(backup: _Backup) -> None:
+    with torch_internals.unobserved(), torch_internals.no_overrides():
+        if not _has_its_storage(backup):
+            backup.tensor.data = backup.data
+        if backup.values is None or (backup.is_shared and is_copied_on_write(backup.data)):
+            return
+        if not are_same(backup.data, backup.values):  # it may be an expanded constant
+            backup.data.copy_(backup.values)
+        torch_internals.set_version(backup.tensor, backup.version)
+
+
+def _has_its_storage(backup: _Backup) -> bool:
+    return storage_of(backup.tensor) == storage_of(backup.data)
+
+
+def _looks_changed(backup: _Backup) -> bool:
+    return version_of(backup.tensor) != backup.version or not _has_its_storage(backup)
+
+
+def _has_changed(backup: _Backup) -> bool:
+    if _looks_changed(backup):
+        return True
+    assert backup.values is not None
+    with torch_internals.unobserved():
+        if not are_same(backup.data, backup.values):
+            return True
+    # Some kernels ask to write to what they only read, as the LSTM's and compiled ones do.
+    vars(backup.data.untyped_storage())[_ASKS_TO_WRITE] = True
+    backup.is_shared, backup.values = False, backup.values if backup.tensor.numel() <= _LARGEST_COPY else None
+    return False

@@ -1,0 +1,185 @@
+"""The mutable places in a module's Python state, each of which can be read, compared and written back."""
+
+import enum
+import functools
+import operator
+import pickle
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, no_overrides
+from lightning_pp.utilities.trees import children
+
+Address = tuple[Any, ...]  # a module's name, then an attribute's name and the keys below it
+
+RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+CONTAINERS = (dict, list, set, deque)
+_FOREIGN_PACKAGES = ("lightning", "lightning_pp", "pytorch_lightning", "torch", "logging", "threading", "unittest")
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_TRAINING, _REQUIRES_GRAD = operator.attrgetter("training"), operator.attrgetter("requires_grad")
+_DEEPEST, _WIDEST = 6, 256  # how far the walk looks for containers within containers
+
+
+class Reach(enum.Enum):
+    """How far a walk goes. An installed library's object may have threads, whose work a view must not undo."""
+
+    CONTAINERS = enum.auto()
+    USERS_OBJECTS = enum.auto()
+    OBJECTS = enum.auto()
+
+
+class LargeArray(NamedTuple):
+    """A large array is data. Comparing it after each pass would cost more than the pass."""
+
+    array: np.ndarray
+
+
+class Flags:
+    """Each module's `training` and each parameter's `requires_grad`, which steps like to switch for a moment."""
+
+    def __init__(self, modules: list[nn.Module], parameters: list[nn.Parameter]) -> None:
+        self._modules, self._parameters = modules, parameters
+
+    def read(self) -> tuple[list[bool], list[bool]]:
+        with no_overrides():
+            return list(map(_TRAINING, self._modules)), list(map(_REQUIRES_GRAD, self._parameters))
+
+    def write(self, content: tuple[list[bool], list[bool]]) -> None:
+        for module, training in zip(self._modules, content[0], strict=True):
+            if module.training != training:
+                module.training = training
+        for parameter, requires_grad in zip(self._parameters, content[1], strict=True):
+            parameter.requires_grad = requires_grad
+
+
+def walk(
+    node: Any, path: Address, reach: Reach, seen: set[int] | None = None, with_large_arrays: bool = False
+) -> Iterator[tuple[Address, Any]]:
+    """The cells and tensors at and below `node`."""
+    seen = set() if seen is None else seen
+    if isinstance(node, (Tensor, *RANDOM_GENERATORS)):
+        yield path, node
+        return
+    if type(node) is np.ndarray and node.flags.writeable and not node.dtype.hasobject:
+        if node.nbytes <= (2**22 if reach is Reach.OBJECTS else 2**14):
+            yield path, node
+        elif with_large_arrays:
+            yield path, LargeArray(node)
+        return
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if not isinstance(node, (*CONTAINERS, tuple)):
+        if not _opens(type(node).__module__, reach) or not hasattr(node, "__dict__") or children(node) is None:
+            return
+        node = vars(node)
+    if not isinstance(node, tuple):
+        yield path, node
+    if len(path) < _DEEPEST and len(node) <= _WIDEST and not isinstance(node, set):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            if not isinstance(child, (int, float, str)) and isinstance(key, (int, str)):
+                yield from walk(child, (*path, key), reach, seen, with_large_arrays)
+
+
+def tensor_name(path: Address) -> str:
+    """The name that `named_parameters` or `named_buffers` would give."""
+    return ".".join(str(key) for key in path if key not in ("", PARAMETERS, BUFFERS))
+
+
+def is_users_module(name: str) -> bool:
+    return _opens(name, Reach.USERS_OBJECTS)
+
+
+@functools.cache
+def _opens(module: str, reach: Reach) -> bool:
+    if reach is Reach.CONTAINERS or module.partition(".")[0] in _FOREIGN_PACKAGES:
+        return False
+    source = getattr(sys.modules.get(module), "__file__", None) or ""
+    return reach is Reach.OBJECTS or not source.startswith(_INSTALLED)
+
+
+def read(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return dict(cell)
+    if isinstance(cell, CONTAINERS):
+        return list(cell)
+    if isinstance(cell, Flags):
+        return cell.read()
+    if isinstance(cell, np.ndarray):
+        return cell.tobytes()
+    if isinstance(cell, np.random.Generator):
+        return pickle.dumps(cell.bit_generator.state)
+    if isinstance(cell, torch.Generator):
+        return pickle.dumps(cell.get_state().numpy())
+    return pickle.dumps(cell.getstate() if isinstance(cell, random.Random) else cell.get_state())
+
+
+def holds(cell: Any, content: Any) -> bool:
+    if isinstance(cell, dict):
+        return len(cell) == len(content) and all(map(operator.is_, cell.values(), content.values()))
+    if isinstance(cell, CONTAINERS):
+        return len(cell) == len(content) and all(map(operator.is_, cell, content))
+    return read(cell) == content
+
+
+def write(cell: Any, content: Any) -> None:
+    if isinstance(cell, dict):
+        cell.clear()
+        for key, value in content.items():  # not `update`, which adds in a Counter
+            cell[key] = value
+    elif isinstance(cell, set):
+        cell.clear()
+        cell.update(content)
+    elif isinstance(cell, (list, deque)):
+        cell.clear()
+        cell.extend(content)
+    elif isinstance(cell, Flags):
+        cell.write(content)
+    elif isinstance(cell, np.ndarray):
+        cell[...] = np.frombuffer(content, cell.dtype).reshape(cell.shape)
+    elif isinstance(cell, np.random.Generator):
+        cell.bit_generator.state = pickle.loads(content)
+    elif isinstance(cell, torch.Generator):
+        cell.set_state(torch.from_numpy(pickle.loads(content)))
+    else:
+        (cell.setstate if isinstance(cell, random.Random) else cell.set_state)(pickle.loads(content))
+
+
+def difference(before: Any, after: Any) -> tuple[Any, Any]:
+    """What stays of a cell's content and what is new, so that a growing list is not sent whole each time."""
+    if isinstance(after, dict):
+        new = {key: value for key, value in after.items() if key not in before or before[key] is not value}
+        return [key for key in before if key not in after], new
+    if isinstance(after, list):
+        kept = len(before) if len(before) <= len(after) and all(map(operator.is_, before, after)) else 0
+        return kept > 0, after[kept:]
+    return None, after
+
+
+def patched(before: Any, stays: Any, new: Any) -> Any:
+    """The inverse of `difference`."""
+    if isinstance(before, dict):
+        return {key: value for key, value in before.items() if key not in stays} | new
+    return before + new if stays else new
+
+
+def sketch(node: Any, depth: int = _DEEPEST) -> Any:
+    """A likeness that two passes can compare, though their tensors and functions are different objects."""
+    if isinstance(node, (*RANDOM_GENERATORS, Flags)):
+        return read(node)
+    if isinstance(node, (int, float, str)):
+        return repr(node)
+    if isinstance(node, np.ndarray):
+        return node.tobytes()
+    entries = dict(enumerate(node)) if isinstance(node, (set, deque)) else children(node)
+    if entries is None or not depth:
+        return "tensor" if isinstance(node, Tensor) else type(node).__name__
+    return [sketch(child, depth - 1) for child in entries.values()]

@@ -1,0 +1,414 @@
+"""Make a step's side effects on its module happen once, though its first lines run in every pass.
+
+Each chunk works on a view of its own of the module's attributes. Only the last chunk runs the whole step for every
+micro-batch in order, so its view is the truth, and it replaces the others when the batch ends.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_pp._compat.torch_internals import (
+    BUFFERS,
+    MODULE_INTERNALS,
+    PARAMETERS,
+    SUBMODULES,
+    any_gradient_hooks,
+    is_held_by_torch,
+    is_sole_user_of_storage,
+    no_overrides,
+    set_version,
+    storage_of,
+    unobserved,
+    version_of,
+)
+from lightning_pp.errors import StateError, UncuttableError, UnplannedError
+from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.state import cells
+from lightning_pp.state.backups import are_same
+from lightning_pp.state.cells import Address, Reach, tensor_name
+from lightning_pp.state.guards import Guard, LayerParts, Signatures
+from lightning_pp.state.rest import TO_A_HOOK, Rest
+from lightning_pp.state.snapshots import Snapshot, parts_of
+from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.layers import METRICS, glue_modules, lineage, with_gradient_hooks
+from lightning_pp.utilities.trees import reachable_tensors
+
+Attribute = tuple[str, str]  # a module's name, and an attribute of it
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_BACKWARDS = ("backward", "on_before_backward", "on_after_backward")
+_FLAGS = ("", "<flags>")
+
+
+class Patch(NamedTuple):
+    """What the step did to the module during a batch."""
+
+    contents: dict[Address, tuple[Any, Any]]
+    incomplete: list[Address]  # cells with contents that cannot be sent, such as hooks
+    data: dict[Address, Tensor]
+
+
+@dataclass
+class _View:
+    contents: dict[Address, Any] = field(default_factory=dict)
+    data: dict[Address, Tensor] = field(default_factory=dict)
+
+
+class Outline:
+    """The parts of a module in which to look for changes. It is made once for a route, and used for every batch."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        closed: Collection[str],
+        watched: Collection[Attribute] | None,
+        layer_writes: Collection[Address] = (),
+    ) -> None:
+        """With `watched=None`, look everywhere. Otherwise look at the glue's modules and the watched attributes."""
+        self.modules = dict(root.named_modules())
+        self._parameters = list(root.parameters())
+        self.flags = cells.Flags(list(self.modules.values()), self._parameters)
+        self.watched = watched
+        self.glue = self.modules.keys() if watched is None else glue_modules(root, closed).keys()
+        self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
+        self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
+        owners = {owner for name, _ in watched or () for owner in lineage(name)}
+        self.changing_layers = set(closed) if watched is None or _FLAGS in watched else owners
+        self.layers = {path: LayerParts.of(path, self.modules[path]) for path in closed}
+
+    @functools.cached_property
+    def aliased(self) -> set[Address]:
+        """The tensors that share their memory with another of the module's, and so must keep it."""
+        tensors = [(path, part) for path, part in parts_of(self.modules) if isinstance(part, Tensor)]
+        users = Counter(map(storage_of, {id(tensor): tensor for _, tensor in tensors}.values()))
+        return {path for path, tensor in tensors if users[storage_of(tensor)] > 1}
+
+    def has_code_in_backward(self) -> bool:
+        """As far as the module shows it. A step can add hooks and autograd Functions."""
+        own = (getattr(type(self.modules[""]), name, None) for name in _BACKWARDS)
+        is_overridden = any(method and not method.__module__.startswith("lightning.") for method in own)
+        return is_overridden or any_gradient_hooks(list(self.modules.values()), self._parameters)
+
+    def walk(self) -> Iterator[tuple[Address, Any]]:
+        yield _FLAGS, self.flags  # first, so that they are easily left out
+        for name, module in self.visited.items():
+            yield (name,), vars(module)
+            for attribute, value in vars(module).items():
+                watched = self.watched is None or (name, attribute) in self.watched
+                usual = name in self.glue and (attribute == BUFFERS or attribute not in MODULE_INTERNALS)
+                if (watched or usual) and attribute != SUBMODULES and not isinstance(value, (int, float, str)):
+                    yield from cells.walk(value, (name, attribute), Reach.OBJECTS if watched else Reach.USERS_OBJECTS)
+
+
+class ModuleState:
+    """The module as it stood when a batch began, and each chunk's changes since."""
+
+    def __init__(
+        self, outline: Outline, written: Collection[Address] | None, signatures: Signatures | None = None
+    ) -> None:
+        """`written` names the tensors that glue changes in place; None means all but the parameters."""
+        self.modules, self._outline, self._signatures = outline.modules, outline, signatures
+        self._guards: dict[str, Guard] = {}
+        self._rest: Rest | None = None
+        self.has_code_in_backward = outline.has_code_in_backward()  # of the user's
+        self._cells: dict[Address, tuple[Any, Any]] = {}
+        self.tensors: dict[Address, Tensor] = {}
+        seen: set[int] = set()
+        for path, found in outline.walk():
+            if isinstance(found, Tensor):
+                self.tensors[path] = found
+            elif id(found) not in seen:
+                seen.add(id(found))
+                self._cells[path] = found, cells.read(found)
+        if written is None:
+            written = [path for path, tensor in self.tensors.items() if not isinstance(tensor, nn.Parameter)]
+        metric_states = [
+            path for path in self.tensors if isinstance(self.modules[path[0]], METRICS) and path[1] != PARAMETERS
+        ]
+        self._data: dict[Address, tuple[Tensor, Tensor]] = {}
+        for path in sorted({*written, *metric_states}, key=repr):
+            tensor = find_tensor(self.modules, path)
+            if tensor is not None and id(tensor) not in seen and tensor.layout is torch.strided:
+                seen.add(id(tensor))
+                self._data[path] = tensor, tensor.data
+        self._views: dict[int, _View] = {}
+        local = {path: t for path in outline.layer_writes if (t := find_tensor(self.modules, path)) is not None}
+        self._layer_writes = list(local.values())
+        self._savable = {p: t for p, t in local.items() if t.layout is torch.strided and p not in outline.aliased}
+        self._savable |= {p: t for p, (t, _) in self._data.items() if not isinstance(self.modules[p[0]], METRICS)}
+        self._backups = [(tensor, tensor.data.clone()) for tensor in self._layer_writes]
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Within the block, a view that has changed anything unforeseen raises when it ends."""
+        foreseen = [*(cell for cell, _ in self._cells.values()), *(t for t, _ in self._data.values())]
+        self._rest = Rest(self.modules[""], set(map(id, foreseen + self._layer_writes)))
+        try:
+            yield
+        finally:
+            self._rest.release()
+            self._rest = None
+
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        with self.guarded():
+            try:
+                yield
+            finally:
+                self.undo()
+
+    @functools.cached_property
+    def hooked(self) -> list[str]:
+        with no_overrides():
+            return with_gradient_hooks(self.modules[""]) if self.has_code_in_backward else []
+
+    def large_arrays(self) -> list[tuple[Address, Any]]:
+        """Those that the views leave out."""
+        return [entry for entry in Snapshot(parts_of(self.modules)).arrays if entry[0] not in self._cells]
+
+    def guard(self, path: str) -> Guard:
+        if path not in self._guards:
+            self._guards[path] = Guard(path, self._outline.layers[path], self._signatures)
+        guard = self._guards[path]
+        guard.is_changed_by_others = self.has_code_in_backward or path in self._outline.changing_layers
+        return guard
+
+    def undo(self) -> None:
+        """Give up the batch. The views need no undoing, since none is on show."""
+        if self._rest:
+            self._rest.undo()
+        for tensor, backup in self._backups:
+            if tensor.layout is torch.strided and not are_same(tensor.data, backup):  # it may be an expanded constant
+                tensor.data.copy_(backup)
+
+    def audit(self) -> None:
+        """Once for a batch, since it reads values. A gradient hook's writes could not be told from the step's."""
+        if self._rest and not self.has_code_in_backward:
+            self._rest.audit()
+
+    def require_foreseen(self, chunk: int, are_apart: bool) -> None:
+        """Of the last chunk's changes. Where micro-batches `are_apart`, an early chunk might have to see them."""
+        watched, contents = self._outline.watched, self._views[chunk].contents
+        if watched is None:  # in a dry run
+            return
+        if _FLAGS in contents and contents[_FLAGS][1] != self._cells[_FLAGS][1][1]:
+            raise UncuttableError("The step freezes or unfreezes weights. Do that in a hook.")
+        for name, key in self._attributes_in(contents) - set(watched) if are_apart else ():
+            if not isinstance(self.modules[name], METRICS):
+                raise StateError(f"The step has begun to change `{tensor_name((name, key))}`. {TO_A_HOOK}")
+
+    @contextlib.contextmanager
+    def view(
+        self, chunk: int, carried: Callable[[Attribute], bool] = lambda attribute: True, in_backward: bool = False
+    ) -> Iterator[None]:
+        """Show the chunk its own changes. Of new ones keep the `carried`: the others were broken off by the cut."""
+        if chunk not in self._views:
+            self._views[chunk] = _View({}, {path: data.clone() for path, (_, data) in self._data.items()})
+        view = self._views[chunk]
+        if self._rest is None or (in_backward and not self.has_code_in_backward):
+            yield from self._shown(view, carried, in_backward)
+            return
+        hooks = RemovableHandle.next_id
+        with self._rest.kept(in_backward):
+            yield from self._shown(view, carried, in_backward)
+        self.has_code_in_backward |= RemovableHandle.next_id != hooks
+
+    def _shown(self, view: _View, carried: Callable[[Attribute], bool], in_backward: bool) -> Iterator[None]:
+        self._show(view)
+        try:
+            yield
+        finally:
+            changes = self._changes(in_backward and _FLAGS not in view.contents)
+            view.data = {path: tensor.data for path, (tensor, _) in self._data.items()}
+            self._show(_View({p: self._cells[p][1] for p in changes}, {p: data for p, (_, data) in self._data.items()}))
+            view.contents = {}
+            for path, content in changes.items():
+                if len(path) == 1:
+                    removed, new = cells.difference(self._cells[path][1], content)
+                    kept = {key: value for key, value in new.items() if carried((path[0], key))}
+                    view.contents[path] = cells.patched(self._cells[path][1], removed, kept)
+                elif carried(path[:2]):
+                    view.contents[path] = content
+
+    def restart(self, chunk: int, like: int, within: Collection[str]) -> None:
+        """Make a chunk's view that of the batch's start, but for the modules `within`, which it sees as `like` does."""
+        other = self._views.get(like, _View())
+
+        def stays(path: Address) -> bool:
+            return any(name in within for name in lineage(path[0]))
+
+        data = {p: (other.data.get(p, own) if stays(p) else own).clone() for p, (_, own) in self._data.items()}
+        self._views[chunk] = _View({path: content for path, content in other.contents.items() if stays(path)}, data)
+
+    def moment(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """In a view: a way to see the module as it is now once more, and to change it with no lasting effect."""
+        contents = self._changes()
+        copies = [(t, t.data.clone()) for t in (*(tensor for tensor, _ in self._data.values()), *self._layer_writes)]
+
+        @contextlib.contextmanager
+        def revisited() -> Iterator[None]:
+            now, data = self._changes(), [(tensor, tensor.data) for tensor, _ in copies]
+            self._replace(contents, [(tensor, copy.clone()) for tensor, copy in copies])
+            try:
+                yield
+            finally:
+                self._replace(now, data)
+
+        return revisited
+
+    def as_saved(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """In a view, after a forward: a way to show its backward the tensors that later forwards will write to."""
+        if not self._savable:
+            return contextlib.nullcontext
+        saved = [(t, t.data, version_of(t)) for path, t in self._savable.items() if self._may_be_saved(path, t)]
+        for tensor, data, _ in saved:
+            tensor.data = data.clone()
+
+        @contextlib.contextmanager
+        def shown() -> Iterator[None]:
+            now = [(tensor, tensor.data, version_of(tensor)) for tensor, _, _ in saved]
+            _set_all(saved)
+            try:
+                yield
+            finally:
+                _set_all(now)
+
+        return shown
+
+    def _may_be_saved(self, path: Address, tensor: Tensor) -> bool:
+        """A batch norm that is training saves its statistics, but its backward does not read them."""
+        is_unread = path[-1] in STATISTICS and self.modules[path[0]].training
+        return not is_unread and (is_held_by_torch(tensor) or not is_sole_user_of_storage(tensor))
+
+    def _replace(self, contents: dict[Address, Any], data: list[tuple[Tensor, Tensor]]) -> None:
+        self._show(_View({path: self._cells[path][1] for path in self._changes()} | contents))
+        for tensor, values in data:
+            tensor.data = values
+
+    def changed_attributes(self) -> dict[Attribute, Any]:
+        """The attributes that the current view has changed, with their values."""
+        return {
+            (name, key): self._outline.flags if (name, key) == _FLAGS else vars(self.modules[name]).get(key)
+            for name, key in self._attributes_in(self._changes())
+        }
+
+    def _attributes_in(self, changes: Mapping[Address, Any]) -> set[Any]:
+        changed: set[Any] = set()
+        for path, content in changes.items():
+            if len(path) == 1:
+                removed, new = cells.difference(self._cells[path][1], content)
+                changed.update((path[0], key) for key in (*removed, *new))
+            else:
+                changed.add(path[:2])
+        return changed
+
+    def changed_tensors(self) -> list[Tensor]:
+        """The tensors that the current view has put on the module, and those that it may have written to."""
+        new = [cells.difference(self._cells[path][1], content)[1] for path, content in self._changes(True).items()]
+        return reachable_tensors(new) + [tensor for tensor, _ in self._data.values()]
+
+    def rewritten(self) -> list[Address]:
+        """The tensors whose contents differ in the current view."""
+        return [path for path, (tensor, data) in self._data.items() if not are_same(tensor.data, data)]
+
+    def rewritten_by_layers(self) -> list[str]:
+        """The names of the tensors that closed layers have changed in place."""
+        changed = {id(t) for t, backup in self._backups if t.layout is torch.strided and not are_same(t.data, backup)}
+        return sorted(tensor_name(p) for p in self._outline.layer_writes if id(find_tensor(self.modules, p)) in changed)
+
+    def patch(self, chunk: int, can_send: Callable[[Any], bool]) -> Patch:
+        """The last chunk's changes, for the other stages."""
+        view = self._views[chunk]
+        patch = Patch(
+            {}, [], {path: data for path, data in view.data.items() if not are_same(data, self._data[path][1])}
+        )
+        for path, content in view.contents.items():
+            stays, new = cells.difference(self._cells[path][1], content)
+            if not can_send(new):
+                patch.incomplete.append(path)
+                if not isinstance(new, dict):
+                    continue
+                new = {key: value for key, value in new.items() if can_send((key, value))}
+            patch.contents[path] = stays, new
+        return patch
+
+    def commit(self, chunk: int) -> None:
+        """Make the last chunk's view the module's state."""
+        self._show(_View(self._views[chunk].contents))
+        self._overwrite(self._views[chunk].data)
+
+    def apply(self, patch: Patch, chunk: int) -> None:
+        """Follow the last stage. Where it could not send its changes, keep those that our own `chunk` made."""
+        own = self._views.get(chunk, _View()).contents
+        self._show(_View({path: own[path] for path in patch.incomplete if path in own}))
+        self._overwrite(patch.data)
+        for path, (stays, new) in patch.contents.items():
+            if path in self._cells:
+                cell = self._cells[path][0]
+                cells.write(cell, cells.patched(cells.read(cell), stays, new))
+
+    def check_write(self, tensor: Tensor) -> None:
+        """Stop a write to the module's tensors that the views are not prepared for."""
+        storage = storage_of(tensor)
+        if not any(storage == storage_of(known) for known, _ in self._data.values()) and storage in self._storages:
+            raise UnplannedError(
+                f"{call_site()} changes `{tensor_name(self._storages[storage][0])}` in place, which it did not for the "
+                "same micro-batch in a probe."
+            )
+
+    @functools.cached_property
+    def _storages(self) -> dict[int, tuple[Address, Any]]:
+        registered = {
+            (name, kind, key): tensor
+            for name, module in self.modules.items()
+            for kind in (PARAMETERS, BUFFERS)
+            for key, tensor in vars(module)[kind].items()
+            if tensor is not None and (name, kind) not in self._cells
+        }
+        everything = registered | self.tensors
+        # Each storage is kept alive, or a new tensor could take its number. A rehearsal must not take that for a read.
+        with unobserved():
+            return {
+                storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Placeholder)
+            }
+
+    def _changes(self, but_flags: bool = False) -> dict[Address, Any]:
+        """Reading the flags visits the whole model."""
+        places = itertools.islice(self._cells.items(), but_flags, None)
+        return {path: cells.read(cell) for path, (cell, base) in places if not cells.holds(cell, base)}
+
+    def _show(self, view: _View) -> None:
+        for path, content in view.contents.items():
+            cells.write(self._cells[path][0], content)
+        for path, data in view.data.items():
+            self._data[path][0].data = data
+
+    def _overwrite(self, changes: Mapping[Address, Tensor]) -> None:
+        for path, data in changes.items():
+            if path in self._data:
+                tensor, original = self._data[path]
+                tensor.data = original.copy_(data) if original.shape == data.shape else data.clone()
+
+
+def _set_all(entries: list[tuple[Tensor, Tensor, int]]) -> None:
+    for tensor, data, version in entries:
+        tensor.data = data
+        set_version(tensor, version)
+
+
+def find_tensor(modules: Mapping[str, nn.Module], path: Address) -> Tensor | None:
+    node: Any = modules[path[0]]
+    for key in path[1:]:
+        try:
+            node = node[key] if isinstance(node, Collection) and not isinstance(node, nn.Module) else vars(node)[key]  # type: ignore[index]
+        except (LookupError, TypeError):
+            return None
+    return node if isinstance(node, Tensor) and not isinstance(node, Placeholder) else None

@@ -1,0 +1,489 @@
+"""The strategy: a list of Lightning's hooks, each handed on to the part that does the work."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.patching import shadowed
+from lightning_pp.checkpoint import files, save_and_load
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.distributed.world import count_replicas
+from lightning_pp.errors import PipelineError, UncuttableError
+from lightning_pp.options import parsing
+from lightning_pp.options.validation import Options, loss_factors
+from lightning_pp.placeholders import construction, meta
+from lightning_pp.replay.plan import Plan, Request
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.standing import Standing
+from lightning_pp.trainer import readiness, refusals
+from lightning_pp.trainer.batch_norms import batch_norm_converted
+from lightning_pp.trainer.callbacks import callbacks_adapted
+from lightning_pp.trainer.coordination.collectives import Collectives
+from lightning_pp.trainer.coordination.counting import Counting
+from lightning_pp.trainer.coordination.data_fetchers import AgreeingFetcher, AgreeingIteratorFetcher
+from lightning_pp.trainer.coordination.supervision import Supervisor
+from lightning_pp.trainer.reporting.logs import MERGED
+from lightning_pp.trainer.run import Run
+
+
+class PPAlignStrategy(DDPStrategy):
+    """Pipeline parallelism for an unchanged LightningModule, with data-parallel replicas.
+
+    Args:
+        stages: Ranks in a pipeline. By default all of them; the rest of the world becomes replicas.
+        micro_batches: Pieces that a batch is cut into. By default 8, or twice the stages if that is more.
+        micro_batch_size: Samples in a piece, in place of ``micro_batches``.
+        evaluation_micro_batches: Pieces of a validation, test or prediction batch. By default as in training, where
+            that gives the whole batch's results.
+        whole_batch: Whether a step gives its whole batch's loss, logs and side effects. With ``False`` each
+            micro-batch is a batch of its own, as under gradient accumulation.
+        schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``, or ``"auto"``
+            for the fastest in a simulation.
+        chunks: Pieces of the model on each stage.
+        cuts: Paths of the modules at which chunks begin. By default they are balanced by cost.
+        backward_loss: The name of the loss to train on, or a factor for each of several names.
+        log_micro_batch_losses: Whether the loggers get the loss of each micro-batch.
+        delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, and not each loss.
+        bitwise: Whether losses and weights are to have the same bits in every layout, given the same micro-batches.
+        digest: ``"losses"`` to log a hash of each step's losses, ``"all"`` for its gradients and weights too.
+        recompute: Whether chunks keep only their inputs, and run again for the backward; or a list of those that do.
+        memory_limit: What the plan may use on a stage, in bytes or as in ``"20GB"``. By default the device's memory.
+        split_batch: A function from ``(batch, count)`` to micro-batches, for batches that cannot be split unaided.
+        state_dict_type: ``"full"`` for one file in DDP's format, ``"sharded"`` for a folder that all stages write to.
+        reassemble: Whether every rank gets the whole model when the Trainer returns.
+        timeline: Whether to measure the logged steps, and show when each stage worked on what.
+        timeout: How long a rank waits for another: seconds, a timedelta, or as in ``"10min"``.
+        process_group_backend: By default ``"nccl"`` on GPUs and ``"gloo"`` on CPUs.
+        start_method: How the ranks are started, as in ``DDPStrategy``.
+
+    """
+
+    strategy_name = "pp_align"
+    _counting: Counting | None = None  # the base class asks for the rank while it is being built
+
+    def __init__(
+        self,
+        *,
+        stages: int | None = None,
+        micro_batches: int | None = None,
+        micro_batch_size: int | None = None,
+        evaluation_micro_batches: int | None = None,
+        whole_batch: bool = True,
+        schedule: str = "auto",
+        chunks: int | None = None,
+        cuts: list[str] | None = None,
+        backward_loss: str | dict[str, float] = "loss",
+        log_micro_batch_losses: bool = False,
+        delay_loss_scaling: bool = True,
+        bitwise: bool = False,
+        digest: str | None = None,
+        recompute: bool | list[int] = False,
+        memory_limit: int | float | str | None = None,
+        split_batch: Callable[[Any, int], Any] | None = None,
+        state_dict_type: str = "full",
+        reassemble: bool = True,
+        timeline: bool = False,
+        timeout: int | float | str | timedelta | None = 1800,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        self._patience = None if timeout is None else parsing.as_duration("timeout", timeout)
+        self._launch = parsing.one_of("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=self._patience,
+            start_method=self._launch,  # type: ignore[arg-type]
+        )
+        self._options = Options.as_typed(
+            stages=stages,
+            micro_batches=micro_batches,
+            micro_batch_size=micro_batch_size,
+            evaluation_micro_batches=evaluation_micro_batches,
+            whole_batch=whole_batch,
+            schedule=schedule,
+            chunks=chunks,
+            cuts=cuts,
+            split_batch=split_batch,
+            log_micro_batch_losses=log_micro_batch_losses,
+            delay_loss_scaling=delay_loss_scaling,
+            bitwise=bitwise,
+            digest=digest,
+            memory_limit=memory_limit,
+            recompute=recompute,
+            state_dict_type=state_dict_type,
+            reassemble=reassemble,
+            timeline=timeline,
+        )
+        if not reassemble and self._launch != "popen":
+            raise ValueError(
+                f"With `start_method={start_method!r}` the whole model goes back to the parent process. Leave "
+                "`reassemble` on."
+            )
+        self.backward_loss = backward_loss
+        self._ranks: Ranks | None = None
+        self._run: Run | None = None  # outlives the run, for checkpoints that are saved after it
+        self._adjustments = contextlib.ExitStack()  # to the Trainer and the module, until teardown
+        self._supervisor: Supervisor | None = None
+        self._request: Request | None = None
+        self._syncs_backward = True
+        self._left_spread: tuple[Any, Plan] | None = None  # a module, and the plan by which the last run left it
+
+    @property
+    def backward_loss(self) -> str | dict[str, float]:
+        """The loss to train on. It may be changed between batches, alike on every rank."""
+        return self._backward_loss
+
+    @backward_loss.setter
+    def backward_loss(self, value: str | dict[str, float]) -> None:
+        loss_factors(value)
+        self._backward_loss = value
+
+    @property
+    def takes_empty_batches(self) -> bool:
+        """If so, a data module need not pad a last batch that leaves a replica no samples."""
+        return self.lightning_module is None or self.lightning_module.automatic_optimization
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        """In a step, the replica."""
+        in_step = self._counting is not None and self._counting.in_step
+        return super().global_rank % self._replicas if in_step else super().global_rank
+
+    @property
+    @override
+    def world_size(self) -> int:
+        """In a step, the number of replicas."""
+        if self._counting is not None and self._counting.in_step:
+            return self._replicas
+        if self._counting is not None:
+            self._counting.on_world_size(sys._getframe(1))
+        return super().world_size
+
+    def gradient_norm(self) -> Tensor:
+        """The 2-norm of the whole model's gradient. Call it on every rank, as from ``on_before_optimizer_step``."""
+        assert self.lightning_module is not None
+        return self._current.pipeline.gradients.norm(self.lightning_module.parameters())
+
+    @property
+    def _current(self) -> Run:
+        if self._run is None:
+            raise PipelineError("The strategy has no pipeline until the Trainer has started to fit, validate or test.")
+        return self._run
+
+    @property
+    def _out_of_step(self) -> bool:
+        return self._supervisor is not None and self._supervisor.out_of_step
+
+    @property
+    def _is_torn(self) -> bool:
+        """Whether parts of the model are out of reach."""
+        return self._out_of_step and self._run is not None and not self._run.pipeline.weights.is_whole
+
+    @property
+    def _stages(self) -> int:
+        return self._options.stages or self.num_nodes * self.num_processes
+
+    @property
+    def _replicas(self) -> int:
+        return count_replicas(self.num_nodes * self.num_processes, self._stages)
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self._replicas, "rank": self.global_rank % self._replicas}
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        if cls.strategy_name not in strategy_registry:
+            strategy_registry.register(cls.strategy_name, cls, description="Pipeline parallelism with replicas")
+
+    @override
+    def set_world_ranks(self) -> None:
+        refusals.check_launch(self.accelerator, self._launch)  # the first hook that a new Trainer calls
+        if self._options.bitwise and "OMP_NUM_THREADS" not in os.environ:
+            # The launcher would divide the cores among the ranks, and kernels round differently for other counts.
+            os.environ["OMP_NUM_THREADS"] = "1"
+            torch.set_num_threads(1)
+        super().set_world_ranks()
+
+    @override
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        vars(self.launcher)["launch"] = functools.partial(save_and_load.launch_with_last_put_back, self.launcher)
+
+    @override
+    def setup_environment(self) -> None:
+        count_replicas(self.num_nodes * self.num_processes, self._stages)  # refuses before any rank connects
+        self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises
+        assert self.lightning_module is not None
+        # DDP starts the random stream anew from the seed. A step that is never replayed can go on with one device's.
+        keeps_stream = self._replicas == 1 and not self.lightning_module.automatic_optimization
+        with isolate_rng(self.root_device.type == "cuda") if keeps_stream else contextlib.nullcontext():
+            super().setup_environment()
+        trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
+        ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
+        self._counting = Counting(ranks)
+        supervisor = self._supervisor = Supervisor(trainer, ranks)
+        self._run = None
+        enter(supervisor.watching())
+        memory = readiness.device_memory(ranks, self.num_processes)
+        self._request = self._options.request(ranks.stages, self.root_device.type, memory)
+        # Other ranks may not see the checkpoint that rank 0 has chosen.
+        enter(shadowed([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
+        enter(shadowed([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
+        # The user's `setup` hook may already ask for the loaders.
+
+        def fetcher(gives_iterator: bool) -> Any:
+            if gives_iterator:
+                return AgreeingIteratorFetcher(ranks, supervisor.signals.obey)
+            return AgreeingFetcher(trainer, ranks, supervisor.signals.obey, self._sit_out_prediction)
+
+        enter(lightning_internals.trainer_adjusted(trainer, ranks.replicas, fetcher))
+
+    def _sit_out_prediction(self, loader: int) -> None:
+        self._current.steps.predict([], (), loader)
+
+    def _save_if_whole(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """An error in a callback's `on_exception` would hide the one that ended the run."""
+        if self._is_torn:
+            warnings.warn("No checkpoint is saved: the run broke off, and other ranks hold part of it.", stacklevel=2)
+        elif self._counting is None or not self._counting.in_step:
+            save(*args, **kwargs)
+        elif (lockstep := self._current.pipeline.lockstep).is_running:
+            with lockstep.paused(), self._counting.as_in_hooks():
+                save(*args, **kwargs)
+        else:
+            raise UncuttableError("The step saves a checkpoint. Save it in a hook such as `on_train_batch_end`.")
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        module, enter = trainer.lightning_module, self._adjustments.enter_context
+        assert self.accelerator is not None
+        assert self._supervisor is not None
+        assert self._counting is not None
+        left, self._left_spread = self._left_spread, None
+        plan = left[1] if left and left[0] is module else None
+        fitting = trainer.state.fn is TrainerFn.FITTING
+        refusals.check_module(trainer, module, is_taken_over=plan is not None)
+        refusals.check_callbacks(trainer, module)
+        options = self._options.agreeing_with(trainer.datamodule, self._replicas)  # type: ignore[attr-defined]
+        enter(batch_norm_converted(module, lightning_internals.layer_sync_of(self) if fitting else None))
+        self.accelerator.setup(trainer)
+        self._run = Run(trainer, self._make_pipeline(trainer, plan), options, self._supervisor, self._counting)
+        enter(self._run.attached(fitting))
+        if fitting:
+            self.setup_optimizers(trainer)
+            refusals.check_optimization(module, self.optimizers, options)
+            for optimizer in self.optimizers:
+                self._adjustments.callback(optimizer.register_state_dict_pre_hook(self._on_optimizer_state).remove)
+            lightning_internals.optimizers_to_device(self.optimizers, self.root_device)
+        self.setup_precision_plugin()
+
+    def _on_optimizer_state(self, optimizer: Optimizer) -> None:
+        if self._counting is not None and not self._counting.in_step and self._current.pipeline.weights.is_spread:
+            self._counting.on_optimizer_state(sys._getframe(1))
+
+    def _make_pipeline(self, trainer: Trainer, plan: Plan | None) -> Pipeline:
+        """And put the weights where it expects them. `plan` is the one by which an earlier run has left them."""
+        module, ranks, request = trainer.lightning_module, self._ranks, self._request
+        assert ranks is not None
+        assert request is not None
+        readiness.announce_random_weights(module)
+        is_large = readiness.prepare(module, self.precision_plugin, ranks, request.memory)
+        readiness.give_values(module, ranks, is_large)
+        self.precision_plugin.convert_module(module)
+        pipeline = Pipeline(module, ranks, request, lambda: self.optimizers)
+        self._adjustments.enter_context(callbacks_adapted(trainer, pipeline))
+        for copy in pipeline.weights.copies:
+            readiness.give_values(copy, ranks, is_large)
+        if plan is not None:
+            pipeline.weights.take_over(plan)
+        elif is_large:
+            pipeline.weights.keep_on_rank_zero()
+        self.model_to_device()
+        pipeline.weights.start_alike()
+        return pipeline
+
+    @override
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Weights take no memory until they are needed, so there is no reason to leave any of them empty."""
+        with self.precision_plugin.tensor_init_context(), construction.sparing_memory():
+            yield
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        refusals.check_loader(dataloader, self._replicas)
+        return dataloader
+
+    @override
+    def training_step(self, batch: Any, *rest: Any) -> Any:
+        assert self.lightning_module is not None
+        if not self.lightning_module.automatic_optimization:
+            return self._current.steps.optimize(batch, rest)
+        return self._current.steps.train(batch, rest, loss_factors(self.backward_loss))
+
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        """Only `manual_backward` comes here."""
+        if self._replicas > 1 and self._syncs_backward:
+            self._collectives.meet()
+            self._current.pipeline.lockstep.average_gradients()
+
+    @override
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with shadowed([(self, "_syncs_backward", False)]):
+            yield
+
+    @override
+    def validation_step(self, batch: Any, *rest: Any) -> Any:
+        return self._current.steps.evaluate("validation_step", batch, rest)
+
+    @override
+    def test_step(self, batch: Any, *rest: Any) -> Any:
+        return self._current.steps.evaluate("test_step", batch, rest)
+
+    @override
+    def predict_step(self, batch: Any, *rest: Any) -> Any:
+        return self._current.steps.predict(batch, rest)
+
+    def _settle(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.settle()
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._settle()
+        return super().broadcast(obj, src)
+
+    @override
+    @waits_for("every rank to come to the barrier {name!r}")
+    def barrier(self, name: str | None = None) -> None:
+        self._settle()
+        if not self._out_of_step:
+            super().barrier(name)
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if group is MERGED or not isinstance(tensor, Tensor):
+            return tensor
+        if self._ranks is None or group not in (None, dist.group.WORLD):
+            return super().reduce(tensor, group, reduce_op)
+        return self._collectives.reduce(tensor, reduce_op, super().reduce)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self._ranks is None or group not in (None, dist.group.WORLD):
+            return super().all_gather(tensor, group, sync_grads)
+        return self._collectives.all_gather(tensor, sync_grads)
+
+    @property
+    def _collectives(self) -> Collectives:
+        assert self._ranks is not None
+        assert self._counting is not None
+        return self._run.collectives if self._run else Collectives(self._ranks, self._counting, None)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        self._settle()
+        votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
+        return bool(votes == self.world_size) if all else bool(votes)
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._is_torn:
+            raise PipelineError("No checkpoint can be saved: the run broke off, and the other stages hold part of it.")
+        if self._run is None:
+            return super().lightning_module_state_dict()
+        with self._run.checkpoints.showing_weights():
+            return super().lightning_module_state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        saved = super().optimizer_state(optimizer)
+        if self._run is None or self._out_of_step:
+            return saved
+        return self._run.checkpoints.optimizer_state(saved, self.optimizers.index(optimizer))
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._run is not None:
+            self._run.checkpoints.save(self.checkpoint_io, checkpoint, filepath, storage_options, self._out_of_step)
+        elif self.is_global_zero:
+            save_and_load.write_file(self.checkpoint_io, checkpoint, filepath, storage_options)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        module, ranks = self.lightning_module, self._ranks
+        if ranks is None or self._run is not None:  # not at the start of a run, but as the Tuner does it
+            return files.awake(save_and_load.read_file(self.checkpoint_io, checkpoint_path, weights_only))
+        assert module is not None
+        assert self._request is not None
+        self._left_spread = None
+        meta.forget_placeholders(module)
+        is_large = readiness.prepare(module, self.precision_plugin, ranks, self._request.memory)
+        central = dict(module.named_parameters(remove_duplicate=False)) if is_large else {}
+        return save_and_load.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, central)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._current.checkpoints.resume(checkpoint, self.optimizers)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._supervisor is not None:
+            self._supervisor.on_exception(exception)
+
+    @override
+    def teardown(self) -> None:
+        self._adjustments.close()
+        if self._run is not None and not self._is_torn:
+            weights = self._run.pipeline.weights
+            if self._options.reassemble or not weights.is_spread:
+                weights.reassemble()
+            elif weights.layout is not None:
+                self._left_spread = self.lightning_module, weights.layout
+        super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm
+
+
+def seed_every_batch(strategy: PPAlignStrategy) -> None:
+    """For `verify`: let a batch in lockstep have a random stream that one process can repeat."""
+    strategy._options = dataclasses.replace(strategy._options, is_seeded=True)
+
+
+def standing_of(strategy: PPAlignStrategy, step: str) -> Standing:
+    """For `verify`: the rung on which the strategy runs a step."""
+    return strategy._current.pipeline.router.standings[step]

@@ -1,0 +1,98 @@
+"""Fit those of Lightning's callbacks that walk the whole model, or count on the world's size, to a pipeline."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    BasePredictionWriter,
+    StochasticWeightAveraging,
+    ThroughputMonitor,
+    WeightAveraging,
+)
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.patching import shadowed
+from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.trainer.checkpointing import whole_on_rank_zero
+
+_AVERAGING_HOOKS = (
+    *("on_train_epoch_start", "on_train_batch_end", "on_train_epoch_end", "on_train_end"),
+    *("on_validation_epoch_start", "on_validation_epoch_end"),
+)
+
+
+@contextlib.contextmanager
+def callbacks_adapted(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
+    ranks, callbacks = pipeline.ranks, trainer.callbacks  # type: ignore[attr-defined]
+    with contextlib.ExitStack() as stack:
+        for callback in callbacks:
+            if isinstance(callback, (WeightAveraging, StochasticWeightAveraging)):
+                stack.enter_context(shadowed(_averaging_by_stage(callback, trainer, pipeline)))
+            elif isinstance(callback, BaseFinetuning):
+                stack.enter_context(_parameters_told_by_identity())
+            elif isinstance(callback, ThroughputMonitor):
+                for throughput in lightning_internals.throughputs_of(callback):
+                    if throughput.world_size == ranks.size:  # so its "device" is a replica
+                        throughput.world_size = ranks.replicas
+                        throughput.available_flops = (throughput.available_flops or 0) * ranks.stages or None
+            elif isinstance(callback, BasePredictionWriter) and trainer.predicting and ranks.stages > 1:
+                rank_zero_warn(
+                    f"{type(callback).__name__} is called on all {ranks.stages} stages of a replica, with the same "
+                    f"predictions. To write each once, write only where `trainer.global_rank < {ranks.replicas}`."
+                )
+        yield
+
+
+def _averaging_by_stage(callback: Any, trainer: Trainer, pipeline: Pipeline) -> list[tuple[Any, str, Any]]:
+    """The average is spread like the model, and each stage keeps up its own part."""
+    holder, average = lightning_internals.average_of(callback, pipeline.ranks.device)
+    if average is None:
+        return []
+    pipeline.weights.copies.append(average)
+    models = dict.fromkeys([trainer.lightning_module, average, holder])
+
+    def on_own_part(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        pipeline.fetcher.return_all()
+        walks = [(model, name, getattr(model, name)) for model in models for name in ("parameters", "buffers")]
+        present = [(model, name, functools.partial(_present, walk)) for model, name, walk in walks]
+        with shadowed(present), pipeline.fetcher.edits.by_stage():
+            hook(*args, **kwargs)
+
+    def on_the_whole(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with whole_on_rank_zero(pipeline):
+            return hook(*args, **kwargs)
+
+    saving = "on_save_checkpoint" if isinstance(callback, WeightAveraging) else "state_dict"
+    wrappers = {**dict.fromkeys(_AVERAGING_HOOKS, on_own_part), saving: on_the_whole}
+    return [(callback, name, functools.partial(wrap, getattr(callback, name))) for name, wrap in wrappers.items()]
+
+
+def _present(walk: Callable[..., Iterable[Tensor]], *args: Any, **kwargs: Any) -> Iterator[Tensor]:
+    return (tensor for tensor in walk(*args, **kwargs) if not isinstance(tensor, Placeholder))
+
+
+@contextlib.contextmanager
+def _parameters_told_by_identity() -> Iterator[None]:
+    """BaseFinetuning compares values to find out whether the optimizer has a parameter."""
+
+    def filter_on_optimizer(optimizer: Optimizer, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        known, given = {id(p) for group in optimizer.param_groups for p in group["params"]}, list(params)
+        new = [parameter for parameter in given if id(parameter) not in known]
+        if len(new) < len(given):
+            rank_zero_warn("Some parameters to unfreeze are in the optimizer already, and stay in their groups.")
+        return new
+
+    stock = vars(BaseFinetuning)["filter_on_optimizer"]
+    BaseFinetuning.filter_on_optimizer = staticmethod(filter_on_optimizer)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        BaseFinetuning.filter_on_optimizer = stock  # type: ignore[method-assign]

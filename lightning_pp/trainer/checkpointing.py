@@ -1,0 +1,105 @@
+"""What a run puts into a checkpoint, and takes from one. It is DDP's checkpoint, with one entry of ours."""
+
+import contextlib
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch.plugins import CheckpointIO
+from torch.optim import Optimizer
+
+from lightning_pp.checkpoint import files, save_and_load, versions
+from lightning_pp.distributed.hang_report import is_library
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.trainer.optimization.window import Window
+from lightning_pp.trainer.steps.runner import Steps
+
+
+def _warning_users(method: Callable[..., Any]) -> Callable[..., Any]:
+    def read(*args: Any) -> Any:
+        if not is_library(sys._getframe(1)):
+            warnings.warn(
+                "This finds no optimizer state: when a large model resumes, it reaches the stages with the first "
+                "batch, and replaces what is there. Read or change it in `on_before_optimizer_step`.",
+                stacklevel=2,
+            )
+        return method(*args)
+
+    return read
+
+
+_READS = ("__contains__", "__getitem__", "__iter__", "__len__", "clear", "get", "items", "keys", "values")
+_AwaitedState = type("AwaitedState", (defaultdict,), {n: _warning_users(getattr(defaultdict, n)) for n in _READS})
+
+
+class Checkpoints:
+    """Every method is collective over the world."""
+
+    def __init__(self, pipeline: Pipeline, steps: Steps, window: Window, sharded: bool) -> None:
+        self._pipeline, self._steps, self._window, self._sharded = pipeline, steps, window, sharded
+        self._ranks = pipeline.ranks
+        self._waiting: Sequence[Mapping[str, Any]] = ()  # optimizer states on rank 0, until there is a plan
+
+    def showing_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Around `state_dict`."""
+        return contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._pipeline)
+
+    def optimizer_state(self, own: dict[str, Any], number: int) -> dict[str, Any]:
+        self._ranks.fetch_requests.settle()
+        if self._waiting:
+            return {**own, "state": files.awake(dict(self._waiting[number]["state"]))}
+        return own if self._sharded or self._ranks.replica else self._pipeline.weights.merge_optimizer_state(own)
+
+    def save(self, io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any, alone: bool) -> None:
+        """`alone` says that the run broke off with the model whole, and that no other rank can be counted on."""
+        ranks, entry = self._ranks, dict[str, Any](version=versions.VERSION)
+        if not alone:
+            ranks.fetch_requests.settle()
+        if "optimizer_states" in checkpoint:
+            states = [versions.random_state()] if alone else ranks.gather(versions.random_state())[: ranks.replicas]
+            entry.update(seed=self._steps.seed, random_states=states, weight_unit=self._window.unit)
+        if self._sharded and not alone:
+            save_and_load.write_folder(io, {**checkpoint, versions.KEY: entry}, path, ranks)
+        elif ranks.rank == 0:
+            ours = {versions.KEY: entry} if "optimizer_states" in checkpoint else {}
+            save_and_load.write_file(io, {**checkpoint, **ours}, path, storage_options)
+
+    def resume(self, checkpoint: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> None:
+        ranks, weights, saved = self._ranks, self._pipeline.weights, checkpoint["optimizer_states"]
+        if entry := checkpoint.get(versions.KEY):
+            self._steps.seed, self._window.unit = entry["seed"], entry["weight_unit"]
+            for state in entry["random_states"][ranks.replica :][:1]:
+                versions.restore_random_state(state)
+        for optimizer, own in zip(optimizers, saved, strict=False):
+            optimizer.load_state_dict({**own, "state": {}})
+
+        def hand_out() -> None:
+            self._waiting = ()
+            for optimizer in optimizers:
+                optimizer.state = defaultdict(dict)
+            save_and_load.hand_out_state(saved, optimizers, self._pipeline)
+
+        if weights.is_large and weights.plan is None:
+            self._waiting, weights.after_planning = saved, hand_out
+            for optimizer in optimizers:
+                optimizer.state = _AwaitedState(dict)
+        else:
+            hand_out()
+
+
+@contextlib.contextmanager
+def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
+    """Other stages' weights arrive in host memory, and a `state_dict` taken meanwhile keeps them."""
+    ranks, fetcher = pipeline.ranks, pipeline.fetcher
+    ranks.fetch_requests.settle()
+    fetcher.return_all()
+    try:
+        if ranks.rank == 0:
+            fetcher.borrow_all(on_host=True)
+        if not pipeline.weights.is_whole:
+            ranks.fetch_requests.serve()
+        yield
+    finally:
+        fetcher.return_all()

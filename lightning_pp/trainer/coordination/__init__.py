@@ -1,0 +1,1 @@
+"""These modules keep the ranks together outside the schedule: in loaders, hooks, collectives and signals."""

@@ -1,0 +1,142 @@
+"""Let hooks call a model that is spread out: in lockstep if every rank makes the call, or else on borrowed weights."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.torch_internals import call_without, intercept_collectives
+from lightning_pp.distributed.fetch_requests import FetchRequest
+from lightning_pp.distributed.hang_report import waits_for
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.distributed.world import is_our_group
+from lightning_pp.lockstep.session import PeerFailure
+from lightning_pp.parameters.edits import Edits
+from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.trainer.coordination.counting import Counting
+from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.outermost_calls import generate_methods, outermost_calls
+from lightning_pp.utilities.trees import reachable_tensors
+
+_LOOPS = ("train", "validation", "test", "predict")
+# The next thing that all ranks do together after these is to agree on a batch, and they can lend weights there.
+_BATCH_ENDS = frozenset(f"on_{loop}_batch_end" for loop in _LOOPS)
+_SELDOM = frozenset(
+    f"on_{span}_{end}"
+    for span in (*_LOOPS, *(f"{loop}_epoch" for loop in _LOOPS), "sanity_check")
+    for end in ("start", "end")
+) | {"on_fit_start"}
+# These end in an exchange of their own, so they lend only if the user has written them.
+_WITHIN_A_BATCH = (
+    *(f"on_{loop}_batch_start" for loop in _LOOPS),
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+    *("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
+)
+
+
+@contextlib.contextmanager
+def weights_lent_to_hooks(
+    trainer: Trainer, pipeline: Pipeline, counting: Counting, settle: Callable[[], None]
+) -> Iterator[None]:
+    ranks, edits, main_thread = pipeline.ranks, pipeline.fetcher.edits, threading.get_ident()
+    within_a_batch = users_hooks(trainer, ranks)
+    methods = [(nn.Module, "__call__"), *generate_methods(trainer.lightning_module.modules())]
+
+    def around(name: str, hook: Callable[[], Any]) -> Any:
+        may_fetch = name in _BATCH_ENDS or name in _SELDOM or name in within_a_batch
+        if ranks.in_batch or pipeline.weights.is_whole or not may_fetch:
+            return hook()
+        # No rank may run ahead into a hook that changes its weights, as averaging does around validation.
+        if name in _SELDOM:
+            ranks.fetch_requests.settle()
+        with (
+            ranks.fetch_requests.allowed(),
+            pipeline.fetcher.fetching(),
+            edits.in_order(),
+            outermost_calls(functools.partial(_call, pipeline), methods),
+        ):
+            result = hook()
+        if name not in _BATCH_ENDS:
+            _settle_edits(edits, ranks)
+        return result
+
+    def before_collective(group: Any, name: str) -> None:
+        if group is ranks.of_steps and threading.get_ident() == main_thread:
+            pipeline.lockstep.muster()
+        counting.before_collective(group, name)
+        # As in a hook that samples from the model on rank 0, and then calls `torch.distributed.barrier`.
+        if group.size() == ranks.size and not is_our_group(group) and threading.get_ident() == main_thread:
+            settle()
+
+    with lightning_internals.hooks_wrapped(trainer, around), intercept_collectives(before_collective):
+        yield
+
+
+def users_hooks(trainer: Trainer, ranks: Ranks) -> set[str]:
+    """The hooks within a batch that the user has written, on any rank. Collective over the world."""
+    owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
+    written = {name for name in _WITHIN_A_BATCH if any(_is_users(owner, name) for owner in owners)}
+    return set().union(*ranks.exchange(written))
+
+
+def _is_users(owner: Any, name: str) -> bool:
+    hook = getattr(owner, name, None)
+    return hook is not None and not (getattr(hook, "__module__", None) or "").startswith("lightning.")
+
+
+def _call(pipeline: Pipeline, module: nn.Module, call: Any, arguments: tuple[Any, ...]) -> Any:
+    """A call whose backward may follow it must leave the weights where its graph can read them, so it borrows them."""
+    weights, edits = pipeline.weights, pipeline.fetcher.edits
+    has_graph = torch.is_grad_enabled() and call.func.__name__ != "generate"
+    fetchable = set(map(id, weights.fetchable()))
+    is_spread = any(id(tensor) in fetchable for tensor in itertools.chain(module.parameters(), module.buffers()))
+    if has_graph or not is_spread or edits.is_by_stage or not _is_made_by_all(pipeline, module, arguments):
+        return call()
+
+    def in_lockstep() -> Any:
+        try:
+            with edits.by_stage(), pipeline.lockstep.running("in a hook"):
+                return call()
+        except PeerFailure as stopped:
+            raise stopped.failure.as_error(None) from None
+        finally:
+            edits.note_new_memory()
+
+    return call_without(edits, in_lockstep, (), {})
+
+
+@waits_for("the other ranks to call the model too, or to end their hooks")
+def _is_made_by_all(pipeline: Pipeline, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
+    """With the same arguments on all stages of each replica."""
+    ranks, tensors, note = pipeline.ranks, reachable_tensors(arguments), None
+    if not pipeline.fetcher.has_borrowed and all(
+        t.layout is torch.strided and not isinstance(t, Placeholder) for t in tensors
+    ):
+        plain = [argument for argument in arguments if isinstance(argument, (int, float, str))]
+        digest = hashlib.blake2b(repr((plain, [part.training for part in module.modules()])).encode())
+        for tensor in tensors:
+            dense = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            digest.update(dense.flatten().view(torch.uint8).numpy().data)
+        note = call_site(), digest.digest()
+    everyone = ranks.exchange(FetchRequest((), pipeline.fetcher.edits.progress, note))
+    notes = [
+        other.note if type(other) is FetchRequest and other.progress == everyone[ranks.rank].progress else None
+        for other in everyone
+    ]
+    return all(isinstance(note, tuple) and note == notes[rank % ranks.replicas] for rank, note in enumerate(notes))
+
+
+def _settle_edits(edits: Edits, ranks: Ranks) -> None:
+    everyone = ranks.fetch_requests.serve(edits.made())
+    all_here = all(type(other) is FetchRequest for other in everyone)  # if not, the next exchange says so
+    if all_here and (lost_edit := edits.compare([other.note or set() for other in everyone])):
+        raise ranks.agree_on(lost_edit.as_error(None))

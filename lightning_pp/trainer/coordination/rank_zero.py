@@ -1,0 +1,66 @@
+"""In lockstep all stages must read a tensor together, but only rank 0 prints and has loggers that work."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_pp._compat.patching import patched, shadowed
+from lightning_pp.runtime.pipeline import Pipeline
+
+Read = Callable[..., None]
+
+
+@contextlib.contextmanager
+def output_on_rank_zero(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
+    """Around a step in lockstep."""
+    module, read = trainer.lightning_module, pipeline.lockstep.read
+    printing = module.print if pipeline.ranks.rank == 0 else lambda *args, **kwargs: None
+    methods = [
+        (logger, name, _reading(read, getattr(logger, name)))
+        for logger in trainer.loggers
+        for name in dir(type(logger))
+        if name.startswith("log_") and inspect.isfunction(getattr(type(logger), name))
+    ]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(shadowed([(module, "print", _reading(read, printing)), *methods]))
+        for kind in set(map(type, trainer.loggers)) if pipeline.weights.is_spread else ():
+            if isinstance(stock := getattr(kind, "experiment", None), property):
+                stack.enter_context(patched(kind, "experiment", property(functools.partial(_experiment, read, stock))))
+        yield
+
+
+def _experiment(read: Read, stock: property, logger: Any) -> Any:
+    return _Experiment(stock.__get__(logger), read)
+
+
+class _Experiment:
+    """Stands for a logger's `experiment`, such as a SummaryWriter."""
+
+    def __init__(self, real: Any, read: Read) -> None:
+        vars(self).update(real=real, read=read)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.real, name)
+        return _reading(self.read, found) if inspect.isroutine(found) else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.real, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _Experiment(self.real[key], self.read)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.read(value)
+        self.real[key] = value
+
+
+def _reading(read: Read, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        read(args, kwargs)
+        return function(*args, **kwargs)
+
+    return call

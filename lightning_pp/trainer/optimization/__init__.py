@@ -1,0 +1,1 @@
+"""These modules accumulate and scale gradients, and step the optimizer."""

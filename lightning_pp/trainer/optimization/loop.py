@@ -1,0 +1,114 @@
+"""Lightning's optimization loop, for a step that runs its own backward passes."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.patching import shadowed
+from lightning_pp.errors import PipelineError
+from lightning_pp.lockstep.session import Lockstep
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.trainer.coordination.hooks import users_hooks
+from lightning_pp.trainer.optimization import precision
+from lightning_pp.trainer.optimization.optimizers import updating_in_lockstep
+from lightning_pp.trainer.optimization.window import Window
+from lightning_pp.trainer.optimization.zeroing import zeroed_afterwards
+from lightning_pp.trainer.reporting.digests import Digests
+from lightning_pp.utilities.rng_state import RngState
+
+
+class PipelineLoop(lightning_internals.AutomaticOptimization):
+    """The stock order is step, zero, backward. Ours runs step and backward in one schedule."""
+
+    def __init__(self, trainer: Trainer, pipeline: Pipeline, window: Window, digests: Digests | None) -> None:
+        super().__init__(trainer)
+        self._updates = Lockstep(pipeline.ranks, pipeline.weights, RngState(pipeline.ranks.device))
+        self._window, self._digests, self._edits = window, digests, pipeline.fetcher.edits
+        self._pipeline = pipeline
+        self._zeroes_afterwards = "on_before_zero_grad" in users_hooks(trainer, pipeline.ranks)
+        self._until_stepped = contextlib.ExitStack()
+
+    @override
+    def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> dict[str, Any]:
+        with self._until_stepped:
+            self._until_stepped.enter_context(updating_in_lockstep(optimizer, self._updates, self._pipeline))
+            outputs = super().run(optimizer, batch_idx, kwargs)
+        digests = self._digests and self._digests.after_update()
+        return {"digests": digests, **outputs} if digests else outputs
+
+    @override
+    def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
+        trainer = self.trainer
+        with shadowed([(trainer, "accumulate_grad_batches", 1)]):
+            zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
+        # Lightning goes by the batch's index, which misses a window's start once a callback has changed its length.
+        opens_window = batch_idx == 0 or not self._window.is_open
+
+        def run_batch(is_repeated: bool) -> tuple[lightning_internals.ClosureResult, Tensor | None]:
+            if is_repeated and not opens_window:
+                raise PipelineError(
+                    "The optimizer called its closure again, but only the last batch of an accumulation window can be "
+                    "run again. Set `accumulate_grad_batches=1`."
+                )
+            with contextlib.ExitStack() as stack:
+                if opens_window and zero_grad is not None:
+                    if self._zeroes_afterwards:
+                        stack.enter_context(zeroed_afterwards(optimizer, zero_grad, self._edits))
+                    else:
+                        zero_grad()
+                    self._window.open()
+                output = lightning_internals.call_strategy_hook(trainer, "training_step", *kwargs.values())
+            result = (
+                lightning_internals.ClosureResult(output.pop("loss"), output)
+                if output
+                else lightning_internals.ClosureResult(None)
+            )
+            if self._digests and lightning_internals.closes_window(trainer):
+                self._digests.before_update(self._window.scores)
+            if result.loss is not None:
+                lightning_internals.call_hook(trainer, "on_before_backward", result.loss)
+                lightning_internals.call_hook(trainer, "on_after_backward")
+            if not (lightning_internals.closes_window(trainer) and self._window.weight):
+                return result, None
+            device = trainer.strategy.root_device
+            self._until_stepped.enter_context(precision.overflow_shared(trainer.precision_plugin, optimizer, device))
+            # A loss scaler takes None for "no gradients", but earlier batches of the window may have left some.
+            return result, torch.zeros((), device=device) if result.loss is None else result.loss
+
+        return _Closure(run_batch)
+
+
+class _Closure:
+    def __init__(self, run_batch: Callable[[bool], tuple[lightning_internals.ClosureResult, Tensor | None]]) -> None:
+        self._run_batch = run_batch
+        self._result: lightning_internals.ClosureResult | None = None
+
+    def __call__(self) -> Tensor | None:
+        with torch.enable_grad():
+            self._result, loss = self._run_batch(self._result is not None)
+        return loss
+
+    def consume_result(self) -> lightning_internals.ClosureResult:
+        if self._result is None:
+            raise PipelineError("The closure was never called. In `optimizer_step`, pass it to `optimizer.step`.")
+        return self._result
+
+
+@contextlib.contextmanager
+def pipeline_loop(trainer: Trainer, pipeline: Pipeline, window: Window, digests: Digests | None) -> Iterator[None]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    stock, ours = epoch_loop.automatic_optimization, PipelineLoop(trainer, pipeline, window, digests)
+    ours.optim_progress = stock.optim_progress  # it holds `global_step`
+    epoch_loop.automatic_optimization = ours
+    try:
+        yield
+    finally:
+        epoch_loop.automatic_optimization = stock

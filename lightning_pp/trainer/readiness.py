@@ -1,0 +1,52 @@
+"""Bring a module into a state in which a checkpoint can be loaded into it, and a pipeline set up."""
+
+import os
+
+import torch
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+
+from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.placeholders import meta, paging
+from lightning_pp.placeholders.tensors import fill, materialize, source_of
+
+
+def device_memory(ranks: Ranks, ranks_on_node: int) -> float:
+    """In bytes, of the rank that has least. Collective over the world."""
+    own = float("inf")
+    if ranks.device.type == "cuda":
+        own = torch.cuda.get_device_properties(ranks.device).total_memory
+    elif hasattr(os, "sysconf"):
+        own = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / ranks_on_node
+    return min(ranks.exchange(own))
+
+
+def announce_random_weights(module: nn.Module) -> None:
+    """We cannot tell whether weights have been loaded in vain, since torch copies nothing to the meta device."""
+    if count := sum(parameter.numel() for parameter in module.parameters() if parameter.is_meta):
+        rank_zero_info(
+            f"{count:,} parameters are on the meta device, so they start from their modules' initialisers. To start "
+            "from saved weights, pass `assign=True` to `load_state_dict`, or give the Trainer a `ckpt_path`."
+        )
+
+
+def prepare(module: nn.Module, precision: Precision, ranks: Ranks, memory: float) -> bool:
+    """Return whether the model is to be treated as too large for one rank. Collective over the world."""
+    with ranks.all_or_none("while initialising the model"):
+        if any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+            meta.leave_meta_device(precision.convert_module(module))
+    parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
+    # A survey of a whole model needs it, its gradient and some room.
+    is_large = any(map(source_of, parameters)) or 4 * sum(parameter.nbytes for parameter in parameters) > memory
+    return any(ranks.exchange(is_large)) and ranks.stages > 1
+
+
+def give_values(module: nn.Module, ranks: Ranks, is_large: bool) -> None:
+    """To all but a large model's big parameters. Rank 0's count. Collective over the world."""
+    with ranks.all_or_none("while initialising the model"):
+        if ranks.rank == 0:
+            meta.require_values(module)
+        for tensor in (*module.parameters(), *module.buffers()):
+            if source_of(tensor) and not (is_large and paging.is_big_parameter(tensor)):
+                materialize(tensor) if ranks.rank == 0 else fill(tensor, torch.zeros_like(tensor))

@@ -1,0 +1,83 @@
+"""What the pipeline cannot do is refused at start-up, by name, with the way round."""
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
+
+from lightning_pp._compat import lightning_internals, old_package
+from lightning_pp.errors import PipelineError
+from lightning_pp.options.validation import Options
+from lightning_pp.placeholders.tensors import Placeholder, source_of
+from lightning_pp.trainer.optimization.optimizers import has_own_kernels
+from lightning_pp.utilities.trees import named_tensors
+
+
+def check_launch(accelerator: object, start_method: str) -> None:
+    if any(kind.__module__.startswith(f"{old_package.NAME}.") for kind in type(accelerator).__mro__):
+        _refuse(f"the `{old_package.NAME}` package", "Import `lightning.pytorch` in its place: the names are the same.")
+    if lightning_internals.IS_INTERACTIVE and start_method != "fork":
+        _refuse(f"`start_method={start_method!r}` in a notebook", "Use `PPAlignStrategy(start_method='fork')`.")
+
+
+def check_callbacks(trainer: Trainer, module: LightningModule) -> None:
+    for callback in trainer.callbacks if trainer.state.fn is TrainerFn.FITTING else ():  # type: ignore[attr-defined]
+        if isinstance(callback, ModelPruning):
+            _refuse("ModelPruning, which reads and replaces every weight", "Prune between two calls of `fit`.")
+        if isinstance(callback, StochasticWeightAveraging) and callback.pl_module_contains_batch_norm(module):
+            _refuse("StochasticWeightAveraging with batch norm", "Use `WeightAveraging`, which averages buffers too.")
+
+
+def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool) -> None:
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        _refuse(f"the {trainer.strategy.root_device.type} accelerator", "Use `accelerator='cpu'` or 'cuda'.")
+    if lightning_internals.is_compiled_whole(module):
+        _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
+    for name, tensor in named_tensors(module):
+        if isinstance(tensor, Placeholder) and not source_of(tensor) and not is_taken_over:
+            _refuse(
+                f"`{name}`, which an earlier run left on another rank",
+                "Use that run's Trainer, build the module anew, or pass a `ckpt_path`.",
+            )
+        if nn.parameter.is_lazy(tensor):
+            _refuse(f"the lazy parameter `{name}`", "Call the module once before you give it to the Trainer.")
+
+
+def check_optimization(module: LightningModule, optimizers: list[Optimizer], options: Options) -> None:
+    is_manual = not module.automatic_optimization
+    takes_iterator = is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)
+    if options.bitwise and (is_manual or takes_iterator):
+        _refuse("`bitwise=True` with manual optimization or `dataloader_iter`", "Leave `bitwise` out.")
+    if options.digest and is_manual:
+        _refuse("`digest` with manual optimization", "Leave `digest` out.")
+    for optimizer in optimizers:
+        if is_manual and has_own_kernels(optimizer):
+            _refuse(
+                f"{type(optimizer).__name__} with manual optimization, since its kernels go round torch's dispatcher",
+                "Use an optimizer of `torch.optim`, with `fused=True` for speed.",
+            )
+        if has_own_kernels(optimizer) and optimizer.defaults.get("max_grad_norm"):
+            _refuse(
+                f"`max_grad_norm` in {type(optimizer).__name__}, whose kernels would see only one stage's gradients",
+                "Set it to 0, and give the Trainer a `gradient_clip_val`.",
+            )
+        if hasattr(optimizer, "consolidate_state_dict"):
+            _refuse(type(optimizer).__name__, "Use a plain optimizer: each stage keeps only its own state anyway.")
+
+
+def check_loader(loader: object, replicas: int) -> None:
+    for holder in (loader, getattr(loader, "batch_sampler", None)):
+        sampler = getattr(holder, "sampler", None)
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas not in (1, replicas):
+            raise PipelineError(
+                f"The loader's DistributedSampler divides the data among {sampler.num_replicas} ranks, but there are "
+                f"{replicas} replicas, so some samples would never be seen. Leave the sampler out, or build it with "
+                "`**trainer.strategy.distributed_sampler_kwargs`."
+            )
+
+
+def _refuse(what: str, way_round: str) -> None:
+    raise PipelineError(f"`PPAlignStrategy` does not support {what}. {way_round}")

@@ -1,0 +1,63 @@
+"""Hashes of an optimizer step that no layout changes, so that two runs are compared by comparing strings."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.trainer.reporting.losses import Score
+
+_LOGGED_DIGITS = 6  # loggers take numbers, and TensorBoard's float32 holds 24 bits
+
+
+class Digests:
+    """Every method is collective over the world."""
+
+    def __init__(self, trainer: Trainer, pipeline: Pipeline, of_tensors: bool) -> None:
+        self._trainer, self._pipeline, self._of_tensors = trainer, pipeline, of_tensors
+        self._found: dict[str, str] = {}
+
+    def before_update(self, window: Sequence[Score | None]) -> None:
+        losses = [score and sorted((name, value.hex()) for name, value in score.losses.items()) for score in window]
+        self._found = {"losses": _digest([repr(losses).encode()])}
+        if self._of_tensors:
+            parameters = self._trainer.lightning_module.named_parameters()
+            self._found["gradients"] = self._of_all_stages({name: p.grad for name, p in parameters if self._owns(name)})
+
+    def after_update(self) -> dict[str, str]:
+        """Log the step's digests and return them. There are none in the middle of a window."""
+        trainer, found, self._found = self._trainer, self._found, {}
+        if found and self._of_tensors:
+            parameters = trainer.lightning_module.named_parameters()
+            found["weights"] = self._of_all_stages({name: p for name, p in parameters if self._owns(name)})
+        if found and lightning_internals.logs_this_batch(trainer):
+            numbers = {f"digest/{name}": float(int(text[:_LOGGED_DIGITS], 16)) for name, text in found.items()}
+            lightning_internals.write_to_loggers(trainer, numbers)
+            listing = ", ".join(f"{name} {text}" for name, text in found.items())
+            rank_zero_info(f"Digests after step {trainer.global_step}: {listing}")
+        return found
+
+    def _owns(self, name: str) -> bool:
+        ranks = self._pipeline.ranks
+        return ranks.replica == 0 and self._pipeline.weights.holders_of(name)[0] == ranks.stage
+
+    def _of_all_stages(self, own: Mapping[str, Tensor | None]) -> str:
+        hashed = [(name, _digest([_memory(tensor)])) for name, tensor in own.items() if tensor is not None]
+        everyone = self._pipeline.ranks.exchange(hashed)
+        return _digest(repr(entry).encode() for entry in sorted(entry for part in everyone for entry in part))
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    return tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def _digest(parts: Iterable[bytes | memoryview]) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()[:16]

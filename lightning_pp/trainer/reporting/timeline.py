@@ -1,0 +1,61 @@
+"""Measure the logged batches, and hand the results to the loggers."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.timeline import Measurement, Stopwatch, duration, from_zero, idle_share
+from lightning_pp.trainer.reporting.charts import picture, trace
+
+
+class Timeline:
+    def __init__(self, trainer: Trainer, pipeline: Pipeline) -> None:
+        self._trainer, self._pipeline = trainer, pipeline
+        self._folder = Path(trainer.log_dir or trainer.default_root_dir, "timeline")
+        self._measured = 0
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Around a training batch. Collective over the world."""
+        pipeline, ranks = self._pipeline, self._pipeline.ranks
+        if not lightning_internals.logs_this_batch(self._trainer):
+            yield
+            return
+        stopwatch = pipeline.stopwatch = Stopwatch(ranks.device)
+        try:
+            yield
+        finally:
+            pipeline.stopwatch = None
+        ranks.exchange(None)
+        everyone = ranks.gather(stopwatch.read())
+        stages = everyone[:: ranks.replicas][::-1]  # of replica 0
+        if any(stage.spans for stage in stages):
+            self._show(from_zero(stages), sum(measurement.samples for measurement in everyone[: ranks.replicas]))
+
+    def _show(self, stages: Sequence[Measurement], samples: int) -> None:
+        scalars = {"timeline/samples_per_second": samples / duration(stages)}
+        for number, stage in enumerate(stages):
+            scalars[f"timeline/idle_share/stage_{number}"] = idle_share(stage, stages)
+            scalars[f"timeline/peak_memory_mib/stage_{number}"] = stage.peak_memory / 2**20
+        step = lightning_internals.write_to_loggers(self._trainer, scalars)
+        self._measured += 1
+        if self._measured & (self._measured - 1):  # drawing is slow, so it is done ever more seldom
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / f"step-{step}.json").write_text(json.dumps(trace(stages)))
+        try:
+            figure = picture(stages, step)
+        except ImportError:
+            rank_zero_warn("The timeline's picture needs matplotlib: `pip install 'lightning-pp[timeline]'`.")
+            return
+        figure.savefig(self._folder / f"step-{step}.png")
+        for logger in self._trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):
+                logger.experiment.add_figure("timeline", figure, step, close=False)

@@ -1,0 +1,1 @@
+"""These modules hand the LightningModule's steps to the pipeline. Start at `runner.py`."""

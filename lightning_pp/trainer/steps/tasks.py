@@ -1,0 +1,291 @@
+"""One batch of a LightningModule's step, as a task for the pipeline."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_pp._compat import lightning_internals
+from lightning_pp.errors import PipelineError
+from lightning_pp.microbatch.joined_batch import JoinedBatch
+from lightning_pp.microbatch.splitting import MicroBatch, Splitter
+from lightning_pp.microbatch.verdict import Policy
+from lightning_pp.replay.chunks import Start
+from lightning_pp.trainer.coordination.signals import Signals
+from lightning_pp.trainer.optimization import precision
+from lightning_pp.trainer.optimization.stock_scale import may_be_nonlinear, own_backwards, weights_gradients_times
+from lightning_pp.trainer.optimization.window import Window
+from lightning_pp.trainer.reporting import logs, losses, outputs
+from lightning_pp.trainer.reporting.losses import Score
+from lightning_pp.trainer.reporting.metrics import StepValues
+from lightning_pp.trainer.steps.surroundings import Surroundings
+from lightning_pp.utilities.trees import detached
+
+
+class ReplicaSummary(NamedTuple):
+    scores: list[Score | None]
+    dtype: torch.dtype
+    returns_dict: bool
+
+
+class StageReport(NamedTuple):
+    calls: list[logs.LogCall]
+    is_whole: bool  # whether they are those of a whole pass
+    should_stop: bool
+    signals: tuple[int, ...]
+
+
+@dataclass
+class Evaluation:
+    name: str
+    trainer: Trainer
+    run_step: Callable[[Any, bool], Any]
+    splitter: Splitter
+    policy: Policy
+    seed: Callable[[int], int]
+    batch_seed: int
+    step_values: StepValues
+    signals: Signals
+    surroundings: Callable[[], Surroundings | None]  # as trial runs have found them
+    is_seeded: bool = False
+    why_lockstep: str | None = None
+    precedes_plan: bool = False
+    takes_iterator: bool = False
+    fewest_samples: int = 1  # in a micro-batch
+    pools: bool = False
+    closes_window: bool = False
+    positions: outputs.Positions | None = None
+    training = optimizes = False
+
+    def __post_init__(self) -> None:
+        self._samples: list[int] = []
+        self._whole: Any = None  # the batch, if it has not been split
+        self._scores: dict[int, Score | None] = {}
+        self._outputs: dict[int, Any] = {}
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self.trainer.optimizers
+
+    @property
+    def effect(self) -> str | None:
+        found = self.surroundings()
+        return None if found is None else found.effect
+
+    def split(self, batch: Any) -> list[MicroBatch]:
+        return self.splitter.split(batch, self.fewest_samples)
+
+    def pieces_to_check(self, batch: Any, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        return self.splitter.into(2).split(batch) if self.pools and len(micro_batches) == 1 else micro_batches
+
+    def step(self, data: Any, muted: bool = True) -> Any:
+        self.step_values.begin_pass()
+        return self.run_step(data, muted)
+
+    def begin(self, micro_batches: list[MicroBatch]) -> None:
+        self._samples, self._scores, self._outputs = [micro_batch.samples for micro_batch in micro_batches], {}, {}
+        self._whole = micro_batches[0].data if len(micro_batches) == 1 and not self.takes_iterator else None
+        self.step_values.begin_batch()
+
+    def finish(self, index: int, output: Any) -> Start | None:
+        self._keep(index, output, self._losses_in(output))
+        return None
+
+    def score(self, index: int, output: Any, split_metrics: Collection[str]) -> None:
+        self.step_values.count_pass(split_metrics)
+        self._scores[index] = Score(self._samples[index], detached(self._losses_in(output) or {}))
+
+    def loss(self, output: Any) -> Tensor | None:
+        return None
+
+    def objective(self, output: Any) -> Tensor | None:
+        return None
+
+    def backward(self, loss: Tensor) -> None:
+        raise NotImplementedError
+
+    def stated_weight(self, output: Any) -> float | None:
+        return losses.stated_weight(output)
+
+    def logged(self, notes: list[logs.LogCall]) -> dict[str, Any]:
+        return {call.name: call.value for call in notes if call.metric is None}
+
+    def dry_run(self, micro_batch: MicroBatch, output: Any) -> Start | None:
+        return None
+
+    def calibration(self) -> Any:
+        return None
+
+    def calibrate(self, calibration: Any) -> None:
+        pass
+
+    def conclude(self, can_send: Callable[[Any], bool], joined: JoinedBatch | None) -> tuple[Any, Any, Any]:
+        self.step_values.end_batch()
+        output, scores = self._merged() if joined is None else self._joined(joined)
+        sendable = output
+        if output is not None and not can_send(output):
+            sendable = {k: v for k, v in output.items() if can_send(v)} if isinstance(output, Mapping) else None
+        return output, sendable, ReplicaSummary(*losses.to_floats(scores), isinstance(output, Mapping))
+
+    def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> StageReport:
+        size = lightning_internals.batch_size_of(self._whole) if whole_notes or any(notes.values()) else None
+        if whole_notes is None:
+            calls = logs.to_plain(notes, [size] if size else self._samples)
+        else:
+            calls = logs.to_plain({(0, 0): whole_notes}, [size or sum(self._samples)])
+        return StageReport(calls, whole_notes is not None, self.trainer.should_stop, self.signals.received)
+
+    def _merged(self) -> tuple[Any, list[Score | None]]:
+        order = range(len(self._samples))
+        parts = [self._outputs[index] for index in order]
+        output = losses.with_total_weight(outputs.merge(parts, self._samples, self.positions), parts)
+        return output, [self._scores[index] for index in order]
+
+    def _joined(self, joined: JoinedBatch) -> tuple[Any, list[Score | None]]:
+        """Each micro-batch keeps its own losses to show, and counts with the whole batch's."""
+        assert joined.whole is not None
+        output = joined.whole.output
+        counting = output if joined.pooled_output is None else joined.pooled_output
+        named, trained, stated = self._losses_in(counting), self.loss(counting), losses.stated_weight(output)
+        scale = 1.0 if stated is None else stated / sum(self._samples)
+        scores = [
+            Score(score.weight * scale, score.losses, detached(trained), detached(named))
+            if score and named is not None
+            else None
+            for score in map(self._scores.get, range(len(self._samples)))
+        ]
+        return detached(self._rest_of(output)), scores
+
+    def _losses_in(self, output: Any) -> dict[str, Any] | None:
+        # A bare tensor from an evaluation step may be anything, so it is no loss.
+        return losses.losses_in(output) if isinstance(output, Mapping) else None
+
+    def _rest_of(self, output: Any) -> Any:
+        """What the hooks get beside the losses."""
+        return output
+
+    def _keep(self, index: int, output: Any, named: dict[str, Any] | None, trained: Tensor | None = None) -> float:
+        """Return the micro-batch's weight."""
+        if len(self._samples) > 1:
+            self.step_values.count_pass()
+        stated = losses.stated_weight(output)
+        weight = float(self._samples[index]) if stated is None else stated
+        self._scores[index] = None if named is None else Score(weight, detached(named), detached(trained))
+        self._outputs[index] = detached(self._rest_of(output))
+        return weight
+
+
+class ManualTraining(Evaluation):
+    """Under manual optimization. What the step returns is only for hooks."""
+
+    training = optimizes = True
+
+    def _losses_in(self, output: Any) -> None:
+        return None
+
+
+@dataclass(kw_only=True)
+class Training(Evaluation):
+    window: Window
+    factors: Mapping[str, float]
+    delayed: bool
+    in_lockstep: Callable[[], bool]
+    training = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._calibration: tuple[float, bool] | None = None
+        self._has_made_hooks = False
+
+    def step(self, data: Any, muted: bool = True) -> Any:
+        if not self._is_whole:
+            return super().step(data, muted)
+        hooks, is_first = RemovableHandle.next_id, not self.window.scores
+        with own_backwards(1.0 if is_first else self._factor, self._weights) as backwards:
+            output = super().step(data, muted)
+        if backwards and is_first:  # the stock loop zeroes the gradients between the step and its backward
+            self.optimizers[0].zero_grad()
+        self._has_made_hooks = RemovableHandle.next_id != hooks
+        return output
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether the batch runs in one piece, in lockstep."""
+        is_stock = self.policy.has_whole_batches and not self.window.has_stated_weights
+        return is_stock and len(self._samples) == 1 and self.in_lockstep()
+
+    @property
+    def _factor(self) -> float:
+        """By which a whole batch's gradient exceeds the stock Trainer's until the window ends."""
+        assert self.window.unit is not None
+        return self._samples[0] * self.trainer.accumulate_grad_batches / self.window.unit if self.delayed else 1.0
+
+    def _weights(self) -> list[Tensor]:
+        optimized = (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
+        return list(dict.fromkeys((*self.trainer.lightning_module.parameters(), *optimized)))
+
+    def finish(self, index: int, output: Any) -> Start | None:
+        loss = self.loss(output)
+        if not self.delayed and losses.stated_weight(output) is not None:
+            raise PipelineError(
+                "`loss_weight` needs the division at the end of the window. Set `delay_loss_scaling=True`, or do not "
+                "return a `loss_weight`."
+            )
+        weight = self._keep(index, output, self._losses_in(output), loss)
+        if loss is None or not weight:  # with no weight, its loss may well be NaN
+            return None
+        module = self.trainer.lightning_module
+        if self._is_whole and self._factor != 1 and may_be_nonlinear(loss, module, self._has_made_hooks):
+            return self._at_stock_scale(loss)
+        scaled = self._scaled(loss, weight)
+        return Start(lambda: scaled, self.backward)
+
+    def _at_stock_scale(self, loss: Tensor) -> Start:
+        scaled = precision.scaled(self.trainer.precision_plugin, loss / self.trainer.accumulate_grad_batches)
+
+        def backward(loss: Tensor) -> None:
+            with weights_gradients_times(self._factor, self._weights()):
+                self.backward(loss)
+
+        return Start(lambda: scaled, backward)
+
+    def loss(self, output: Any) -> Tensor | None:
+        return None if output is None else losses.trained_loss(output, self.factors)
+
+    def objective(self, output: Any) -> Tensor | None:
+        loss = self.loss(output)
+        return None if loss is None else self._scaled(loss, sum(self._samples))
+
+    def backward(self, loss: Tensor) -> None:
+        self.trainer.precision_plugin.backward(loss, self.trainer.lightning_module, self.trainer.optimizers[0])
+
+    def dry_run(self, micro_batch: MicroBatch, output: Any) -> Start | None:
+        stated = losses.stated_weight(output)
+        self._calibration = stated or micro_batch.samples, stated is not None
+        loss = None if stated == 0 else self.loss(output)
+        return Start(lambda: loss, Tensor.backward) if loss is not None and loss.requires_grad else None
+
+    def calibration(self) -> Any:
+        return self._calibration
+
+    def calibrate(self, calibration: Any) -> None:
+        if calibration is not None:
+            self.window.calibrate(*calibration)
+        self.is_seeded |= self.window.has_stated_weights
+
+    def _scaled(self, loss: Tensor, weight: float) -> Tensor:
+        assert self.window.unit is not None
+        divisor = self.window.unit if self.delayed else sum(self._samples) * self.trainer.accumulate_grad_batches
+        return precision.scaled(self.trainer.precision_plugin, loss if weight == divisor else loss * (weight / divisor))
+
+    def _losses_in(self, output: Any) -> dict[str, Any] | None:
+        return None if output is None else losses.losses_in(output, self.factors)
+
+    def _rest_of(self, output: Any) -> Any:
+        named = self._losses_in(output) or {}
+        return ({k: v for k, v in output.items() if k not in named} if isinstance(output, Mapping) else {}) or None

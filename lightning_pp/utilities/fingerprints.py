@@ -1,0 +1,53 @@
+"""A few sums by which tensors are compared without keeping them."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pp.utilities.trees import reachable_tensors
+
+_BLOCK = 2**16  # elements
+
+
+class Fingerprint(NamedTuple):
+    norm: float = 0.0
+    products: tuple[float, ...] = (0.0, 0.0, 0.0)  # with fixed patterns. They are linear, so those of terms add up.
+
+    @staticmethod
+    def of(node: Any) -> "Fingerprint":
+        square, products, blocks = torch.zeros((), dtype=torch.float64), torch.zeros(3, dtype=torch.float64), 0
+        for tensor in reachable_tensors(node):
+            if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+                continue
+            flat = tensor.detach().to_dense().flatten()
+            flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
+            for blocks, block in enumerate(flat.split(_BLOCK), blocks + 1):  # noqa: B020
+                block = block.double().nan_to_num(0.0, 0.0, 0.0)
+                square = square.to(block.device) + block.dot(block)
+                products = products.to(block.device) + _patterns(block.device)[:, : len(block)] @ block * (
+                    1 + math.cos(blocks) / 2
+                )
+        return Fingerprint(math.sqrt(square), tuple(products.tolist()))
+
+    def plus(self, other: "Fingerprint") -> "Fingerprint":
+        return Fingerprint(
+            self.norm + other.norm, tuple(a + b for a, b in zip(self.products, other.products, strict=True))
+        )
+
+    def times(self, factor: float) -> "Fingerprint":
+        return Fingerprint(self.norm * factor, tuple(product * factor for product in self.products))
+
+    def distance(self, other: "Fingerprint") -> float:
+        """About the norm of the difference."""
+        return max(abs(a - b) for a, b in zip(self.products, other.products, strict=True))
+
+
+@functools.cache
+def _patterns(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randn(3, _BLOCK, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu").to(
+            device
+        )

@@ -1,0 +1,65 @@
+"""Intercept the outermost calls of modules, without leaving anything on them that a copy or a pickle would take."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from lightning_pp._compat.patching import patched
+
+Around = Callable[[nn.Module, Callable[[], Any], tuple[Any, ...]], Any]
+
+
+@contextlib.contextmanager
+def outermost_calls(
+    around: Around, methods: Iterable[tuple[type, str]] = ((nn.Module, "__call__"),), may_compile: bool = True
+) -> Iterator[None]:
+    """`around(module, call, arguments)` makes each. Calls inside it, and those of other threads, are left alone.
+
+    Where a module `may_compile`, the interception is removed for each call, since the compiler would trace it. That
+    takes a millisecond, and makes Python forget what it has cached about every subclass.
+    """
+    thread, stock = threading.get_ident(), {(kind, name): vars(kind)[name] for kind, name in methods}
+    patches, is_on, is_open = contextlib.ExitStack(), True, True
+
+    def intercepting(method: Any) -> Any:
+        @functools.wraps(method)
+        def intercepted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_on or threading.get_ident() != thread:
+                return method(module, *args, **kwargs)
+            switch(False)
+            try:
+                return around(module, functools.partial(method, module, *args, **kwargs), (*args, *kwargs.values()))
+            finally:
+                switch(is_open)
+
+        return intercepted
+
+    def switch(on: bool) -> None:
+        nonlocal is_on
+        if may_compile:
+            patches.close()
+            if on:
+                install()
+        is_on = on
+
+    def install() -> None:
+        for (kind, name), replacement in replacements.items():
+            patches.enter_context(patched(kind, name, replacement))
+
+    replacements = {place: intercepting(method) for place, method in stock.items()}
+    install()
+    try:
+        yield
+    finally:
+        is_on = is_open = False
+        patches.close()
+
+
+def generate_methods(modules: Iterable[nn.Module]) -> set[tuple[type, str]]:
+    """The classes that define `generate` for these modules."""
+    kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    return {(kind, "generate") for kind in kinds if callable(vars(kind).get("generate"))}

@@ -1,0 +1,84 @@
+"""One stream of random numbers for each micro-batch, wherever its chunks run."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_Twister = ctypes.c_char * (625 * 4)  # 624 words and a position
+_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
+_PYTHONS_MEMORY = _Twister.from_address(id(_PYTHONS) + object.__basicsize__)
+
+
+def derive_seed(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def host_state() -> tuple[object, object]:
+    """The position of Python's and NumPy's global generators."""
+    # Read from memory: `getstate` and `state` take 40 times as long, and layers are checked one by one.
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    memory = _memory_of(generator)
+    return (_PYTHONS_MEMORY.raw, _PYTHONS.gauss_next), repr(generator.state) if memory is None else memory.raw
+
+
+@functools.lru_cache(maxsize=1)  # which also keeps the generator alive
+def _memory_of(generator: Any) -> Any:
+    is_twister = isinstance(generator, np.random.MT19937)
+    return _Twister.from_address(generator.ctypes.state_address) if is_twister else None
+
+
+class RngState:
+    """The global generators of a rank."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            self._generators.append(torch.cuda.default_generators[device.index or 0])
+
+    def seed(self, seed: int, host_seed: int | None = None) -> None:
+        """`host_seed` is for Python's and NumPy's generators, if they are to have another."""
+        host = seed if host_seed is None else host_seed
+        # Every pass repeats the glue's draws from Python and NumPy, so all of them take the same branches.
+        random.seed(host)
+        np.random.seed([host & 0xFFFFFFFF, host >> 32, 1])  # without the third word it would draw what Python draws
+        for generator in self._generators:
+            generator.manual_seed(seed)
+
+    @contextlib.contextmanager
+    def forked(self, seed: int) -> Iterator[None]:
+        """Let torch draw from another stream for a while."""
+        position = self.position()
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            self.move_to(position)
+
+    def position(self) -> list[Tensor]:
+        """Where torch's generators stand. This travels with the activations."""
+        return [generator.get_state() for generator in self._generators]
+
+    def move_to(self, position: Sequence[Tensor]) -> None:
+        for generator, state in zip(self._generators, position, strict=True):
+            generator.set_state(state.clone())  # set_state cannot read a view into a larger buffer
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        python, numpy, position = random.getstate(), np.random.get_state(), self.position()
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            self.move_to(position)
