@@ -1,1 +1,1 @@
-"""`AlignedDataModule`: the same global batches on any layout, under any strategy."""
+"""`AlignedDataModule` gives the same global batches on any layout, under any strategy."""

@@ -16,7 +16,7 @@ _STREAMS = RngState(torch.device("cpu"))
 
 
 class Position(NamedTuple):
-    """Of a global batch."""
+    """Identifies a global batch."""
 
     epoch: int
     batch: int
@@ -29,7 +29,7 @@ class Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class Feed:
-    """All that decides a dataset's batches."""
+    """Holds everything that decides a dataset's batches."""
 
     name: str
     dataset: Any
@@ -43,7 +43,7 @@ class Feed:
         _STREAMS.seed(derive_seed(self.seed, self.name, *place))
 
     def assemble(self, position: Position, samples: int, sample: Callable[[int], Any]) -> Loaded:
-        """This replica's batch, from a global batch whose samples are `sample(0)` to `sample(samples - 1)`."""
+        """Collate this replica's share of a global batch whose samples are `sample(0)` to `sample(samples - 1)`."""
         own = self.share.positions(samples)
         with _STREAMS.preserved():
             items = [sample(index) for index in own or [0]]
@@ -65,7 +65,7 @@ class Feed:
 
 
 class IndexSampler:
-    """The sampler of a map-style dataset. Its keys carry the epoch, so persistent workers need not be told."""
+    """Samples a map-style dataset. Its keys carry the epoch, so persistent workers need not be told of a new one."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
@@ -74,7 +74,7 @@ class IndexSampler:
     def __iter__(self) -> Iterator[tuple[Position, list[int]]]:
         feed, (epoch, first) = self._feed, self.start
         samples, size = len(feed.dataset), feed.share.global_batch_size
-        # As DistributedSampler shuffles, so a run under stock DDP has the same global batches.
+        # Shuffle as DistributedSampler does, so that a run under stock DDP has the same global batches.
         generator = torch.Generator().manual_seed(feed.seed + epoch)
         shuffled = torch.randperm(samples, generator=generator, device="cpu") if feed.shuffle else None
         for batch in range(first, count_batches(feed)):
@@ -97,7 +97,7 @@ class IndexedBatches(Dataset[Loaded]):
 
 
 class StreamedBatches(IterableDataset[Loaded]):
-    """A stream cannot be entered in the middle, so each replica reads all of it and keeps its share."""
+    """An iterable dataset has no random access, so each replica reads all of it and keeps its share."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed

@@ -1,4 +1,4 @@
-"""Where training stands in the data, and how that is saved.
+"""Track, save and restore the position of training in the data.
 
 Workers and Lightning both fetch ahead, so the position is counted in batches that the Trainer has trained on, not in
 batches handed out. The epoch is our own count: Lightning's skips a number after some kinds of resume.
@@ -24,14 +24,14 @@ class Cursor:
         self._handed_out = 0  # stands in for the Trainer's count where there is no Trainer
 
     def begin(self, trainer: Trainer | None) -> Position | None:
-        """The first batch of a pass over the data. None if Lightning is only finishing an epoch that has no more."""
+        """Return where a pass over the data starts, or None if Lightning is only finishing an exhausted epoch."""
         if trainer is not None:
             loader_internals.count_epoch_as_begun(trainer)
         progress = self._progress(trainer)
         self._restored, batch = False, progress.trained - self._origin
         if progress.continues:
             return Position(self._epoch, batch) if batch else None
-        # A pass that begins in the middle of an epoch is someone's look at the data, and must not move the cursor.
+        # A pass that begins in the middle of an epoch only inspects the data, and must not move the cursor.
         if batch and (progress.resuming or not progress.in_epoch):
             self._epoch, self._origin = self._epoch + 1, progress.trained
         return Position(self._epoch, 0)
@@ -43,7 +43,7 @@ class Cursor:
             loader_internals.count_epoch_as_begun(trainer)
 
     def save(self, trainer: Trainer | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The next untrained batch, and the settings that give its position a meaning."""
+        """Return the position of the next untrained batch, with the settings that give it a meaning."""
         progress = self._progress(trainer)
         epoch, batch = self._epoch, progress.trained - self._origin
         if batch and progress.at_end:
@@ -67,7 +67,7 @@ class Cursor:
         self._epoch, self._origin, self._restored = state["epoch"], progress.trained - state["batch"], True
 
     def finish(self, trainer: Trainer | None) -> None:
-        """The pass has run out. A Trainer may not have trained on its last batch yet, so it keeps its own count."""
+        """End a pass over the data. With a Trainer, which may not have trained on the last batch yet, do nothing."""
         if trainer is None:
             self._epoch, self._origin = self._epoch + 1, self._handed_out
 

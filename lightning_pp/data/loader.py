@@ -1,6 +1,6 @@
-"""The loaders that `AlignedDataModule` gives to Lightning.
+"""`AlignedDataModule` gives these loaders to Lightning.
 
-They hold a DataLoader and are not one. Lightning rebuilds a DataLoader around a sampler of its own, for several
+They wrap a DataLoader and are not one. Lightning rebuilds a DataLoader around a sampler of its own, for several
 replicas, for prediction and for `overfit_batches`, and leaves any other iterable alone.
 """
 
@@ -28,7 +28,7 @@ from lightning_pp.data.cursor import Cursor
 
 
 class Loader(loader_internals.OwnsWorkers):
-    """One replica's batches, the same on every pass."""
+    """Yields one replica's batches, the same ones on every iteration."""
 
     def __init__(self, feed: Feed, options: Mapping[str, Any]) -> None:
         self.dataset, self._feed = feed.dataset, feed
@@ -70,7 +70,7 @@ class Loader(loader_internals.OwnsWorkers):
 
 
 class TrainingLoader(Loader):
-    """Each pass is the next epoch, or the rest of a resumed one."""
+    """Each iteration yields the next epoch, or the rest of a resumed one."""
 
     def __init__(self, feed: Feed, options: Mapping[str, Any], owner: LightningDataModule, cursor: Cursor) -> None:
         super().__init__(feed, options)

@@ -1,4 +1,4 @@
-"""The data module: its options, and what it learns from the Trainer."""
+"""`AlignedDataModule` checks its options, and builds loaders for the layout of the Trainer's strategy."""
 
 from collections.abc import Callable, Sized
 from typing import Any
@@ -18,7 +18,7 @@ from lightning_pp.errors import nearest, require_whole_number
 
 
 class AlignedDataModule(LightningDataModule):
-    """The same global batches on any layout, with seeded augmentation and exact resumption.
+    """Load the same global batches on any layout, with seeded augmentation and exact resumption.
 
     The datasets are kept as the attributes ``train``, ``val``, ``test`` and ``predict``, which a subclass may set in
     ``setup`` instead.
@@ -174,7 +174,7 @@ class AlignedDataModule(LightningDataModule):
 
 
 def _is_several(given: Any) -> bool:
-    """A list may also be a dataset itself."""
+    """Return whether `given` is a list of datasets. A list of samples is itself a dataset."""
     return isinstance(given, (list, tuple)) and bool(given) and isinstance(given[0], (Dataset, DataLoader))
 
 

@@ -1,4 +1,4 @@
-"""Which positions of a global batch each replica loads.
+"""Decide which positions of a global batch each replica loads.
 
 With D replicas and M micro-batches of b samples, slot j of micro-batch m on replica r is the position
 
@@ -16,7 +16,7 @@ SPLITS = ("block", "strided", "contiguous")
 
 @dataclass(frozen=True)
 class Share:
-    """One replica's part of every global batch."""
+    """Describes one replica's part of every global batch."""
 
     global_batch_size: int
     micro_batch_size: int
@@ -41,11 +41,11 @@ class Share:
         raise ValueError(f"A global batch of {whole} does not divide into micro-batches of {size}{among}. Set {fix}.")
 
     def repeats(self, samples: int) -> int:
-        """How many samples are added as padding to a global batch that holds `samples`."""
+        """Return how many samples are added as padding to a global batch of `samples`."""
         return -samples % self.replicas if self.pads else 0
 
     def positions(self, samples: int) -> list[int]:
-        """In a global batch that holds `samples`. A short batch is a full one with its end left out."""
+        """Return this replica's positions in a global batch of `samples`. A short batch is a truncated full one."""
         runs = {"block": self.micro_batch_size, "strided": 1, "contiguous": self.global_batch_size // self.replicas}
         padded, longest = samples + self.repeats(samples), runs[self.split]
         positions: list[int] = []

@@ -1,7 +1,7 @@
-"""Build a model that does not fit in memory, with the very weights that it would have had.
+"""Build a model that does not fit in memory, with exactly the weights that it would otherwise have had.
 
-The user's code runs as it is. Each large tensor's operators are written down as its *recipe*, with the state of the
-random generator, and its memory is given up. Parameters that end up without memory become dormant ghosts.
+The user's constructor runs unchanged, but a `_Recipe` records the operators and RNG state that make each large tensor,
+so its memory can be freed. Parameters left without memory become lazy placeholders, whose initialisation is deferred.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _numbers = itertools.count()
 
 
 class _View:
-    """A tensor in a recipe: a place in the memory that a step makes."""
+    """Describes a tensor as a view of the storage that a recorded operator makes."""
 
     def __init__(self, memory: int, tensor: Tensor) -> None:
         self.memory, self._dtype = memory, tensor.dtype
@@ -38,7 +38,7 @@ class _View:
 
 @dataclass
 class _Given:
-    """A tensor in a recipe that no step makes."""
+    """Describes an input that no recorded operator makes."""
 
     source: Source
 
@@ -56,7 +56,7 @@ class _Recipe:
     steps: dict[int, _Step]
 
     def __call__(self) -> Tensor:
-        """The bytes."""
+        """Run the recorded operators again, and return the storage as a tensor of bytes."""
         memories: dict[int, torch.UntypedStorage] = {}
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for number, (op, arguments, random_state, default_type) in sorted(self.steps.items()):
@@ -72,7 +72,7 @@ class _Recipe:
 
 class _RecipeWriter(paging.Pager):
     def make_parameters_lazy(self) -> None:
-        # Nothing tells us of a Parameter's birth: a copied module registers none.
+        # Search the heap, since no hook sees every new Parameter: a copied module registers none.
         everything = gc.get_objects() if len(self._pages) > len(self._resident) else ()
         for parameter in [item for item in everything if type(item) is nn.Parameter]:
             if self.is_out(parameter) and torch_internals.is_sole_user_of_storage(parameter):
@@ -93,7 +93,7 @@ class _RecipeWriter(paging.Pager):
             return super().run(op, inputs, args, kwargs)
         written = tensors_in(written_arguments(op, args, kwargs), [])
         recipes = {id(tensor): self._recipe_of(tensor) for tensor in inputs}
-        # A large input is kept in place of the result only if it is the result, as when weights are read from a file.
+        # Recording a large input would save no memory, unless it is copied from a file that can be read again.
         in_file = InFile.of(args[1]) if op is torch.ops.aten.copy_.default else None
         given = [t for t in inputs if not recipes[id(t)] and not (in_file and t is args[1])]
         if not (
@@ -151,7 +151,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def sparing_memory() -> Iterator[None]:
-    """Around the construction of a model, on the host."""
+    """Enter this around the construction of a model on the CPU, to defer the initialisation of large parameters."""
     writer = _RecipeWriter()
     try:
         with writer.active():

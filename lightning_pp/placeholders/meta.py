@@ -1,4 +1,4 @@
-"""Give values to tensors that have none, as on the meta device, and never let one without any pass."""
+"""Initialise tensors that are on the meta device, and raise for any that is left without values."""
 
 from dataclasses import dataclass
 from typing import NoReturn
@@ -17,7 +17,7 @@ _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights")
 
 @dataclass
 class _Void:
-    """The source of a tensor that came from the meta device, and that nothing has given values."""
+    """Calling this source raises. It marks a tensor to which nothing has given values."""
 
     complaint: str
 
@@ -26,14 +26,14 @@ class _Void:
 
 
 def leave_meta_device(root: nn.Module) -> None:
-    """Give the tensors on the meta device the values that their modules' own initialisers make, by the seed."""
+    """Give each meta tensor the values that its module's own initialiser makes from the initial seed."""
     named = dict(named_tensors(root))
     empty = {name: tensor for name, tensor in named.items() if tensor.is_meta}
     if not empty:
         return
     meta = set(map(id, empty.values()))
     modules = [m for m in _children_first(root) if any(id(t) in meta for t in (*m.parameters(), *m.buffers()))]
-    # An initialiser sets all that its module has, also what has values already.
+    # An initialiser overwrites all of its module's tensors, so set aside those that already have values.
     others = [(t, t.data) for t in named.values() if id(t) not in meta and not isinstance(t, Placeholder)]
     lazy_tensor = [(t, source, t.device) for t in named.values() if (source := source_of(t))]
     with torch.random.fork_rng(devices=[]), sparing_memory(), torch.no_grad():
@@ -70,14 +70,14 @@ def leave_meta_device(root: nn.Module) -> None:
 
 
 def require_values(root: nn.Module) -> None:
-    """A checkpoint may have supplied what no initialiser did."""
+    """Raise if a tensor has got values from neither an initialiser nor a checkpoint."""
     for tensor in (*root.parameters(), *root.buffers()):
         if isinstance(source := source_of(tensor), _Void):
             source()
 
 
 def forget_placeholders(root: nn.Module) -> None:
-    """Before a checkpoint is loaded into a model that was left spread out."""
+    """Before loading into a model that was left spread over the stages, make the checkpoint supply what is missing."""
     for name, tensor in named_tensors(root):
         if isinstance(tensor, Placeholder) and not source_of(tensor):
             complaint = f"The model was left spread out, and the checkpoint lacks `{name}`. Load a whole checkpoint."
@@ -95,7 +95,7 @@ def _marker(tensor: Tensor) -> float:
 
 
 def _has_marker(tensor: Tensor) -> bool:
-    if tensor.dtype is torch.bool:  # it has no value to spare
+    if tensor.dtype is torch.bool:  # bool has no spare value to serve as a marker
         return not torch_internals.version_of(tensor)
     return bool(
         (tensor.isnan() if tensor.is_floating_point() or tensor.is_complex() else tensor == _marker(tensor)).any()

@@ -1,7 +1,7 @@
-"""Let code use more weights than fit, by giving a tensor its memory just before an operator needs it.
+"""Let code use more weights than fit in memory, by loading each tensor just before an operator needs it.
 
-A storage that is paged out has a size of zero but stays the same object. So views, and what autograd has saved, come
-back with it.
+A storage that is paged out has a size of zero but stays the same object. So its views, and the tensors that autograd
+has saved, come back with it.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ _RAW |= {Tensor.__reduce_ex__, Tensor.share_memory_, Tensor.apply_, Tensor.__rep
 
 
 def trim_heap() -> None:
-    """glibc keeps what is freed. Small objects settle in those holes, so that the next large tensor needs a new one."""
+    """Return freed memory to the system. glibc keeps it, and small objects fragment it so that no large tensor fits."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
@@ -50,7 +50,7 @@ def is_big_parameter(tensor: Tensor) -> bool:
 class _Page:
     storage: weakref.ref[UntypedStorage]
     size: int
-    load: Callable[[], Tensor]  # a tensor that fills the storage
+    load: Callable[[], Tensor]  # returns a tensor that fills the storage
 
 
 class Pager(TorchDispatchMode):
@@ -59,7 +59,7 @@ class Pager(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._pages: dict[int, _Page] = {}  # by storage
-        self._resident: OrderedDict[int, int] = OrderedDict()  # sizes, the longest unused first
+        self._resident: OrderedDict[int, int] = OrderedDict()  # sizes, least recently used first
         self._freed = 0  # bytes, since the heap was trimmed
 
     @contextlib.contextmanager
@@ -79,7 +79,7 @@ class Pager(TorchDispatchMode):
         return (key := storage_of(tensor)) in self._pages and key not in self._resident
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
-        """For good, since they are about to differ from what `load` gives."""
+        """Load the tensors and stop paging them, since they are about to differ from what `load` gives."""
         for key in map(storage_of, tensors):
             self._bring([key])
             self._forget(key)

@@ -1,4 +1,4 @@
-"""Where a dormant weight gets its values from."""
+"""A source gives a lazy weight its values on demand. `InFile` reads them from a memory-mapped checkpoint."""
 
 import os
 import weakref
@@ -19,7 +19,7 @@ _files: weakref.WeakValueDictionary[tuple[str, int], BinaryIO] = weakref.WeakVal
 
 
 class InFile:
-    """A tensor as it lies in a mapped file. It is read from there, since the mapping may be written to meanwhile."""
+    """Reads a memory-mapped tensor from its file, since the mapping itself may be written to in the meantime."""
 
     def __init__(self, tensor: Tensor, file: BinaryIO, offset: int) -> None:
         self._file, self._offset, self._stamp = file, offset, _stamp(file)
@@ -32,7 +32,7 @@ class InFile:
 
     @staticmethod
     def of(tensor: Tensor) -> "InFile | None":
-        """None unless the tensor has a file's values. Such memory is only lent to torch, which cannot resize it."""
+        """Return None unless the tensor maps a file and is unchanged. Torch cannot resize such a storage."""
         plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.is_cpu
         if not plain or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
             return None
@@ -57,7 +57,7 @@ class InFile:
 
 
 def span_of(tensor: Tensor) -> int:
-    """In bytes, from its first element to its last."""
+    """Return the number of bytes from the tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
 
@@ -86,7 +86,7 @@ def _mapped_at(address: int) -> tuple[BinaryIO, int] | None:
 
 
 def _was_written(address: int, size: int) -> bool:
-    """A page that has been written to is the process's own copy."""
+    """Return whether a page in the range was written to, which makes it the process's private copy."""
     page = os.sysconf("SC_PAGE_SIZE")
     first, last = address // page, (address + size - 1) // page
     with _PAGES.open("rb", buffering=0) as pages:

@@ -1,7 +1,8 @@
-"""Tensors with a shape, dtype and device, whose values are elsewhere.
+"""A placeholder is a tensor with a shape, dtype and device, whose values are elsewhere.
 
-Most live on another rank, and reading one is an error unless a lender brings it. A *dormant* one has a source on this
-rank, such as a recipe or a file, and wakes when it is used.
+Each rank runs the user's code on the whole module but stores only a part, so the other tensors must look real and never
+be read as zeros. Most have their values on another rank, and reading one is an error unless they can be fetched. A
+*lazy* one has a source on this rank, a file or a deferred initialisation, and is materialized when it is used.
 """
 
 import functools
@@ -40,10 +41,10 @@ def local_device(kind: str) -> torch.device:
 
 
 class Placeholder:
-    """What ghosts have in common. `origin` is a parameter's or buffer's name, or an activation's key on the tape."""
+    """This is the base of all placeholders. `origin` is a weight's name, or an activation's key on the tape."""
 
     origin: Any
-    # While it is set, it is asked to give values to ghost weights that are about to be read, and says if it has.
+    # If set, this is called to fetch placeholder weights that are about to be read. It returns whether it did.
     fetcher: ClassVar[Callable[[list[Tensor]], bool] | None] = None
 
     @classmethod
@@ -80,11 +81,11 @@ class Placeholder:
         return memo.setdefault(id(self), twin)
 
     def __repr__(self) -> str:
-        return f"<ghost of {describe(self.origin)}, {Spec.of(self).shape}>"  # type: ignore[arg-type]
+        return f"<placeholder for {describe(self.origin)}, {Spec.of(self).shape}>"  # type: ignore[arg-type]
 
 
 class PlaceholderTensor(Placeholder, Tensor):  # type: ignore[misc]
-    """Stands for a value that an earlier chunk computed and did not send, or for a copy or alias of a ghost weight."""
+    """Stands for a value that an earlier chunk did not send, or for a copy or alias of a placeholder weight."""
 
     alias_of: Any = None
 
@@ -107,7 +108,7 @@ _aliases: weakref.WeakValueDictionary[int, PlaceholderTensor] = weakref.WeakValu
 
 
 def make_placeholder(tensor: Tensor, name: str, device: torch.device) -> None:
-    """Turn a parameter or buffer into a ghost. It stays the same object, so modules and optimizers keep it."""
+    """Turn a parameter or buffer into a placeholder. It stays the same object, so modules and optimizers keep it."""
     if isinstance(tensor, Placeholder):
         if not source_of(tensor) and tensor.device == device:
             return
@@ -119,14 +120,14 @@ def make_placeholder(tensor: Tensor, name: str, device: torch.device) -> None:
 
 
 def fill(tensor: Tensor, data: Tensor) -> None:
-    """Give a parameter or buffer its values, whether or not it was a ghost."""
+    """Give a parameter or buffer its values, whether or not it was a placeholder."""
     if isinstance(tensor, Placeholder):
         _make_real(tensor)
     _set_data(tensor, data)
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:
-    with torch_internals.no_overrides():  # it is no edit of the user's
+    with torch_internals.no_overrides():  # this must not count as an edit by the user
         tensor.data = data
 
 
@@ -152,7 +153,7 @@ def source_of(tensor: Tensor) -> Source | None:
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """Without waking it."""
+    """Return the tensor's values. A lazy tensor stays lazy."""
     source = source_of(tensor)
     return source().to(tensor.dtype) if source else tensor.detach()
 
@@ -191,12 +192,12 @@ def refuse(origin: Any) -> NoReturn:
 
 
 def weight_of(placeholder: Any) -> Any:
-    """The parameter or buffer whose values a ghost would have, if there is one."""
+    """Return the parameter or buffer whose values the placeholder stands for, or None."""
     return placeholder.alias_of if isinstance(placeholder, PlaceholderTensor) else placeholder
 
 
 def aliases_of(weight: Tensor) -> list[PlaceholderTensor]:
-    """Those that are alive. They stand for the weight's present memory, and not for what `.data` is set to."""
+    """Return the weight's live aliases. They stand for its present memory, not for what `.data` is set to later."""
     return [alias for alias in _aliases.values() if alias.alias_of is weight]
 
 
@@ -210,9 +211,9 @@ def _bring(weights: list[Tensor]) -> bool:
 
 
 def _without_values(function: Any, placeholder: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """The result of a call on a ghost weight, if it can be had without values."""
+    """Return the result of a call on a placeholder weight, or None if the call needs the weight's values."""
     weight, spec = weight_of(placeholder), Spec.of(placeholder)._replace(requires_grad=False)
-    # Nothing would tell us of `other.data = dormant.data`, so that wakes it.
+    # Nothing would tell us of `other.data = lazy.data`, so reading `.data` materializes a lazy tensor.
     if function in torch_functions.ALIASES and not (function == torch_functions.GET_DATA and source_of(placeholder)):
         return _alias(placeholder, weight)
     if function == torch_functions.SET_DATA and args[1] is not placeholder:
@@ -241,9 +242,9 @@ def _without_values(function: Any, placeholder: Any, args: Any, kwargs: Any) -> 
         return placeholder
     if weight is not None and not isinstance(weight, Placeholder):
         return None
-    # A hook that copies or edits weights runs on every stage, and the holder's run is the one that counts.
+    # A hook that copies or edits weights runs on every stage, but only counts on the stage that holds them.
     if function in torch_functions.DRAWS:
-        # The generator must move on as the holder's does, or tied copies would get unlike values.
+        # The generator must advance as on the stage that holds the weight, or tied copies would get different values.
         function(
             torch.empty(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device), *args[1:], **kwargs
         )
@@ -253,7 +254,7 @@ def _without_values(function: Any, placeholder: Any, args: Any, kwargs: Any) -> 
 
 
 def _alias(placeholder: Any, weight: Any) -> PlaceholderTensor:
-    """It has memory, since `other.data = alias` takes that unasked."""
+    """Make an alias that has memory of its own, since `other.data = alias` takes the memory without telling us."""
     alias = torch_internals.make_subclass(PlaceholderTensor, _filler(placeholder, placeholder.device))
     alias.origin, alias.alias_of = placeholder.origin, weight
     _aliases[id(alias)] = alias
@@ -261,7 +262,7 @@ def _alias(placeholder: Any, weight: Any) -> PlaceholderTensor:
 
 
 def _filler(like: Tensor, device: torch.device) -> Tensor:
-    """Compiled extensions go round __torch_function__. They must not find zeros."""
+    """Expand one NaN or -1. Compiled extensions bypass `__torch_function__`, and must not read plausible zeros."""
     return torch.tensor(torch.nan if like.is_floating_point() else -1, device=device).to(like.dtype).expand(like.shape)
 
 
@@ -272,7 +273,7 @@ def _refuse_first(args: Any, kwargs: Any) -> NoReturn:
 
 @functools.cache
 def _placeholder_class(real: type) -> type:
-    return type(f"Ghost{real.__name__}", (Placeholder, real), {})
+    return type(f"Placeholder{real.__name__}", (Placeholder, real), {})
 
 
 def _moves_nowhere(function: Any, args: Any, kwargs: Any) -> bool:

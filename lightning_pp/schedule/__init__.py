@@ -1,1 +1,1 @@
-"""Schedules as data: who runs what in which order, and the proof that it ends. Nothing here imports torch."""
+"""A schedule is data that says which stage runs what, in which order. Nothing here imports torch."""

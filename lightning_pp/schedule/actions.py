@@ -1,4 +1,4 @@
-"""The vocabulary of schedules."""
+"""Define the types from which schedules are built. A chunk is a consecutive part of the step, run by one stage."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Action(NamedTuple):
 
 
 class Message(NamedTuple):
-    """Activations on their way to a later chunk, or gradients on their way to an earlier one."""
+    """Identifies activations sent to a later chunk, or gradients sent to an earlier one."""
 
     kind: Kind
     source: int
@@ -30,10 +30,10 @@ class Message(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Of one chunk, for one micro-batch. The first three are durations, and can be looked up by `Kind`."""
+    """Holds one chunk's costs for one micro-batch. The first three are durations, and can be indexed by `Kind`."""
 
     forward: float = 1.0
-    backward: float = 1.0  # without the next
+    backward: float = 1.0  # without the weight gradients
     weights: float = 1.0
     latency: float = 0.0  # of a message to or from the chunk before, if that is on another stage
     activations: float = 1.0  # held from the forward until the last part of the backward

@@ -1,6 +1,6 @@
-"""Pure functions from a placement, a number of micro-batches and the chunks' costs to a schedule.
+"""Generate a schedule from a placement, a number of micro-batches and the chunks' costs.
 
-Two stages and four micro-batches; capitals are forwards, and a prime marks a stage's second chunk:
+The table shows two stages and four micro-batches. Capitals are forwards, and a prime marks a stage's second chunk:
 
     gpipe        stage 0   A B C D . . a b c d
                  stage 1   . A B C D a b c d .
@@ -23,17 +23,17 @@ _KINDS = Kind.FORWARD, Kind.BACKWARD
 
 
 def forward_only(placement: Placement, micro_batches: int, costs: Sequence[Cost] = ()) -> Schedule:
-    """The schedule of evaluation."""
+    """Schedule only forwards, for evaluation."""
     return tuple(tuple(_queue(Kind.FORWARD, stage, placement, micro_batches)) for stage in _stages(placement))
 
 
 def gpipe(placement: Placement, micro_batches: int, costs: Sequence[Cost] = ()) -> Schedule:
-    """Every forward, then every backward."""
+    """Schedule every forward, then every backward."""
     return _alternate(placement, micro_batches, lambda stage: len(placement) * micro_batches)
 
 
 def one_f_one_b(placement: Placement, micro_batches: int, costs: Sequence[Cost] = ()) -> Schedule:
-    """Forwards until the pipeline is full, then a forward and a backward in turn.
+    """Schedule forwards until the pipeline is full, then a forward and a backward in turn.
 
     This is 1F1B where each stage holds one chunk, and interleaved 1F1B where they hold several.
     """
@@ -55,11 +55,11 @@ GENERATORS: dict[str, Generator] = {
     "zero_bubble": zero_bubble,
     "zero_bubble_v": zero_bubble,
 }
-SPLITTING_BACKWARD = ("zero_bubble", "zero_bubble_v")  # those that split the backward
+SPLITTING_BACKWARD = ("zero_bubble", "zero_bubble_v")
 
 
 def place(schedule: str, stages: int, chunks: int) -> Placement:
-    """Round and round the stages, or back and forth for a V. Either way the last stage has the last chunk."""
+    """Deal chunks to the stages round-robin, or back and forth for a V. The last stage always gets the last chunk."""
     turns = [schedule == "zero_bubble_v" and (chunks - lap) % 2 == 0 for lap in range(chunks)]
     return tuple(stage for backwards in turns for stage in range(stages)[:: -1 if backwards else 1])
 
@@ -73,7 +73,7 @@ def _chunks(stage: int, placement: Placement) -> list[int]:
 
 
 def _rounds(placement: Placement, micro_batches: int) -> list[range]:
-    """Runs of micro-batches that visit a chunk together. Each is long enough to fill the stages, if any can be."""
+    """Group micro-batches into runs that visit a chunk together, each long enough to fill the stages if possible."""
     count = max(1, micro_batches // len(set(placement)))
     size, longer = divmod(micro_batches, count)
     starts = [index * size + min(index, longer) for index in range(count + 1)]
@@ -90,7 +90,7 @@ def _alternate(placement: Placement, micro_batches: int, warm_up: Callable[[int]
     """Merge each stage's queue of forwards with its queue of backwards.
 
     An action is listed only after the one that it waits for, so the result cannot deadlock. All queues follow one
-    global order, so when every stage's wish is blocked, the head of some other queue is free to go instead.
+    global order, so when every stage's preferred action is blocked, the head of some other queue can go instead.
     """
     stages = _stages(placement)
     queues = [[_queue(kind, stage, placement, micro_batches) for kind in _KINDS] for stage in stages]

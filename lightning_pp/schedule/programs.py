@@ -1,4 +1,4 @@
-"""A schedule with its messages filled in: what the executor runs, and what the simulator proves."""
+"""Add the messages to a schedule. The result is one program for each stage, which the executor runs."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """One stage's work for a batch."""
+    """Lists one stage's work for a batch."""
 
     placement: Placement
     instructions: tuple[Instruction, ...]
@@ -28,7 +28,7 @@ class Program:
 
 
 def write_programs(schedule: Schedule, placement: Placement, shortcuts: Iterable[Edge] = ()) -> list[Program]:
-    """Each chunk talks to its neighbours, and along the shortcuts."""
+    """Return each stage's program. A chunk exchanges messages with its neighbours, and along the `shortcuts`."""
     later, earlier = defaultdict(list), defaultdict(list)
     for first, second in sorted({*shortcuts, *((chunk, chunk + 1) for chunk in range(len(placement) - 1))}):
         later[first].append(second)

@@ -1,4 +1,4 @@
-"""Run a schedule on paper: how long it takes, and how much it holds."""
+"""Simulate a schedule, to find how long it takes and how many activations each stage holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Simulation:
 
 
 class Arrivals:
-    """When each action's input is there. A chunk takes its micro-batches in order, so these are lists that grow."""
+    """Records when each action's input arrives. A chunk takes its micro-batches in order, so the lists only grow."""
 
     def __init__(self, placement: Placement, costs: Sequence[Cost], micro_batches: int) -> None:
         self.times: list[list[list[float]]] = [[[] for _ in placement] for _ in Kind]  # by kind and chunk
@@ -24,7 +24,7 @@ class Arrivals:
         self._latencies = [cost.latency * (placement[c] != placement[c - 1]) for c, cost in enumerate(costs)]
 
     def note_end(self, kind: Kind, chunk: int, time: float) -> int:
-        """Return the stage whose turn may have come."""
+        """Record the end of an action, and return the stage that it may have unblocked."""
         forwards, backwards, weights = self.times
         if kind is Kind.FORWARD and chunk + 1 < len(forwards):
             forwards[chunk + 1].append(time + self._latencies[chunk + 1])
@@ -40,7 +40,7 @@ class Arrivals:
 
 
 def simulate(schedule: Schedule, placement: Placement, costs: Sequence[Cost]) -> Simulation:
-    """Messages that skip chunks are left out: they arrive before those from the neighbour."""
+    """Simulate the schedule. Messages that skip chunks are left out: they arrive before those from the neighbour."""
     split = splits_backward(schedule)
     durations = [cost[:3] if split else (cost.forward, cost.backward + cost.weights) for cost in costs]
     freeing = Kind.WEIGHTS if split else Kind.BACKWARD

@@ -1,8 +1,8 @@
-"""Schedules that fill a stage's waits with weight gradients, which nobody waits for.
+"""Generate schedules that fill a stage's idle time with weight gradients, which no other stage waits for.
 
-After Qi et al., "Zero Bubble Pipeline Parallelism" and "Pipeline Parallelism with Controllable Memory". Their tables
-assume equal chunks. Here the stages play the batch through with the real costs, each doing the most urgent thing that
-it can, and the order is written down. That works for any placement.
+They follow Qi et al., "Zero Bubble Pipeline Parallelism" and "Pipeline Parallelism with Controllable Memory", whose
+tables assume equal chunks. Here the batch is simulated with the real costs: each stage does the most urgent thing that
+it can, and the order is recorded. That works for any placement.
 """
 
 import heapq
@@ -16,7 +16,7 @@ from lightning_pp.schedule.simulator import Arrivals
 
 
 class _Habit(NamedTuple):
-    """How a stage chooses. No habit is the best for all costs."""
+    """A stage chooses its next action by this heuristic. No single one is the best for all costs."""
 
     first: Kind | None  # what it prefers; None to alternate
     patience: float  # the share of a weight backward for which it would rather wait, if it knows that input is coming
@@ -30,11 +30,11 @@ _HABITS = (
     _Habit(None, 0),
     _Habit(Kind.BACKWARD, 0),
 )
-_MOST_TRIED = 100_000  # actions played in comparing habits
+_MOST_TRIED = 100_000  # actions simulated to compare the heuristics
 
 
 def zero_bubble(placement: Placement, micro_batches: int, costs: Sequence[Cost], effort: int = _MOST_TRIED) -> Schedule:
-    """No stage holds more activations than the fullest stage's for one micro-batch, times the stages, as in 1F1B."""
+    """Return the fastest schedule found. As in 1F1B, the memory cap is `stages` micro-batches of the fullest stage."""
     tried = min(micro_batches, max(32, 2 * len(set(placement))))
     habits = _HABITS[: max(1, effort // (3 * len(placement) * tried))]
     results = {habit: _play(placement, tried, costs, habit) for habit in habits}
@@ -73,19 +73,19 @@ class _Stage:
         self.free_at = 0.0
         self._costs, self._times, self._habit = costs, arrivals.times, habit
         chunks = [chunk for chunk, holder in enumerate(placement) if holder == stage]
-        # Those nearest to the end of their way go first.
+        # Prefer the latest chunk among forwards, and the earliest among backwards.
         forwards, backwards = [(Kind.FORWARD, c) for c in reversed(chunks)], [(Kind.BACKWARD, c) for c in chunks]
         self._wishes = {Kind.FORWARD: forwards + backwards, Kind.BACKWARD: backwards + forwards}
         self._first = Kind.FORWARD if habit.first is None else habit.first
         self._done = [dict.fromkeys(chunks, 0) for _ in Kind]
-        self._owed: deque[int] = deque()  # chunks, for their weight backwards
+        self._owed: deque[int] = deque()  # the chunks whose weight backwards are pending
         # A forward must leave room for one in each of the stage's later chunks, so the oldest micro-batch can go on.
         self._needs = {c: sum(costs[later].activations for later in chunks if later >= c) for c in chunks}
         self.room = 0.0
         self.activations = max(self._needs.values(), default=0.0)  # of one micro-batch
 
     def choose(self, now: float) -> tuple[tuple[Kind, int] | None, float]:
-        """What to begin now, if anything, and when the next input that is on its way arrives."""
+        """Return the action to begin now, if any, and the time at which the next pending input arrives."""
         upcoming, is_cramped = math.inf, False
         for kind, chunk in self._wishes[self._first]:
             index, known = self._done[kind][chunk], self._times[kind][chunk]

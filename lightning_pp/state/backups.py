@@ -1,8 +1,8 @@
-"""Notice and undo writes to tensors that a step was not expected to change.
+"""Detect and undo writes to tensors that a step was not expected to change.
 
-A version counter misses a write through `.data`, and tells of any other only when it is too late for a copy. Copying
-all weights for each batch would double their memory. So a backup shares its tensor's memory, and torch's copy-on-write
-parts them when something asks to write.
+A version counter misses a write through `.data`, and shows any other only when it is too late for a copy. Copying all
+weights for each batch would double their memory. So a backup shares its tensor's memory, and torch's copy-on-write
+separates the two when something asks to write.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from lightning_pp._compat import torch_internals
 from lightning_pp._compat.torch_internals import is_copied_on_write, storage_of, version_of
 from lightning_pp.placeholders.paging import is_big_parameter
 
-_LARGEST_COPY = 2**16  # elements, of a tensor that cannot share memory with its backup
+_LARGEST_COPY = 2**16  # elements; the limit for copying a tensor that cannot share memory with its backup
 _SAMPLE = 4096  # elements of a larger one that are compared
 _ASKS_TO_WRITE = "asks_to_write"  # marks a storage that would be copied for each batch
 
@@ -26,11 +26,11 @@ _ASKS_TO_WRITE = "asks_to_write"  # marks a storage that would be copied for eac
 class _Backup:
     name: Any
     tensor: Tensor
-    data: Tensor  # keeps the storage, should `.data` be set
+    data: Tensor  # keeps the original storage in case `.data` is set
     version: int
     values: Tensor | None = None
     is_shared: bool = False
-    sample: Tensor | None = None  # if there are no values
+    sample: Tensor | None = None  # compared instead if `values` is None
 
 
 class Backups:
@@ -44,7 +44,7 @@ class Backups:
         self._watch(self._backups)
 
     def changed(self, undo: bool) -> list[tuple[Any, bool]]:
-        """The names of the tensors that have changed since the last call, each with whether that can be undone."""
+        """Return the names of the tensors changed since the last call, each with whether that can be undone."""
         with torch_internals.no_overrides():
             if all(map(is_copied_on_write, self._shared)) and not any(map(_looks_changed, self._unshared)):
                 return []
@@ -61,7 +61,7 @@ class Backups:
         return [(backup.name, backup.values is not None) for backup in changed]
 
     def changed_unseen(self) -> list[tuple[Any, bool]]:
-        """Like `changed`, for writes through `.data` to tensors that share no memory. It reads their values."""
+        """Like `changed`, but compare values, to find writes through `.data` to tensors without copy-on-write."""
         with torch_internals.unobserved(), torch_internals.no_overrides():
             pairs = [
                 (b, _sample(b.data) if b.values is None else b.data, b.sample if b.values is None else b.values)
@@ -80,7 +80,7 @@ class Backups:
         self._backups = []
         self._watch([])
         for data in shared:
-            torch_internals.address_of(data)  # it takes the memory back, with no copy
+            torch_internals.address_of(data)  # asking for the address ends copy-on-write, with no copy
 
     def _watch(self, backups: list[_Backup]) -> None:
         self._watched, self._unshared = backups, [backup for backup in backups if not backup.is_shared]

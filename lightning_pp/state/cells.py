@@ -1,4 +1,8 @@
-"""The mutable places in a module's Python state, each of which can be read, compared and written back."""
+"""Find, read, compare and write back the cells of a module's Python state.
+
+A step can change state anywhere below its module, and undoing or sending that change needs one way to treat it all. A
+*cell* is one mutable object: a container, an object's `__dict__`, a small array, a random generator or the `Flags`.
+"""
 
 import enum
 import functools
@@ -29,7 +33,7 @@ _DEEPEST, _WIDEST = 6, 256  # how far the walk looks for containers within conta
 
 
 class Reach(enum.Enum):
-    """How far a walk goes. An installed library's object may have threads, whose work a view must not undo."""
+    """Says how far a walk goes. An installed library's object may have threads, whose work must not be undone."""
 
     CONTAINERS = enum.auto()
     USERS_OBJECTS = enum.auto()
@@ -37,13 +41,13 @@ class Reach(enum.Enum):
 
 
 class LargeArray(NamedTuple):
-    """A large array is data. Comparing it after each pass would cost more than the pass."""
+    """Marks an array that is too large to be a cell: comparing it after each pass would cost more than the pass."""
 
     array: np.ndarray
 
 
 class Flags:
-    """Each module's `training` and each parameter's `requires_grad`, which steps like to switch for a moment."""
+    """Holds each module's `training` and each parameter's `requires_grad`, which steps often switch briefly."""
 
     def __init__(self, modules: list[nn.Module], parameters: list[nn.Parameter]) -> None:
         self._modules, self._parameters = modules, parameters
@@ -63,7 +67,7 @@ class Flags:
 def walk(
     node: Any, path: Address, reach: Reach, seen: set[int] | None = None, with_large_arrays: bool = False
 ) -> Iterator[tuple[Address, Any]]:
-    """The cells and tensors at and below `node`."""
+    """Yield the cells and tensors at and below `node`, each with its address."""
     seen = set() if seen is None else seen
     if isinstance(node, (Tensor, *RANDOM_GENERATORS)):
         yield path, node
@@ -90,7 +94,7 @@ def walk(
 
 
 def tensor_name(path: Address) -> str:
-    """The name that `named_parameters` or `named_buffers` would give."""
+    """Return the name that `named_parameters` or `named_buffers` would give."""
     return ".".join(str(key) for key in path if key not in ("", PARAMETERS, BUFFERS))
 
 
@@ -154,7 +158,7 @@ def write(cell: Any, content: Any) -> None:
 
 
 def difference(before: Any, after: Any) -> tuple[Any, Any]:
-    """What stays of a cell's content and what is new, so that a growing list is not sent whole each time."""
+    """Return what stays of a cell's content (for a dict, what goes) and what is new, so that only changes are sent."""
     if isinstance(after, dict):
         new = {key: value for key, value in after.items() if key not in before or before[key] is not value}
         return [key for key in before if key not in after], new
@@ -165,14 +169,14 @@ def difference(before: Any, after: Any) -> tuple[Any, Any]:
 
 
 def patched(before: Any, stays: Any, new: Any) -> Any:
-    """The inverse of `difference`."""
+    """Apply the result of `difference` to `before`."""
     if isinstance(before, dict):
         return {key: value for key, value in before.items() if key not in stays} | new
     return before + new if stays else new
 
 
 def sketch(node: Any, depth: int = _DEEPEST) -> Any:
-    """A likeness that two passes can compare, though their tensors and functions are different objects."""
+    """Return a summary that two passes can compare, though their tensors and functions are different objects."""
     if isinstance(node, (*RANDOM_GENERATORS, Flags)):
         return read(node)
     if isinstance(node, (int, float, str)):

@@ -1,7 +1,8 @@
-"""Watch what a closed layer does besides returning a result. Passes that skip the layer would never see it.
+"""Detect a layer that *leaks*: one that does something besides returning its result.
 
-The probe opens the layers that leak on its micro-batch. A layer may begin to leak later, as when an auxiliary loss is
-switched on after a warm-up, so each call is watched too, in a cheaper way.
+A *closed* layer is computed in one pass of the step and skipped in the others, which would miss its side effects.
+Planning opens the layers that leak on its micro-batch, so that every pass runs their code. A layer may begin to leak
+later, as when an auxiliary loss starts after a warm-up, so a guard also watches each call, in a cheaper way.
 """
 
 import contextlib
@@ -32,11 +33,11 @@ from lightning_pp.utilities.rng_state import host_state
 from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 
 _PLAIN = ATOMS | {Tensor}
-_MOST_SIGNATURES = 4  # with more of one kind, the layer's graph depends on the data, as a mixture of experts' does
+_MOST_SIGNATURES = 4  # with more for the same flags, the layer's graph depends on the data, as in a mixture of experts
 
 
 class Filled(NamedTuple):
-    """The result of a layer that also changed an object that it was given, such as a key-value cache."""
+    """Wraps the result of a layer that also changed an object that it was given, such as a key-value cache."""
 
     result: Any
     changes: list[tuple[Address, Any, Any]]
@@ -48,14 +49,14 @@ class Filled(NamedTuple):
 
 
 class Signatures:
-    """The ways in which a stage's closed layers have worked in batches that were checked.
+    """Records how a stage's closed layers behaved in the batches that had a split check.
 
-    The split check cannot see a layer begin to mix samples later. But a call that goes a new way nearly always has
-    other switches, or makes another number of autograd nodes or hooks, and those cost nothing to count.
+    The split check cannot see a layer begin to mix samples later. But a call that takes a new path nearly always has
+    other flags set, or makes another number of autograd nodes or hooks, and those cost nothing to count.
     """
 
     def __init__(self) -> None:
-        self.is_checked = False  # whether the current batch is
+        self.is_checked = False  # whether the current batch has a split check
         self._seen: dict[Hashable, set[tuple[int, int]]] = defaultdict(set)
 
     def require(self, path: str, switches: Hashable, nodes: int, hooks: int) -> None:
@@ -68,7 +69,7 @@ class Signatures:
 
 class LayerParts(NamedTuple):
     keeps_its_own: bool  # whether the compiler or batch norm keeps tensors in it, and changes its graph
-    modules: dict[str, nn.Module]  # with other code than torch's, which returns all that it makes
+    modules: dict[str, nn.Module]  # those with code that is not torch's; torch's own modules do not leak
     hooks: list[dict[Any, Any]]
 
     @staticmethod
@@ -79,21 +80,21 @@ class LayerParts(NamedTuple):
 
 
 class Guard:
-    """For one layer and one batch."""
+    """Watches the calls of one layer during one batch."""
 
     def __init__(self, path: str, parts: LayerParts, signatures: Signatures | None) -> None:
         self._path, self._signatures = path, signatures
         self._keeps_its_own, self._modules, self._hooks = parts
-        self.is_changed_by_others = True  # between its calls. If that is unforeseen, it is taken for a leak.
+        self.is_changed_by_others = True  # between its calls; if False, such a change counts as a leak
         self._next_hook: int | None = None
-        self.reads_values = False  # of tensors, into Python
+        self.reads_values = False  # whether the layer reads tensors' values into Python
         self._may_leak = bool(self._modules) or self._keeps_its_own
         self._take_snapshot()
 
     def call(
         self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool, free: list[Tensor]
     ) -> Any:
-        """Each pass makes the `free` tensors for itself, so the layer must leave them alone."""
+        """Call the layer, and raise if it leaks or writes to the `free` tensors, which each pass makes anew."""
         if self._next_hook != RemovableHandle.next_id and any(self._hooks):
             self._stop("has a forward hook on one of its parts")
         self._next_hook = RemovableHandle.next_id
@@ -104,7 +105,7 @@ class Guard:
         draws, nodes, hooks = replayed_later and host_state(), nodes_made(), RemovableHandle.next_id
         versions = list(map(version_of, free))
         call = functools.partial(forward, *args, **kwargs)
-        is_followed = not (self._keeps_its_own or in_backward())  # a recomputation repeats a call that has been
+        is_followed = not (self._keeps_its_own or in_backward())  # a recomputation only repeats a watched call
         is_searched = replayed_later and is_followed and (given is not None or self._may_go_a_new_way(arguments))
         watched = WatchedCall(call, tensors_in(arguments, [])) if is_searched else None
         kept, result = (watched.kept(), watched.result) if watched else ([], call())
@@ -126,7 +127,7 @@ class Guard:
         return Filled(result, changes) if changes else result
 
     def _may_go_a_new_way(self, arguments: list[Any]) -> bool:
-        """Among this batch's calls. Where signatures are kept, a check has shown whether the layer reads values."""
+        """Return whether the call may take a path that is new in this batch, and so must be searched for leaks."""
         if self._signatures is None or self.reads_values:
             return True
         kind = tuple([each.shape if type(each) is Tensor else each for each in arguments])
@@ -151,7 +152,7 @@ class Guard:
 
 
 class _Arguments:
-    """What lies in a call's arguments. A layer may fill an object, since later passes can repeat that."""
+    """Records the contents of a call's arguments. A layer may fill an object, since later passes can repeat that."""
 
     def __init__(self, arguments: list[Any]) -> None:
         captured = [value for argument in arguments for value in _captured_by(argument)]
@@ -173,7 +174,7 @@ class _Arguments:
 
 
 def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
-    """Hooks belong to the glue, since carrying things out of a module is what they are for."""
+    """Return the submodules' forward hooks. Hooks exist to carry values out, so a closed layer must have none."""
     parts = [] if is_compiled(layer) else list(layer.modules())[1:]
     return [hooks for part in parts for hooks in forward_hooks(part)]
 
@@ -191,12 +192,12 @@ def _is_stock(module: nn.Module) -> bool:
 
 
 def _captured_by(argument: Any) -> Iterator[Any]:
-    """What a callback can fill."""
+    """Yield the objects that a callback can fill: those in its closure, or the one that it is bound to."""
     if isinstance(argument, types.BuiltinMethodType):
         yield argument.__self__
     elif isinstance(argument, types.FunctionType):
         for cell in argument.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is not filled yet
+            with contextlib.suppress(ValueError):  # the variable is not assigned yet
                 yield cell.cell_contents
 
 

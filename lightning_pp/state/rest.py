@@ -1,7 +1,8 @@
-"""Keep the rest of a module as it is: all that the plan does not expect a pass to change.
+"""Protect the *rest* of a module: all the state that the plan does not expect the step to change.
 
-Each stage runs another part of the step, so a change there would reach some stages only, and happen once for each pass.
-It is undone, and reported as an error from which the batch can be planned again or run in lockstep.
+The step runs in several passes, each of which computes another part of it. An unexpected change would therefore reach
+only some stages, and happen once in each pass. It is undone and raised as an error, after which the batch can be
+planned again or run in lockstep.
 """
 
 import contextlib
@@ -32,7 +33,7 @@ class Rest:
 
     @contextlib.contextmanager
     def kept(self, in_backward: bool) -> Iterator[None]:
-        """Around a pass. What a gradient hook changes stays, on its own stage."""
+        """Enter this around a pass. Changes raise, except in a backward: a gradient hook's stay, on its own stage."""
         if in_backward:
             yield
             self._backups.changed(undo=False)
@@ -46,13 +47,13 @@ class Rest:
         finally:
             changed, tensors = self._snapshot.restore(), self._backups.changed(undo=True)
             hooked = remove_hooks_since(hooks, self._root)
-            _require_undoable(tensors)  # whatever else has gone wrong
+            _require_undoable(tensors)  # this error takes precedence over any other
         refuse_new_hooks(hooked)
         if paths := [(*path, "" if key is None else key) for path, key in changed] + [path for path, _ in tensors]:
             raise StateError(f"The step has begun to change `{tensor_name(paths[0])}`. {TO_A_HOOK}")
 
     def audit(self) -> None:
-        """After a batch's passes. Look for the writes that only values show."""
+        """Look for the writes that only a comparison of values shows. Call this after a batch's passes."""
         _require_undoable(tensors := self._backups.changed_unseen())
         if tensors:  # the backwards have read other values than their forwards, so none of them may count
             raise UncuttableError(f"The step has begun to change `{tensor_name(tensors[0][0])}`. {TO_A_HOOK}")
@@ -73,7 +74,7 @@ class Rest:
 
 
 def refuse_new_hooks(names: list[str]) -> None:
-    """Each pass would add one more."""
+    """Raise if the step has registered gradient hooks, since each pass would add them again."""
     if names:
         raise UncuttableError(f"The step puts a gradient hook on `{names[0]}`. Register it in a hook such as `setup`.")
 
@@ -87,7 +88,7 @@ def _require_undoable(tensors: list[tuple[Address, bool]]) -> None:
 
 
 def can_be_frozen(array: Any) -> bool:
-    """NumPy does not let an array over a tensor's memory be written to again."""
+    """Return whether read-only can be undone. NumPy refuses that for an array over a tensor's memory."""
     try:
         return array.flags.writeable and array.setflags(write=True) is None
     except ValueError:
@@ -96,7 +97,7 @@ def can_be_frozen(array: Any) -> bool:
 
 @contextlib.contextmanager
 def unwritten(arrays: list[tuple[Any, Any]]) -> Iterator[None]:
-    """Like `read_only`, for a single run. There is time to copy the arrays that cannot be frozen."""
+    """Like `read_only`, but also copy and compare the arrays that cannot be frozen. Use it for a single run."""
     copies = [(path, array, array.tobytes()) for path, array in arrays if not can_be_frozen(array)]
     with read_only(arrays):
         try:
@@ -111,7 +112,7 @@ def unwritten(arrays: list[tuple[Any, Any]]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def read_only(arrays: list[tuple[Any, Any]]) -> Iterator[None]:
-    """For arrays that are too large to copy or compare for each pass."""
+    """Freeze arrays that are too large to copy or compare for each pass, and report a write to them."""
     frozen = [array for _, array in arrays if can_be_frozen(array)]
     for array in frozen:
         array.setflags(write=False)

@@ -1,4 +1,4 @@
-"""Notice that Python state has changed, and put it back. The comparison is quick enough for each call of a layer."""
+"""Detect that Python state has changed, and restore it. The comparison is quick enough for each call of a layer."""
 
 import itertools
 import operator
@@ -35,7 +35,7 @@ class Snapshot:
                 self.arrays.append((name, part.array))
             else:
                 self._others.append((name, part, cells.read(part)))
-        # After a layer's kernels nothing is in the caches, so the time goes into each object that is touched.
+        # A layer's kernels leave the CPU caches cold, so flat lists let the comparison touch as few objects as it can.
         dicts = [cell for _, cell, _ in self._short if isinstance(cell, dict)]
         entries = [(cell, key) for cell in dicts for key in (cell.keys() - _NEVER_SET if SUBMODULES in cell else cell)]
         self._dicts, self._keys = [cell for cell, _ in entries], [key for _, key in entries]
@@ -45,7 +45,7 @@ class Snapshot:
         self._lengths = list(map(len, self._sized))
 
     def switches(self) -> frozenset[tuple[Any, Any]]:
-        """The names of the dicts that hold True or a float other than 0, with the keys."""
+        """Return `(name, key)` for each entry of a dict that is True or a float other than 0."""
         dicts = ((name, content) for name, _, content in self._short if isinstance(content, dict))
         entries = ((name, key, value) for name, content in dicts for key, value in content.items())
         return frozenset((name, key) for name, key, value in entries if type(value) in (bool, float) and value)
@@ -61,7 +61,7 @@ class Snapshot:
         return itertools.chain(map(dict.get, self._dicts, self._keys), *self._sequences)
 
     def restore(self) -> list[tuple[Any, Any]]:
-        """Return the name of each cell that had changed, with a key that had, if the cell is a dict."""
+        """Undo the changes. Return each changed cell's name, with one changed key if the cell is a dict."""
         changed: list[tuple[Any, Any]] = []
         if self.is_current():
             return changed
@@ -82,7 +82,7 @@ def is_long(part: Any) -> bool:
 
 
 def parts_of(modules: Mapping[str, nn.Module]) -> Iterator[tuple[Address, Any]]:
-    """The modules' attributes, and what lies in the containers and the user's objects among them."""
+    """Yield the cells, tensors and large arrays in the modules' attributes, containers and user-defined objects."""
     seen: set[int] = set()
     for name, module in modules.items():
         space = vars(module)

@@ -1,8 +1,8 @@
-"""Find the tensors that a call leaves behind with Python, wherever it has put them.
+"""Find the tensors that a call has kept alive from Python, wherever it has put them.
 
-The garbage collector lists its youngest objects in the order of their making. So while it is paused, all that a call
-has made and not freed stands behind a marker in that list. A tensor there has been kept if it has more references than
-the call's result and autograd account for.
+A layer may store a tensor in a global or a closure, where no walk of the module finds it. The garbage collector lists
+its youngest objects in order of creation, so while it is paused, all that a call made and kept follows a marker in that
+list. A tensor there has been kept if it has more references than the call's result and autograd account for.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class _Marker:
 
 
 class WatchedCall:
-    """Until `kept` has been asked, the result must have no other reference than this object's."""
+    """Runs a call and finds what it kept. Take no other reference to `result` before calling `kept`."""
 
     def __init__(self, call: Callable[[], Any], given: list[Tensor]) -> None:
         self._given = list({id(tensor): tensor for tensor in given}.values())
@@ -53,7 +53,7 @@ class WatchedCall:
 
     def kept(self) -> list[Tensor]:
         tensors = [*self._given, *filter(_is_tensor, self._made)]
-        # `_given` or `_made` holds each too.
+        # The `- 1` below is the reference in `_given` or `_made`.
         expected = [*self._before, *[0] * (len(tensors) - len(self._given))]
         found = [
             (t, n - old - 1) for t, n, old in zip(tensors, _references(tensors), expected, strict=True) if n - old > 1
@@ -78,7 +78,7 @@ class WatchedCall:
 
 
 class Leftovers:
-    """The tensors of passes that were cut short. The lines that would have taken them out of a global have not run."""
+    """Tracks the tensors of passes that ended early, before the lines that would remove them from a global."""
 
     def __init__(self) -> None:
         self._tensors: list[Callable[[], Tensor | None]] = []  # weak references
@@ -91,7 +91,7 @@ class Leftovers:
             self._most = _FIRST_SWEEP + 2 * len(self._tensors)
 
     def take_back(self) -> None:
-        """Before the step runs again from the same state."""
+        """Remove the surviving tensors from their containers. Call this before the step runs again."""
         tensors = [tensor for reference in self._tensors if (tensor := reference()) is not None]
         self._tensors.clear()
         _take_back(
@@ -100,9 +100,9 @@ class Leftovers:
 
 
 def _take_back(tensors: list[Tensor], new: Collection[int], ours: tuple[Any, ...]) -> None:
-    """Remove those with a graph from the containers that hold them, or a second try would count them twice.
+    """Remove the tensors that have a graph from their containers, or a second try would count them twice.
 
-    Containers that are `new`, and tuples, are removed with them. It searches the whole heap.
+    Tuples and `new` containers are removed along with them. This searches the whole heap.
     """
     found: dict[int, Any] = {id(tensor): tensor for tensor in tensors if _is_term(tensor)}
     passed, searched = set(map(id, (*ours, ours, tensors, found))), 0
@@ -119,7 +119,7 @@ def _take_back(tensors: list[Tensor], new: Collection[int], ours: tuple[Any, ...
 
 
 def _holders_of(found: dict[int, Any]) -> list[Any]:
-    """The collector does not search what `gc.freeze` has set aside."""
+    """Return the objects that refer to those `found`, including the ones that `gc.freeze` has set aside."""
     is_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     try:
@@ -130,7 +130,7 @@ def _holders_of(found: dict[int, Any]) -> list[Any]:
 
 
 def _is_term(tensor: Tensor) -> bool:
-    """Any other may be a cache that the step counts on."""
+    """Return whether the tensor is a result with a graph. Any other may be a cache that the step relies on."""
     return (
         tensor.requires_grad
         and not isinstance(tensor, nn.Parameter)
@@ -139,14 +139,14 @@ def _is_term(tensor: Tensor) -> bool:
 
 
 def _references(tensors: list[Tensor]) -> list[int]:
-    """From Python, besides that of the list."""
+    """Count each tensor's references from Python, apart from the one in `tensors`."""
     *counts, unheld = map(sys.getrefcount, [*tensors, *(marker := [_Marker()])])
     del marker
     return [count - unheld - is_held for count, is_held in zip(counts, map(is_held_by_torch, tensors), strict=True)]
 
 
 def _zero_in(holder: Any, found: Collection[int]) -> None:
-    """A slot may be read again, as a running total is."""
+    """Replace the `found` tensors in a dict or an object by zeros, since a running total would be read again."""
     with contextlib.suppress(TypeError):  # it has no attributes
         slots = holder if isinstance(holder, dict) else vars(holder)
         for key in [key for key, value in slots.items() if id(value) in found and isinstance(value, Tensor)]:

@@ -1,7 +1,8 @@
-"""Make a step's side effects on its module happen once, though its first lines run in every pass.
+"""Make a step's side effects on its module happen once, though its first lines run many times.
 
-Each chunk works on a view of its own of the module's attributes. Only the last chunk runs the whole step for every
-micro-batch in order, so its view is the truth, and it replaces the others when the batch ends.
+The step is cut into chunks, and each chunk's pass runs it from its first line, so `self.count += 1` would count once
+for each chunk. Each chunk therefore works on its own *view* of the module's attributes. Only the last chunk runs the
+whole step for every micro-batch in order, so its view replaces the others when the batch ends.
 """
 
 import contextlib
@@ -49,7 +50,7 @@ _FLAGS = ("", "<flags>")
 
 
 class Patch(NamedTuple):
-    """What the step did to the module during a batch."""
+    """Holds what the step changed in the module during a batch."""
 
     contents: dict[Address, tuple[Any, Any]]
     incomplete: list[Address]  # cells with contents that cannot be sent, such as hooks
@@ -63,7 +64,7 @@ class _View:
 
 
 class Outline:
-    """The parts of a module in which to look for changes. It is made once for a route, and used for every batch."""
+    """Lists the parts of a module in which to look for changes. It is made once for a route, and serves every batch."""
 
     def __init__(
         self,
@@ -86,19 +87,19 @@ class Outline:
 
     @functools.cached_property
     def aliased(self) -> set[Address]:
-        """The tensors that share their memory with another of the module's, and so must keep it."""
+        """Return the addresses of the tensors that share memory with another of the module's, and so must keep it."""
         tensors = [(path, part) for path, part in parts_of(self.modules) if isinstance(part, Tensor)]
         users = Counter(map(storage_of, {id(tensor): tensor for _, tensor in tensors}.values()))
         return {path for path, tensor in tensors if users[storage_of(tensor)] > 1}
 
     def has_code_in_backward(self) -> bool:
-        """As far as the module shows it. A step can add hooks and autograd Functions."""
+        """Return whether the module has user code for the backward. A step can still add hooks and Functions."""
         own = (getattr(type(self.modules[""]), name, None) for name in _BACKWARDS)
         is_overridden = any(method and not method.__module__.startswith("lightning.") for method in own)
         return is_overridden or any_gradient_hooks(list(self.modules.values()), self._parameters)
 
     def walk(self) -> Iterator[tuple[Address, Any]]:
-        yield _FLAGS, self.flags  # first, so that they are easily left out
+        yield _FLAGS, self.flags  # first, so that `_changes` can skip them
         for name, module in self.visited.items():
             yield (name,), vars(module)
             for attribute, value in vars(module).items():
@@ -109,7 +110,7 @@ class Outline:
 
 
 class ModuleState:
-    """The module as it stood when a batch began, and each chunk's changes since."""
+    """Holds the module's state at the start of a batch, and each chunk's changes since."""
 
     def __init__(
         self, outline: Outline, written: Collection[Address] | None, signatures: Signatures | None = None
@@ -118,7 +119,7 @@ class ModuleState:
         self.modules, self._outline, self._signatures = outline.modules, outline, signatures
         self._guards: dict[str, Guard] = {}
         self._rest: Rest | None = None
-        self.has_code_in_backward = outline.has_code_in_backward()  # of the user's
+        self.has_code_in_backward = outline.has_code_in_backward()  # the user's code, such as gradient hooks
         self._cells: dict[Address, tuple[Any, Any]] = {}
         self.tensors: dict[Address, Tensor] = {}
         seen: set[int] = set()
@@ -171,7 +172,7 @@ class ModuleState:
             return with_gradient_hooks(self.modules[""]) if self.has_code_in_backward else []
 
     def large_arrays(self) -> list[tuple[Address, Any]]:
-        """Those that the views leave out."""
+        """Return the NumPy arrays that are too large for the views."""
         return [entry for entry in Snapshot(parts_of(self.modules)).arrays if entry[0] not in self._cells]
 
     def guard(self, path: str) -> Guard:
@@ -182,7 +183,7 @@ class ModuleState:
         return guard
 
     def undo(self) -> None:
-        """Give up the batch. The views need no undoing, since none is on show."""
+        """Undo the batch's writes to tensors. The views need no undoing, since none is active."""
         if self._rest:
             self._rest.undo()
         for tensor, backup in self._backups:
@@ -190,12 +191,12 @@ class ModuleState:
                 tensor.data.copy_(backup)
 
     def audit(self) -> None:
-        """Once for a batch, since it reads values. A gradient hook's writes could not be told from the step's."""
+        """Compare values, once a batch. Skip that if a gradient hook's writes could be taken for the step's."""
         if self._rest and not self.has_code_in_backward:
             self._rest.audit()
 
     def require_foreseen(self, chunk: int, are_apart: bool) -> None:
-        """Of the last chunk's changes. Where micro-batches `are_apart`, an early chunk might have to see them."""
+        """Raise if the last chunk made unplanned changes. If micro-batches `are_apart`, early chunks may need them."""
         watched, contents = self._outline.watched, self._views[chunk].contents
         if watched is None:  # in a dry run
             return
@@ -209,7 +210,7 @@ class ModuleState:
     def view(
         self, chunk: int, carried: Callable[[Attribute], bool] = lambda attribute: True, in_backward: bool = False
     ) -> Iterator[None]:
-        """Show the chunk its own changes. Of new ones keep the `carried`: the others were broken off by the cut."""
+        """Activate the chunk's view. Only changes to `carried` attributes are kept: the cut interrupted the others."""
         if chunk not in self._views:
             self._views[chunk] = _View({}, {path: data.clone() for path, (_, data) in self._data.items()})
         view = self._views[chunk]
@@ -239,7 +240,7 @@ class ModuleState:
                     view.contents[path] = content
 
     def restart(self, chunk: int, like: int, within: Collection[str]) -> None:
-        """Make a chunk's view that of the batch's start, but for the modules `within`, which it sees as `like` does."""
+        """Reset a chunk's view to the batch's start, except for the modules `within`, taken from chunk `like`."""
         other = self._views.get(like, _View())
 
         def stays(path: Address) -> bool:
@@ -249,7 +250,7 @@ class ModuleState:
         self._views[chunk] = _View({path: content for path, content in other.contents.items() if stays(path)}, data)
 
     def moment(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        """In a view: a way to see the module as it is now once more, and to change it with no lasting effect."""
+        """Return a context that shows the active view as it is now, and discards the changes made inside it."""
         contents = self._changes()
         copies = [(t, t.data.clone()) for t in (*(tensor for tensor, _ in self._data.values()), *self._layer_writes)]
 
@@ -265,7 +266,7 @@ class ModuleState:
         return revisited
 
     def as_saved(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        """In a view, after a forward: a way to show its backward the tensors that later forwards will write to."""
+        """After a forward, return a context that shows its backward the saved tensors that later forwards overwrite."""
         if not self._savable:
             return contextlib.nullcontext
         saved = [(t, t.data, version_of(t)) for path, t in self._savable.items() if self._may_be_saved(path, t)]
@@ -284,7 +285,7 @@ class ModuleState:
         return shown
 
     def _may_be_saved(self, path: Address, tensor: Tensor) -> bool:
-        """A batch norm that is training saves its statistics, but its backward does not read them."""
+        """Return whether a backward may read the tensor. That of a training batch norm ignores its statistics."""
         is_unread = path[-1] in STATISTICS and self.modules[path[0]].training
         return not is_unread and (is_held_by_torch(tensor) or not is_sole_user_of_storage(tensor))
 
@@ -294,7 +295,7 @@ class ModuleState:
             tensor.data = values
 
     def changed_attributes(self) -> dict[Attribute, Any]:
-        """The attributes that the current view has changed, with their values."""
+        """Return the attributes that the active view has changed, with their values."""
         return {
             (name, key): self._outline.flags if (name, key) == _FLAGS else vars(self.modules[name]).get(key)
             for name, key in self._attributes_in(self._changes())
@@ -311,21 +312,21 @@ class ModuleState:
         return changed
 
     def changed_tensors(self) -> list[Tensor]:
-        """The tensors that the current view has put on the module, and those that it may have written to."""
+        """Return the tensors that the active view has put on the module, and those that it may have written to."""
         new = [cells.difference(self._cells[path][1], content)[1] for path, content in self._changes(True).items()]
         return reachable_tensors(new) + [tensor for tensor, _ in self._data.values()]
 
     def rewritten(self) -> list[Address]:
-        """The tensors whose contents differ in the current view."""
+        """Return the addresses of the tensors whose values the active view has changed."""
         return [path for path, (tensor, data) in self._data.items() if not are_same(tensor.data, data)]
 
     def rewritten_by_layers(self) -> list[str]:
-        """The names of the tensors that closed layers have changed in place."""
+        """Return the names of the tensors that closed layers have changed in place."""
         changed = {id(t) for t, backup in self._backups if t.layout is torch.strided and not are_same(t.data, backup)}
         return sorted(tensor_name(p) for p in self._outline.layer_writes if id(find_tensor(self.modules, p)) in changed)
 
     def patch(self, chunk: int, can_send: Callable[[Any], bool]) -> Patch:
-        """The last chunk's changes, for the other stages."""
+        """Return the last chunk's changes, to be sent to the other stages."""
         view = self._views[chunk]
         patch = Patch(
             {}, [], {path: data for path, data in view.data.items() if not are_same(data, self._data[path][1])}
@@ -346,7 +347,7 @@ class ModuleState:
         self._overwrite(self._views[chunk].data)
 
     def apply(self, patch: Patch, chunk: int) -> None:
-        """Follow the last stage. Where it could not send its changes, keep those that our own `chunk` made."""
+        """Apply the last stage's changes. Where it could not send them, keep those that our own `chunk` made."""
         own = self._views.get(chunk, _View()).contents
         self._show(_View({path: own[path] for path in patch.incomplete if path in own}))
         self._overwrite(patch.data)
@@ -356,7 +357,7 @@ class ModuleState:
                 cells.write(cell, cells.patched(cells.read(cell), stays, new))
 
     def check_write(self, tensor: Tensor) -> None:
-        """Stop a write to the module's tensors that the views are not prepared for."""
+        """Raise if `tensor` shares memory with one of the module's tensors of which the views have no copy."""
         storage = storage_of(tensor)
         if not any(storage == storage_of(known) for known, _ in self._data.values()) and storage in self._storages:
             raise UnplannedError(
@@ -374,14 +375,14 @@ class ModuleState:
             if tensor is not None and (name, kind) not in self._cells
         }
         everything = registered | self.tensors
-        # Each storage is kept alive, or a new tensor could take its number. A rehearsal must not take that for a read.
+        # Keep each storage alive, or a new tensor could reuse its id. A dry run must not count this as a read.
         with unobserved():
             return {
                 storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Placeholder)
             }
 
     def _changes(self, but_flags: bool = False) -> dict[Address, Any]:
-        """Reading the flags visits the whole model."""
+        """Return the contents of the changed cells. `but_flags` skips the flags, which take a visit to every module."""
         places = itertools.islice(self._cells.items(), but_flags, None)
         return {path: cells.read(cell) for path, (cell, base) in places if not cells.holds(cell, base)}
 

@@ -16,7 +16,7 @@ _names: dict[tuple[CodeType, int], str] = {}
 
 
 def call_site() -> str:
-    """`file.py:line` of the nearest caller outside torch and this package. It is the same on every rank."""
+    """Return `file.py:line` of the nearest caller outside torch and this package. It is the same on every rank."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and _is_passed_over(frame.f_code.co_filename):
         frame = frame.f_back
@@ -27,13 +27,13 @@ def call_site() -> str:
 
 
 def described(error: BaseException) -> str:
-    """A clause for an error. One of ours speaks for itself."""
+    """Describe an error in a clause, with its line and type. A `PipelineError` needs only its own text."""
     text = str(error).strip().partition("\n")[0].rstrip(".")
     return text if isinstance(error, PipelineError) else f"{line_of(error)} raises {type(error).__name__} ({text})"
 
 
 def line_of(error: BaseException) -> str:
-    """The last line of the user's code that an error came through."""
+    """Return the last line of the user's code in the error's traceback."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_passed_over(frame.filename)]
     return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else "the step"
 
@@ -43,7 +43,7 @@ def is_our_own(frame: FrameType) -> bool:
 
 
 def is_users_own(frame: FrameType | None) -> bool:
-    """Whether the frame runs the user's code, and not as a part of an optimizer."""
+    """Return whether the frame runs the user's code, other than as part of an optimizer."""
     if frame is None or _is_passed_over(frame.f_code.co_filename):
         return False
     while frame.f_back is not None and "self" not in frame.f_code.co_varnames + frame.f_code.co_cellvars:

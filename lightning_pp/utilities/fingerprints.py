@@ -1,4 +1,4 @@
-"""A few sums by which tensors are compared without keeping them."""
+"""A fingerprint is a few sums over tensors, by which they can be compared later without being kept."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ _BLOCK = 2**16  # elements
 
 class Fingerprint(NamedTuple):
     norm: float = 0.0
-    products: tuple[float, ...] = (0.0, 0.0, 0.0)  # with fixed patterns. They are linear, so those of terms add up.
+    products: tuple[float, ...] = (0.0, 0.0, 0.0)  # dot products with fixed patterns, so they are additive
 
     @staticmethod
     def of(node: Any) -> "Fingerprint":
@@ -41,7 +41,7 @@ class Fingerprint(NamedTuple):
         return Fingerprint(self.norm * factor, tuple(product * factor for product in self.products))
 
     def distance(self, other: "Fingerprint") -> float:
-        """About the norm of the difference."""
+        """Estimate the norm of the difference between the two fingerprints' tensors."""
         return max(abs(a - b) for a, b in zip(self.products, other.products, strict=True))
 
 

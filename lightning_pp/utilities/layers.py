@@ -1,4 +1,4 @@
-"""Find the layers of a module: the parts that are placed whole."""
+"""Find the layers of a module: the submodules that are each placed whole on one stage."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -13,10 +13,10 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_layers(root: nn.Module, opened: Collection[str]) -> dict[str, nn.Module]:
-    """Layers by path, in order of registration: the elements of containers, and the modules that hold no container.
+    """Return the layers by path, in order of registration: elements of containers, and modules that hold no container.
 
-    An opened layer gives way to its children, and its own code becomes glue. If its weight lies in that code, it also
-    stays listed, as a place where a chunk can begin.
+    An `opened` layer is replaced by its children, and its own code becomes glue (the Python between layers). If it has
+    parameters of its own or no children, it also stays listed, as a place where a chunk can begin.
     """
     layers: dict[str, nn.Module] = {}
     seen: set[nn.Module] = set()
@@ -39,7 +39,7 @@ def find_layers(root: nn.Module, opened: Collection[str]) -> dict[str, nn.Module
 
 
 def is_sealed(module: nn.Module) -> bool:
-    """Whether it cannot be opened: its code would not be seen, or would talk to the replicas again in each replay."""
+    """Return whether the module cannot be opened: its code is compiled, or would communicate again in each replay."""
     return is_compiled(module) or isinstance(module, OrderedSyncBatchNorm)
 
 
@@ -53,12 +53,12 @@ def holds_compiled(module: nn.Module) -> bool:
 
 
 def is_synchronised(module: nn.Module) -> bool:
-    """Whether a call of it talks to the other replicas."""
+    """Return whether calling the module communicates with the other replicas."""
     return any(isinstance(part, OrderedSyncBatchNorm) for part in module.modules())
 
 
 def with_gradient_hooks(root: nn.Module) -> list[str]:
-    """The names of such modules and parameters."""
+    """Return the names of the modules and parameters that have gradient hooks."""
     return [name for name, part in (*root.named_modules(), *root.named_parameters()) if has_gradient_hooks(part)]
 
 
@@ -67,21 +67,21 @@ def has_state(module: nn.Module) -> bool:
 
 
 def lineage(path: str) -> Iterator[str]:
-    """The path and its ancestors, nearest first, without the root."""
+    """Yield the path and its ancestors, nearest first, without the root."""
     while path:
         yield path
         path = path.rpartition(".")[0]
 
 
 def glue_modules(root: nn.Module, closed: Collection[str]) -> dict[str, nn.Module]:
-    """The modules that lie in none of the closed layers."""
+    """Return the modules that lie in none of the `closed` layers."""
     return {path: module for path, module in root.named_modules() if not any(p in closed for p in lineage(path))}
 
 
 def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
     if is_sealed(module):
         return True
-    if type(module).forward is nn.Module.forward:  # only a holder of others, such as a ModuleList
+    if type(module).forward is nn.Module.forward:  # it only holds other modules, as a ModuleList does
         return False
     return isinstance(parent, _CONTAINERS) or not any(
         isinstance(inner, _CONTAINERS) and not isinstance(inner, METRICS) for inner in module.modules()

@@ -17,10 +17,10 @@ Around = Callable[[nn.Module, Callable[[], Any], tuple[Any, ...]], Any]
 def outermost_calls(
     around: Around, methods: Iterable[tuple[type, str]] = ((nn.Module, "__call__"),), may_compile: bool = True
 ) -> Iterator[None]:
-    """`around(module, call, arguments)` makes each. Calls inside it, and those of other threads, are left alone.
+    """Send each outermost call through `around(module, call, arguments)`. Other threads' calls are left alone.
 
-    Where a module `may_compile`, the interception is removed for each call, since the compiler would trace it. That
-    takes a millisecond, and makes Python forget what it has cached about every subclass.
+    With `may_compile`, the interception is removed during each call, since the compiler would trace it. That takes a
+    millisecond, and invalidates Python's attribute cache for every subclass.
     """
     thread, stock = threading.get_ident(), {(kind, name): vars(kind)[name] for kind, name in methods}
     patches, is_on, is_open = contextlib.ExitStack(), True, True
@@ -60,6 +60,6 @@ def outermost_calls(
 
 
 def generate_methods(modules: Iterable[nn.Module]) -> set[tuple[type, str]]:
-    """The classes that define `generate` for these modules."""
+    """Return `(class, "generate")` for each class of these modules, or base class, that defines that method."""
     kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
     return {(kind, "generate") for kind in kinds if callable(vars(kind).get("generate"))}

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# What pickling an arbitrary object raises.
+# Pickling an arbitrary object can raise any of these.
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError, NotImplementedError)
 
 

@@ -1,4 +1,4 @@
-"""One stream of random numbers for each micro-batch, wherever its chunks run."""
+"""Seed, save and restore the global generators, so that a micro-batch draws the same numbers on any rank."""
 
 import contextlib
 import ctypes
@@ -22,21 +22,21 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def host_state() -> tuple[object, object]:
-    """The position of Python's and NumPy's global generators."""
-    # Read from memory: `getstate` and `state` take 40 times as long, and layers are checked one by one.
+    """Return the state of Python's and NumPy's global generators, for comparison only."""
+    # Read the memory directly: `getstate` and `state` take 40 times as long, and this runs for each layer call.
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     memory = _memory_of(generator)
     return (_PYTHONS_MEMORY.raw, _PYTHONS.gauss_next), repr(generator.state) if memory is None else memory.raw
 
 
-@functools.lru_cache(maxsize=1)  # which also keeps the generator alive
+@functools.lru_cache(maxsize=1)  # the cache also keeps the generator alive
 def _memory_of(generator: Any) -> Any:
     is_twister = isinstance(generator, np.random.MT19937)
     return _Twister.from_address(generator.ctypes.state_address) if is_twister else None
 
 
 class RngState:
-    """The global generators of a rank."""
+    """Controls a rank's global generators: torch's for the CPU and the device, Python's and NumPy's."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,9 +46,9 @@ class RngState:
             self._generators.append(torch.cuda.default_generators[device.index or 0])
 
     def seed(self, seed: int, host_seed: int | None = None) -> None:
-        """`host_seed` is for Python's and NumPy's generators, if they are to have another."""
+        """Seed all generators. Python's and NumPy's get `host_seed` instead, if it is given."""
         host = seed if host_seed is None else host_seed
-        # Every pass repeats the glue's draws from Python and NumPy, so all of them take the same branches.
+        # Every run of the step repeats the same draws from Python and NumPy, so all runs take the same branches.
         random.seed(host)
         np.random.seed([host & 0xFFFFFFFF, host >> 32, 1])  # without the third word it would draw what Python draws
         for generator in self._generators:
@@ -56,7 +56,7 @@ class RngState:
 
     @contextlib.contextmanager
     def forked(self, seed: int) -> Iterator[None]:
-        """Let torch draw from another stream for a while."""
+        """Seed torch's generators for the block, and restore their state afterwards."""
         position = self.position()
         for generator in self._generators:
             generator.manual_seed(seed)
@@ -66,7 +66,7 @@ class RngState:
             self.move_to(position)
 
     def position(self) -> list[Tensor]:
-        """Where torch's generators stand. This travels with the activations."""
+        """Return the state of torch's generators. It is sent along with the activations."""
         return [generator.get_state() for generator in self._generators]
 
     def move_to(self, position: Sequence[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Kinds of torch functions, as `__torch_function__` is shown them."""
+"""Classify torch's functions, in the form in which `__torch_function__` receives them."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def _methods(names: str) -> set[Any]:
     return {getattr(owner, name) for name in names.split() for owner in (Tensor, torch) if hasattr(owner, name)}
 
 
-# Questions that a ghost can answer.
+# These need no values, so they work on a placeholder.
 METADATA = frozenset(
     _getters("shape dtype device ndim layout requires_grad is_cpu is_cuda is_meta is_mps is_xpu is_nested is_sparse")
     | _getters("is_quantized itemsize nbytes")
@@ -71,7 +71,7 @@ def writes_first_argument(function: Callable[..., Any]) -> bool:
 
 
 def written_by(function: Callable[..., Any], inputs: list[Tensor], kwargs: Any) -> list[Tensor]:
-    """The tensors that a call changes in place."""
+    """Return the tensors that a call changes in place."""
     written = inputs[:1] if writes_first_argument(function) or kwargs.get("inplace") else []
     if function in NORMS and kwargs.get("training"):
         written += inputs[1:3]
@@ -79,7 +79,7 @@ def written_by(function: Callable[..., Any], inputs: list[Tensor], kwargs: Any) 
 
 
 def dims_moved(function: Any, args: Any, kwargs: Any) -> set[int]:
-    """The dimensions of the first argument along which a call's result depends on other elements than its own."""
+    """Return the dimensions of the first argument along which the call moves or mixes elements."""
     if function not in _ALONG or not args:
         return set()
     given = kwargs.get("dim", kwargs.get("dims", args[_ALONG[function] :][:1]))

@@ -14,7 +14,7 @@ _NEVER_OPENED = (Tensor, np.ndarray, nn.Module, type, enum.Enum, types.ModuleTyp
 
 
 def children(node: Any) -> dict[Any, Any] | None:
-    """The entries of a container or the attributes of an object, or None for a leaf."""
+    """Return the entries of a container or the attributes of an object, or None for a leaf."""
     if isinstance(node, dict):
         return dict(node.items())
     if isinstance(node, (list, tuple)):
@@ -27,7 +27,7 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 
 def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
-    """A new container like `node` that holds `entries`."""
+    """Return a new container like `node` that holds `entries`."""
     if isinstance(node, (list, tuple)):
         return type(node)(*entries.values()) if hasattr(node, "_fields") else type(node)(entries.values())  # type: ignore[arg-type]
     fresh = copy.copy(node)
@@ -40,7 +40,7 @@ def rebuild(node: Any, entries: dict[Any, Any]) -> Any:
 
 
 def reachable(node: Any, seen: set[int] | None = None) -> Iterator[Any]:
-    """Everything inside `node`, once each, through objects' attributes too."""
+    """Yield `node` and everything inside it once each, following objects' attributes too."""
     seen = set() if seen is None else seen
     if id(node) not in seen:
         seen.add(id(node))
@@ -67,7 +67,7 @@ def data_children(node: Any) -> dict[Any, Any] | None:
 
 
 def map_arrays(function: Callable[[Any], Any], node: Any) -> Any:
-    """Fresh containers, with `function` applied to each tensor and NumPy array."""
+    """Rebuild the containers, with `function` applied to each tensor and NumPy array."""
     if isinstance(node, (Tensor, np.ndarray)):
         return function(node)
     entries = data_children(node)
@@ -75,7 +75,7 @@ def map_arrays(function: Callable[[Any], Any], node: Any) -> Any:
 
 
 def fresh_copy(node: Any) -> Any:
-    """A copy that the step may edit."""
+    """Copy the containers, tensors and arrays, so that the step may edit them."""
     return map_arrays(lambda array: array.clone() if isinstance(array, Tensor) else array.copy(), node)
 
 
