@@ -1,1 +1,1 @@
-"""Get the whole batch's results from micro-batches: the split check, and the pass that joins them."""
+"""These modules get the whole batch's loss, logs and gradients from micro-batches, and check that they match."""

@@ -1,4 +1,9 @@
-"""Make the whole batch's result of a call from its micro-batches' shares: joined values, or placeholders."""
+"""Build the whole batch's result of a call from what its micro-batches have recorded.
+
+When the step runs once more on the whole batch, it skips the calls that micro-batches have made, but it needs their
+results. A result whose values are read, a *join*, is concatenated or reduced again, from autograd leaves whose
+gradients start the micro-batches' backwards. Any other result becomes a placeholder of the right shape.
+"""
 
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,14 +25,14 @@ Leaf = tuple[int, ValueKey]  # a micro-batch, and one of its joins
 
 
 class Total(NamedTuple):
-    """One replica's result of a reduction."""
+    """A total holds one replica's result of a reduction."""
 
-    value: Tensor  # of a mean: times the count
-    size: float  # of a mean: its count
+    value: Tensor  # a mean is multiplied by its count
+    size: float  # the count, for a mean
 
 
 class Pool(NamedTuple):
-    """The other replicas' totals, with which this one's loss becomes the global batch's."""
+    """A pool holds the other replicas' totals, with which this replica's loss becomes the global batch's."""
 
     others: Sequence[Mapping[CallKey, Total]]
     # Sums are multiplied by this: the replica's share of the samples, if the step divides by `len(batch)`.
@@ -35,10 +40,10 @@ class Pool(NamedTuple):
 
 
 class Assembly:
-    """Serves one whole pass. With fewer shares than micro-batches it is a *forecast*: the first stands for all."""
+    """An assembly serves one whole pass. With too few shares it is a *forecast*: the first share stands for all."""
 
     def __init__(self, joins: Joins, shares: Sequence[Share], samples: Sequence[int], pool: Pool | None = None) -> None:
-        self.leaves: dict[Leaf, Tensor] = {}  # of a mean: times the micro-batch's count
+        self.leaves: dict[Leaf, Tensor] = {}  # a mean is multiplied by the micro-batch's count
         self.totals: dict[CallKey, Total] = {}
         self.observations: set[Hashable] = set()
         self._joins, self._shares, self._samples, self._pool = joins, shares, samples, pool
@@ -49,7 +54,7 @@ class Assembly:
         return Assembly(self._joins, self._shares, self._samples, pool)
 
     def results(self, key: CallKey, function: Any, args: Any, kwargs: Any) -> tuple[Entry | None, Any]:
-        """A micro-batch's entry for the call and its tensors by position or, if none made the call, the result."""
+        """Return a micro-batch's tape entry and the tensors by position or, with no entry, None and the result."""
         layouts, inputs = self._joins.skipped[key], tensors_in((args, kwargs), [])
         present = {index: share.entries[key] for index, share in enumerate(self._shares) if key in share.entries}
         indexes = function is Tensor.__getitem__
@@ -79,7 +84,7 @@ class Assembly:
         return entry, made
 
     def count(self, key: CallKey, function: Any, args: Any, kwargs: Any, result: Tensor) -> Tensor:
-        """Take a reduction over the batch alone, which the whole pass has made itself."""
+        """Record a reduction that depends only on the batch, and pool it with other replicas' if there is a pool."""
         reduction = reduction_of(function, args, kwargs)
         if reduction is None:
             return result
@@ -124,7 +129,7 @@ class Assembly:
         leaves = [self._leaf((index, value), piece, first.requires_grad) for index, piece in pieces.items()]
         if layout.blocks == 1:
             return torch.cat(leaves, layout.dim)
-        # With other sizes than in the check, the blocks may be other ones.
+        # The blocks may differ at sizes that the check has not tried.
         self.observations.add(("blocks", key[1], first.shape[layout.dim] / self._samples[next(iter(pieces))]))
         blocks = [leaf.unflatten(layout.dim, (layout.blocks, -1)) for leaf in leaves]
         return torch.cat(blocks, layout.dim + 1).flatten(layout.dim, layout.dim + 1)
@@ -149,7 +154,7 @@ class Assembly:
                 i: pieces[0] * (growth * n / sum(self._samples)) if grows else pieces[0]
                 for i, n in enumerate(self._samples)
             }
-            if first.requires_grad:  # a first micro-batch with no labels must not give a root an infinite slope
+            if first.requires_grad:  # a first micro-batch with no labels must not make sqrt's slope infinite
                 pieces = {i: piece.masked_fill(piece == 0, 1) for i, piece in pieces.items()}
             counted = set(pieces) if count else set()
         leaves = [self._leaf((i, value), piece, first.requires_grad and i in counted) for i, piece in pieces.items()]
@@ -175,7 +180,7 @@ class Assembly:
 
 
 def _weighted(result: Tensor, reduction: Reduction, count: float) -> Tensor:
-    """In at least 32 bits. The mean of nothing adds nothing, though it is NaN."""
+    """Widen a float to 32 bits or more, and multiply a mean by its count. An empty mean gives 0, not NaN."""
     wide = result.to(torch.promote_types(result.dtype, torch.float32)) if result.is_floating_point() else result
     if reduction != "mean":
         return wide
@@ -187,7 +192,7 @@ def _with_rows(tensor: Tensor, dim: int, rows: int) -> Tensor:
 
 
 def _shapes_of(key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
-    """The result of a torch function with placeholders for its tensors, if the meta device can work that out."""
+    """Return a torch function's result with placeholders for its tensors, or None if the meta device cannot run it."""
     inputs = tensors_in((args, kwargs), [])
     if isinstance(function, str):
         return None
@@ -215,7 +220,7 @@ def _as_tuple(index: Any) -> tuple[Any, ...]:
 
 
 def _as_indices(item: Any) -> tuple[Any, ...]:
-    """The meta device cannot count what a mask selects."""
+    """Turn a boolean mask into indices, since the meta device cannot count what a mask selects."""
     if isinstance(item, Tensor) and item.dtype is torch.bool:
         if isinstance(item, PlaceholderTensor) or not item.ndim:
             raise ValueError("the mask has no values")

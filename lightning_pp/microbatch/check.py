@@ -1,7 +1,9 @@
-"""The split check: find the cheapest way to get the whole batch's results from micro-batches, and test it.
+"""Find the cheapest way to get the whole batch's results from micro-batches, and test it. This is the split check.
 
-It traces the step on a batch and on its micro-batches, and reads from the traces where samples come together. Then it
-runs the joins that it has found, and compares outputs, logs, side effects and gradients with the whole batch's.
+Averaging the micro-batches' losses is wrong for many steps, such as a mean over tokens or a contrastive loss. The check
+traces the step on a batch and on its micro-batches to find the *tail*, the calls that need all samples, and the
+*joins*, the values that micro-batches must hand to those calls. It then runs the step that way, and compares outputs,
+logs, side effects and gradients with the whole batch's.
 """
 
 import dataclasses
@@ -29,15 +31,15 @@ from lightning_pp.replay.tape import CallKey, ValueKey
 from lightning_pp.state.rest import TO_A_HOOK
 from lightning_pp.utilities.layers import METRICS, has_state, holds_compiled, is_sealed, lineage
 
-_MOST_ROUNDS = 8  # of mending the joins with what a whole pass has found missing
+_MOST_ROUNDS = 8  # each round adds the joins that the previous whole pass found missing
 _COLLECTIVES = ("reduce at ", "_AllGather at ")
 
 
 class Subject(Protocol):
-    """The step that is being checked."""
+    """The split check needs this interface from the step that it checks."""
 
     training: bool
-    pools: bool  # whether the counts of its loss span all replicas
+    pools: bool  # whether the sums and counts in its loss span all replicas
 
     def loss(self, output: Any) -> Tensor | None: ...
     def stated_weight(self, output: Any) -> float | None: ...
@@ -53,7 +55,7 @@ class Unsplittable(Exception):
 
 
 class MustOpen(Exception):
-    """Samples come together inside these layers, so their calls must be seen one by one."""
+    """These layers mix samples, so the check must open them: it must trace the calls inside them one by one."""
 
     def __init__(self, layers: set[str]) -> None:
         self.layers = layers
@@ -81,7 +83,7 @@ class SplitCheck:
         self._gain = 1.0 if rounding == torch.finfo(torch.float16).eps else 2.0**16
 
     def run(self, route: Route, known: Joins | None, doubt: Doubt | None) -> Passed:
-        """`route` has one chunk. `known` is what earlier checks have found with the same layers open."""
+        """Run the check on `route`, which is uncut. `known` is what earlier checks found with the same layers open."""
         whole, parts, changed_buffer = self._trace(route)
         mixing = set(known.mixing - known.counts if known else ()) | (doubt.mixing if doubt else set())
         mixing |= _given_other_floats(whole, parts)
@@ -136,7 +138,7 @@ class SplitCheck:
         modules = {key: root.get_submodule(key[0][0]) for key in in_tail if calls[key].function == "layer"}
         sealed = {key for key in modules if any(is_sealed(root.get_submodule(p)) for p in lineage(key[0][0]))}
         stuck = [key for key in in_tail if key not in modules or (key in sealed and has_state(modules[key]))]
-        # The first layers to mix samples may do so only in their last lines. Those behind them lie in the tail whole.
+        # The first layers to mix samples may do so only in their last lines. Later ones lie entirely in the tail.
         behind = [key for key in modules if tail.takes_mixed(key)]
         held = [name for key in behind for name, _ in modules[key].named_parameters(prefix=key[0][0])]
         names = {*(name for key in tail.repeated for name in calls[key].parameters), *held}
@@ -167,7 +169,7 @@ class SplitCheck:
         return BatchDraws((route.batch_draws.sites | {key[1] for key in random}) - own, on_host)
 
     def _test(self, route: Route, whole: Ran, tail: Tail, layouts: Layouts) -> Passed:
-        """Run the micro-batches with their joins, and compare."""
+        """Run the micro-batches with their joins, and compare the results with the whole batch's."""
         trial, subject, joins = self._trial, self._subject, route.joins
         assert joins is not None
         trains = subject.training and not joins.only_logs
@@ -209,7 +211,7 @@ class SplitCheck:
         return Passed(Rung.SUMS, "", joins, route.batch_draws, dict.fromkeys(inexact, cause))
 
     def _expected_gradients(self, route: Route, rows: Callable[[ValueKey], bool]) -> list[Any]:
-        """Of the whole batch: from the layers' own backwards, and from the loss."""
+        """Return the whole batch's gradients: first those from testing each layer's backward, then the loss's."""
         trial = self._trial
         with trial.on(dataclasses.replace(route, joins=None)):
             loss = self._subject.loss(trial.run(None, rows).output)
@@ -219,7 +221,7 @@ class SplitCheck:
             return [*expected, trial.take_gradients()[0]]
 
     def _pooling(self, joins: Joins, shares: Sequence[Share], loss: float | None) -> Any:
-        """Treat each micro-batch as a replica, and see whether their pooled totals give the first the whole's loss."""
+        """Treat each micro-batch as a replica, and return the way of pooling totals that gives the whole's loss."""
         trial = self._trial
         if loss is None or any(site.startswith(_COLLECTIVES) for share in shares for _, site in share.path):
             return None
@@ -236,7 +238,7 @@ class SplitCheck:
 
     def _ranked(self, passed: Passed, timing: Timing, tail: Tail, whole: Ran, parts: Sequence[Ran]) -> Passed:
         passed.joins = dataclasses.replace(passed.joins, timing=timing)
-        # State is read only by the next batch, and a head that starts at zero shows little until it has been updated.
+        # Check the next batch too if it will read carried state, or if a layer gives only zeros, which can hide mixing.
         outputs = [
             out for call in whole.trace.calls.values() if call.function == "layer" for out in call.outputs.values()
         ]
@@ -262,7 +264,7 @@ class SplitCheck:
         return passed
 
     def _by_shapes(self, passed: Passed, tail: Tail, whole: Ran, parts: Sequence[Ran]) -> Passed:
-        """For a plan without weights. It cannot tell whether a function of several totals must wait for them all."""
+        """Pick a rung without weights. Shapes cannot show whether a function of several totals must wait for all."""
         ancestors = tail.ancestors(key for key, _ in whole.trace.returned)
         layouts = (passed.joins.skipped[key][at] for key in ancestors for at in passed.joins.joined.get(key, ()))
         reductions = [whole.trace.calls[key].reduction for key in ancestors & passed.joins.joined.keys()]
@@ -281,7 +283,7 @@ class SplitCheck:
         return math.isclose(mean, whole.output.loss, rel_tol=self._tolerance / 10) and self._is_even(parts, totals)
 
     def _is_even(self, parts: Sequence[Ran], keys: Collection[CallKey]) -> bool:
-        """Whether the means among these calls count as much for each sample in every micro-batch."""
+        """Return whether each mean among these calls has the same count per sample in every micro-batch."""
         shares = [
             {part.trace.calls[key].count / count for part, count in zip(parts, self._trial.samples, strict=True)}
             for key in keys
@@ -309,7 +311,7 @@ def _listed(keys: Sequence[CallKey]) -> str:
 
 
 def _given_other_floats(whole: Ran, parts: Sequence[Ran]) -> set[CallKey]:
-    """Calls that take a number of the batch, such as a threshold. They mix samples even while it has no effect."""
+    """Return the calls whose float arguments depend on the batch. They mix samples even while that has no effect."""
     return {
         key
         for key, call in whole.trace.calls.items()
@@ -319,13 +321,13 @@ def _given_other_floats(whole: Ran, parts: Sequence[Ran]) -> set[CallKey]:
 
 
 def _carried(whole: Ran, root: torch.nn.Module) -> list[str]:
-    """The attributes in which the step leaves tensors, those of metrics aside."""
+    """Return the attributes in which the step leaves tensors, except those of metrics."""
     metrics = {path for path, module in root.named_modules() if isinstance(module, METRICS)}
     return [name for name, tensors in whole.effects.items() if tensors and not metrics.intersection(lineage(name))]
 
 
 def _outliving(whole: Ran, layouts: Layouts) -> CallKey | None:
-    """A call whose result is still alive after later runs. The step would collect it once for each of our passes."""
+    """Return a call whose result is still alive after later runs. The step would store it again in every pass."""
 
     def alive() -> list[CallKey]:
         return [

@@ -21,7 +21,7 @@ _CANCELLATION = 0.01  # a value below this, or below this share of the largest g
 
 
 class Outputs(NamedTuple):
-    """What a step returned and logged, without its tensors."""
+    """This tuple summarises what a step returned and logged, without keeping its tensors."""
 
     loss: float | None
     returned: list[Sketch]
@@ -39,17 +39,17 @@ def loss_of(subject: Any, output: Any) -> float | None:
 
 
 def tolerance_for(rounding: float) -> float:
-    """A batch runs through other kernels than its micro-batches, and their rounding adds up over the layers."""
+    """Allow for a batch using other kernels than its micro-batches, whose rounding adds up over the layers."""
     return max(1e-4, min(0.06, 50 * rounding))
 
 
 def gradient_tolerance(tolerance: float) -> float:
-    """A rounding that tips one ReLU over moves a gradient by far more than itself."""
+    """Allow more for gradients: a rounding error that flips one ReLU changes them by far more than its own size."""
     return max(5e-3, 2.5 * tolerance)
 
 
 def error_of_accumulation(trial: Trial, route: Route, subject: Any) -> float | None:
-    """How far the mean of the micro-batches' own gradients is from the whole batch's, as a share of its norm.
+    """Return the relative error of the mean of the micro-batches' own gradients against the whole batch's.
 
     An exception on a micro-batch is passed on. None means that there is no gradient to compare with.
     """
@@ -93,7 +93,7 @@ def of_effects(
 
 
 def differing_logs(expected: Outputs, found: Outputs, tolerance: float, strictly: bool) -> list[str]:
-    """Plain numbers count only if we compare `strictly`, since they may be times."""
+    """Return the logged keys that differ. Python numbers may be timings, so they are compared only if `strictly`."""
     differing = []
     for name, (value, is_tensor) in expected.logged.items():
         other, _ = found.logged.get(name, (math.inf, False))
@@ -129,7 +129,7 @@ def of_gradients(
 def _adds_up(
     whole: Sketch | None, parts: Sequence[Sketch | None], layout: Layout | None, tolerance: float, floor: float
 ) -> bool:
-    """Whether the parts are the whole's rows, or its terms. No gradient is a gradient of zeros."""
+    """Return whether the parts, concatenated or summed, give the whole. A missing gradient counts as zeros."""
     present = [part for part in parts if part]
     if whole is None or not present:
         return sum(sketch.norm for sketch in (whole, *present) if sketch) <= tolerance * floor

@@ -1,4 +1,4 @@
-"""Notice, on every batch, when a step does something that no split check has vouched for."""
+"""Notice, on every batch, when a step does something that no split check has seen."""
 
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -12,7 +12,7 @@ _GIVEN = "given"
 
 
 class Doubt(PipelineError):
-    """The joins may not give this batch's results, so the split check must look at it before it counts."""
+    """Joining micro-batches may not give this batch's results, so the split check must run on it first."""
 
     def __init__(
         self,
@@ -31,12 +31,12 @@ class Doubt(PipelineError):
 
 
 def observations_of(share: Share, samples: int) -> set[Hashable]:
-    """What can be said of a micro-batch by itself."""
+    """Return what a micro-batch shows by itself: its size and the call sites that it reached."""
     return {(_SAMPLES, samples), *((_CALL, site) for _, site in share.path)}
 
 
 def differences(share: Share, whole: Share, path_before_tail: set[tuple[Any, str]]) -> set[Hashable]:
-    """The lines at which a micro-batch and the whole batch read or use other numbers, or go other ways."""
+    """Return the lines at which a micro-batch and the whole batch read or pass different numbers, or branch apart."""
     found: set[Hashable] = {(_ONLY_PART, site) for _, site in share.path - whole.path}
     found.update((_ONLY_WHOLE, site) for _, site in path_before_tail - share.path)
     for key in share.reads.keys() & whole.reads.keys():
@@ -47,7 +47,7 @@ def differences(share: Share, whole: Share, path_before_tail: set[tuple[Any, str
 
 
 def disagreements(share: Share, first: Share) -> set[Hashable]:
-    """The lines inside layers at which two micro-batches read other numbers. The whole batch does not run those."""
+    """Return the lines inside layers at which two micro-batches read different numbers. A whole pass skips layers."""
     places = share.inner_reads.keys() | first.inner_reads.keys()
     return {(_READ, place[1], None) for place in places if share.inner_reads.get(place) != first.inner_reads.get(place)}
 

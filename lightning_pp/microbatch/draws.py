@@ -1,8 +1,8 @@
 """Give each sample the same random numbers in a micro-batch as in the whole batch, so that the two can be compared.
 
-The whole batch's run keeps what it draws, and a micro-batch's run gets its rows of that. Dropout cannot mix samples,
-and its masks would take as much memory as the activations, so it is off wherever they are large or out of sight.
-A draw from a seed of the step's own is left as it is: in a real run, every micro-batch would start from that seed.
+The run on the whole batch keeps what it draws, and a run on a micro-batch gets its rows of that. Dropout cannot mix
+samples, and its masks would take as much memory as the activations, so it is off where they are large or hidden in a
+fused kernel. A draw from a seed that the step sets is left alone: in a real run, every micro-batch starts from it.
 """
 
 import contextlib
@@ -30,10 +30,10 @@ class Draws(torch_internals.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.place: Hashable = None  # whoever runs the step keeps this at the current call
+        self.place: Hashable = None  # the key of the current call, set by the pass that runs the step
         self.count = 0
-        self.reads = 0  # of a tensor's value by Python
-        self.from_host: dict[int, Tensor] = {}  # by storage: tensors made of Python's or NumPy's draws, in this run
+        self.reads = 0  # how often Python has read a tensor's value
+        self.from_host: dict[int, Tensor] = {}  # by storage: tensors made from Python's or NumPy's draws, in this run
         self.has_rows_from_host = False
         self._kept: dict[Hashable, Tensor] = {}
         self._seen: Counter[Hashable] = Counter()
@@ -44,7 +44,7 @@ class Draws(torch_internals.TorchDispatchMode):
 
     @contextlib.contextmanager
     def running(self, samples: Sequence[int] = (), index: int = 0, follows_host: bool = True) -> Iterator[None]:
-        """Around a run of the whole batch or, given the `samples` of each micro-batch, of one of those."""
+        """Enter this around a run of the whole batch or, given each micro-batch's `samples`, of micro-batch `index`."""
         starts = [0, *itertools.accumulate(samples)]
         self._span = (starts[index], starts[index + 1], starts[-1]) if samples else None
         self._seen, self.from_host, self.place = Counter(), {}, None
@@ -62,7 +62,7 @@ class Draws(torch_internals.TorchDispatchMode):
             yield
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
-        """For work that is not the step's."""
+        """Enter this around work that is not part of the step."""
         return torch_internals.without_dispatch_mode(self)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,7 +82,7 @@ class Draws(torch_internals.TorchDispatchMode):
         return self._as_in_the_whole(op, args, result) if is_ours and isinstance(result, Tensor) else result
 
     def _as_in_the_whole(self, op: Any, args: Any, drawn: Tensor) -> Tensor:
-        # With other bounds, as in `randperm(len(x))`, it is another draw.
+        # With other bounds, as in `randperm(len(x))`, it counts as a different draw.
         place = self.place, op, call_site(), *(arg for arg in args if type(arg) is int)
         self._seen[place] += 1
         key = place, self._seen[place]

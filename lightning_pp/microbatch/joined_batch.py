@@ -1,8 +1,9 @@
 """Give each micro-batch's backward its share of the gradient of the whole batch's loss.
 
-That loss is a function of the joins, so its gradient with respect to them starts each backward. To keep to the usual
-schedule, it is forecast from the first micro-batch: for a sum over a count that the batch gives, the forecast is
-exact. The whole pass after the last forward shows whether it was. If not, the batch is run again.
+That loss is a function of the *joins*, the values that micro-batches hand over, so each backward starts from the
+gradient with respect to them. A schedule such as 1F1B needs that gradient before the last forward, so it is forecast
+from the first micro-batch, which is exact for a sum divided by a count that the batch gives. After the last forward,
+the step runs on the whole batch and tests the forecast. If it was wrong, the batch runs again.
 """
 
 import math
@@ -19,7 +20,7 @@ from lightning_pp.microbatch.whole_pass import WholePass
 from lightning_pp.replay.joins import Joins, Share, Timing
 from lightning_pp.replay.tape import ValueKey
 
-_TOLERANCE = 1e-5  # a right forecast differs only by the rounding of a few operations on numbers
+_TOLERANCE = 1e-5  # a correct forecast differs only by the rounding of a few scalar operations
 
 
 class WholeRun(NamedTuple):
@@ -33,7 +34,7 @@ Gather = Callable[[Any], list[Any]]  # takes this replica's item, and gives thos
 
 
 class JoinedBatch:
-    """One attempt at a batch, on the last stage."""
+    """This object joins the micro-batches of one attempt at a batch, on the last stage."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class JoinedBatch:
         objective: Callable[[Any], Tensor | None] | None,
         gather: Gather | None = None,
     ) -> None:
-        """`objective` gives what to differentiate for an output of the step. Without it there is no backward."""
+        """`objective` maps the step's output to the loss to differentiate. Without it there is no backward."""
         self.whole: WholeRun | None = None
         self.pooled_output: Any = None  # the step's output with the totals of all replicas
         self.factor = 1.0  # by which the gradients of all the backwards must be multiplied
@@ -57,9 +58,9 @@ class JoinedBatch:
         self._leaves: list[Leaf] = []
 
     def add(self, index: int, share: Share, checked: frozenset[Hashable] | None) -> None:
-        """Take a micro-batch's forward, in order. Raise a Doubt for an observation that is not among the `checked`."""
+        """Record the next micro-batch's forward. Raise a `Doubt` for an observation that is not in `checked`."""
         self._roots[index] = _take_roots(share)
-        if index < len(self._shares):  # it is being taken back
+        if index < len(self._shares):  # it is running again, so that its gradients can be subtracted
             return
         self._observe({index: doubts.observations_of(share, self._samples[index])}, checked)
         self._shares.append(share)
@@ -69,7 +70,7 @@ class JoinedBatch:
             self._conclude(checked)
 
     def loss(self, index: int) -> Tensor | None:
-        """What to run a micro-batch's backward on."""
+        """Return the scalar on which to run this micro-batch's backward."""
         roots = self._roots.pop(index, {})
         terms = [
             (root, self._gradients[index, value] * count)
@@ -85,7 +86,7 @@ class JoinedBatch:
         return bool(self._gradients or self._outside)
 
     def earliest_timing(self) -> Timing:
-        """After a batch that has waited for all its forwards: the timing that would have done."""
+        """Return the earliest timing that would have worked. Call this after a batch with `Timing.LATE`."""
         try:
             forecast = self._forecast()
         except Doubt:
@@ -101,7 +102,7 @@ class JoinedBatch:
             raise
         except Exception as error:
             raise Doubt(f"the first micro-batch cannot stand for all: {error!r}", timing=Timing.LATE) from error
-        # Were it wrong, no subtraction would get it out of the window's gradients again.
+        # An infinity or a NaN could never be subtracted from the accumulated gradients again.
         if forecast and not torch.cat([gradient.flatten() for gradient in forecast.values()]).isfinite().all():
             raise Doubt("the first micro-batch gives the loss a gradient that is not finite", timing=Timing.LATE)
         return forecast
@@ -132,7 +133,7 @@ class JoinedBatch:
         for index, found in by_micro_batch.items():
             self.observations |= found
             if checked is not None and (new := found - checked):
-                # A check of a few micro-batches needs one that goes the other way too.
+                # If the check can try only a few micro-batches, it also needs one that behaves differently.
                 others = sorted(by_micro_batch, key=lambda other: len(new & by_micro_batch[other]))
                 reason = doubts.describe(min(new, key=repr))
                 raise Doubt(reason, unchecked=new, micro_batches=dict.fromkeys([index, others[0]]))
@@ -140,7 +141,7 @@ class JoinedBatch:
     def _differentiate(
         self, assembly: Assembly, whole: WholeRun
     ) -> tuple[dict[Leaf, Tensor], list[tuple[Tensor, Tensor]]]:
-        """The objective's gradient with respect to the joins, and to the parameters that the tail reads."""
+        """Return the objective's gradients with respect to the joins, and to the parameters that the tail reads."""
         assert self._objective is not None
         own, weight = sum(self._samples), 1.0
         if self._gather is not None:
@@ -154,7 +155,7 @@ class JoinedBatch:
         if loss is None or (loss.requires_grad and not (leaves or outside)):
             return {}, []
         found = torch.autograd.grad(loss, [*leaves.values(), *outside] or loss, allow_unused=True)
-        # The window weighs a replica by its samples, but the gradients of pooled totals only need adding.
+        # Replicas' gradients are later weighted by their samples. Those of pooled totals must be summed, so undo that.
         gradients = {
             name: gradient * weight if name[1][0] in assembly.totals else gradient
             for name, gradient in zip(leaves, found, strict=False)
@@ -172,10 +173,10 @@ class JoinedBatch:
 
 
 def proportion(forecast: Mapping[Leaf, Tensor | None], actual: Mapping[Leaf, Tensor]) -> float | None:
-    """The one factor, other than 0, by which the actual gradients differ from the forecast, if there is one."""
+    """Return the one non-zero factor by which the actual gradients differ from the forecast, or None."""
     pairs = []
     for name, guess in forecast.items():
-        if (known := actual.get(name, guess)) is not None:  # no gradient is a gradient of zeros
+        if (known := actual.get(name, guess)) is not None:  # a missing gradient counts as zeros
             zeros = torch.zeros_like(known)
             pairs.append((zeros if guess is None else guess, actual.get(name, zeros)))
     if not pairs:
@@ -193,7 +194,7 @@ def proportion(forecast: Mapping[Leaf, Tensor | None], actual: Mapping[Leaf, Ten
 
 
 def _take_roots(share: Share) -> dict[ValueKey, tuple[Tensor, float]]:
-    """Leave the share its values alone, so that it holds no graph when the backward is over."""
+    """Return the joins that need gradients, and detach them in `share`, so that it does not keep the graph alive."""
     roots = {}
     for key, kept in share.kept.items():
         count = float(kept.size)

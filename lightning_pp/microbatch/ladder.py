@@ -1,4 +1,9 @@
-"""Take the cheapest rung on which a step gives the whole batch's results, and plan the step for it."""
+"""Choose the cheapest way to run a step that still gives the whole batch's results, and plan the step for it.
+
+The ways form a ladder of four *rungs*: a mean over samples, sums with known denominators, last lines that need all
+samples, and lockstep on the unsplit batch. This module repeats the split check until it settles on one. If the check
+fails, the batch stays whole, or, where the user has asked for micro-batches, each is a batch of its own.
+"""
 
 import contextlib
 import dataclasses
@@ -32,11 +37,11 @@ from lightning_pp.utilities.rng_state import RngState
 MOST_EVALUATION_VISITS = 4
 _ALWAYS_AFFORDABLE = 32 * 2**20  # bytes that a check may use, however little a dry run does
 _MOST_COSTLY = 8  # micro-batches in a check that needs more than that
-_COPIES = 4  # of its largest value that a micro-batch keeps in a check
+_COPIES = 4  # how many copies of its largest value a micro-batch keeps in a check
 
 
 class Step(Subject, Protocol):
-    """One batch of one kind of step."""
+    """The ladder needs this interface from one batch of one kind of step."""
 
     name: str
     policy: Policy
@@ -46,12 +51,12 @@ class Step(Subject, Protocol):
     def seed(self, index: int) -> int: ...
     def step(self, data: Any) -> Any: ...
     def dry_run(self, micro_batch: MicroBatch, output: Any) -> Start | None:
-        """Take a micro-batch's output in a dry run, where nothing counts. Return what starts its backward."""
+        """Take a micro-batch's output in a dry run, without logging or keeping it. Return what starts its backward."""
 
 
 @dataclasses.dataclass
 class OneMicroBatch:
-    """One micro-batch, as the work of a survey."""
+    """This adapter presents one micro-batch as the work that a `StepPlanner` runs."""
 
     task: Step
     micro_batch: MicroBatch
@@ -75,12 +80,12 @@ class OneMicroBatch:
 
 class Climb(NamedTuple):
     verdict: Verdict
-    exploration: Exploration | None  # of a micro-batch, unless that failed
-    is_lasting: bool = True  # whether a batch that must stay whole speaks for all later ones
+    exploration: Exploration | None  # the planning of one micro-batch, or None if that failed
+    is_lasting: bool = True  # if this batch must stay whole: whether all later ones must too
 
 
 class Ladder:
-    """Needs the whole model. Leaves it, and the random generators, as it found them."""
+    """A ladder needs the whole model. It leaves the model and the RNG state as it found them."""
 
     def __init__(
         self,
@@ -138,7 +143,7 @@ class Ladder:
                 break
             except MustOpen as more:
                 joining = Joining(None, joining.draws, joining.opened | more.layers)
-            except UnplannedError as error:  # the step goes another way than on the micro-batch that was probed
+            except UnplannedError as error:  # the step takes another path than on the micro-batch that was probed
                 if probed != indices:
                     probed = indices
                 elif isinstance(error, LeakError) and (layer := openable(self._root, [error.layer])):
@@ -171,7 +176,7 @@ class Ladder:
         )
 
     def _refuse_long_loop(self, plan: Plan, findings: Findings) -> None:
-        """Each chunk replays all the earlier ones, so the time of a loop grows with the square of its turns."""
+        """Raise for a long loop over the stages: each chunk replays all earlier ones, so the time is quadratic."""
         turns = turns_of(self._root, plan, findings.calls)
         is_loop = len(turns) > 2 * len(plan.placement) and self._task.policy is Policy.FREE
         if is_loop and findings.profile.replay_share(turns) > 0.5 and self._whole_bytes(False) <= self._request.memory:
@@ -187,7 +192,7 @@ class Ladder:
             raise PipelineError(does_not_fit(self._task.name, verdict, detail)) from cause
 
     def _whole_bytes(self, at_least: bool) -> float:
-        """What a stage needs with the activations of the whole batch. `at_least` counts no optimizer state."""
+        """Estimate a stage's bytes with the whole batch's activations. `at_least` leaves out the optimizer's state."""
         if self._exploration is None or not self._task.training:
             return 0.0
         plan, _, findings = self._exploration
@@ -198,7 +203,7 @@ class Ladder:
         return resting / plan.stages + activations / plan.stages
 
     def _unsplit(self, refusal: Unsplittable, chosen: list[int]) -> Climb:
-        """The batch stays whole, unless the user has asked for micro-batches."""
+        """Keep the batch whole, unless the user has asked for micro-batches."""
         task = self._task
         states_weight = self._check is not None and self._check.states_weight
         may_be_misread = refusal.is_misread or task.splitter.has_two_readings(self._batch)
@@ -212,7 +217,7 @@ class Ladder:
         return Climb(Verdict(Rung.WHOLE, str(refusal), f"{remedy} Or {KEEP_APART}."), self._exploration)
 
     def _apart(self, refusal: Unsplittable, chosen: list[int]) -> Climb:
-        """Each micro-batch is a batch of its own. Say what that does to the gradient."""
+        """Treat each micro-batch as a batch of its own, and warn of what that does to the gradient."""
         assert self._exploration is not None
         task, findings = self._task, self._exploration.findings
         trial, _ = self._trial(chosen, findings, findings.profile.activations.sum())
@@ -245,7 +250,7 @@ class Ladder:
         return step_planner.explore(plan, route, MOST_VISITS if self._task.training else MOST_EVALUATION_VISITS)
 
     def _trial(self, chosen: Sequence[int], findings: Findings, bytes_of_one: float) -> tuple[Trial, list[int]]:
-        """Of as many micro-batches as fit in the memory that the dry run of one takes, and of two at least."""
+        """Make a trial of as many micro-batches as fit in the memory of one's dry run, and of at least two."""
         micro_batches, task = self._micro_batches, self._task
         spare, each = min(_ALWAYS_AFFORDABLE, self._request.memory / 4), max(1, bytes_of_one)
         count = max(2, int(spare // each), min(_MOST_COSTLY, int(findings.profile.activations.sum() // each)))
@@ -280,7 +285,7 @@ _ANY_SIZE = "To let them overlap, make that line work on any part of a batch, of
 
 @contextlib.contextmanager
 def _exact_products() -> Iterator[None]:
-    """TensorFloat-32 rounds a thousand times as coarsely as the type that it stands in for."""
+    """Switch TensorFloat-32 off, since it rounds about a thousand times as coarsely as float32."""
     convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
     with contextlib.ExitStack() as stack:
         for backend in (convolutions, products) if torch.cuda.is_initialized() else ():

@@ -1,7 +1,8 @@
-"""Tell, for each value of a step, how the whole batch's follows from those of its micro-batches, if it does.
+"""Find how each value of a step on the whole batch follows from the same value on the micro-batches.
 
-Values can agree by luck, as when a first batch has no padding or a factor starts at zero. So whatever takes in a value
-that mixes samples counts as mixing them too, whether or not its own values agree.
+It may be their rows concatenated, a total that can be reduced again, or shared by all; otherwise it mixes samples.
+Values can agree by luck, as when a first batch has no padding or a factor starts at zero. So a call that takes a value
+that mixes samples counts as mixing them too, whether or not its own results agree.
 """
 
 from collections import Counter
@@ -23,7 +24,7 @@ _CANCELLATION = 0.01  # a total that is smaller than this may be all rounding
 class Layouts:
     of: dict[ValueKey, Layout] = field(default_factory=dict)  # a value that mixes samples is not listed
     mixing: set[CallKey] = field(default_factory=set)  # the calls with such a value among their results
-    partial: set[CallKey] = field(default_factory=set)  # the whole batch has rows that no micro-batch computes
+    partial: set[CallKey] = field(default_factory=set)  # calls that some micro-batches do not make
 
 
 def find_layouts(
@@ -32,8 +33,8 @@ def find_layouts(
     """`mixing` names calls that are known to mix samples."""
     found = Layouts()
     repeats = [Counter(key[:2] for key in trace.calls) for trace in (whole, *parts)]
-    drawn: set[CallKey] = set()  # what follows from random numbers with no layer between
-    learned: set[CallKey] = set()  # what follows from a layer
+    drawn: set[CallKey] = set()  # calls that depend on random numbers, with no layer in between
+    learned: set[CallKey] = set()  # layer calls, and calls that depend on one
     for key, call in whole.calls.items():
         if call.function == "layer" or any(source in learned for source, _ in call.sources):
             learned.add(key)
@@ -67,7 +68,7 @@ def find_layouts(
 
 
 def _may_hide_a_move(call: TracedCall, position: int, layout: Layout, tolerance: float) -> bool:
-    """As when a batch is halved into pairs while the model still gives the same for all samples."""
+    """Return whether rows are too alike to show a reordering, as when an untrained model's batch is put in pairs."""
     output = call.outputs[position]
     if layout.kind != "rows" or call.function not in torch_functions.REARRANGING or not output.is_float:
         return False

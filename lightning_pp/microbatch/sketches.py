@@ -1,4 +1,8 @@
-"""Compare a whole batch's tensor with those of its micro-batches, without keeping any of them."""
+"""Compare a whole batch's tensor with those of its micro-batches, without keeping any of them.
+
+Keeping every value of a step would take too much memory. A *sketch* keeps a tensor's shape, its norm and a few random
+projections. These are linear, so sketches still show whether parts add up or concatenate to the whole.
+"""
 
 import functools
 import math
@@ -11,7 +15,7 @@ from torch import Tensor
 from lightning_pp._compat.torch_internals import FakeTensor
 from lightning_pp.replay.joins import Layout
 
-_HUGE, _STAND_IN = 1e30, 1e3  # masks hold infinities and a type's extremes, which would drown all else
+_HUGE, _STAND_IN = 1e30, 1e3  # masks hold infinities and a type's extremes, which would swamp other values
 
 
 class Sketch(NamedTuple):
@@ -39,12 +43,12 @@ class Sketch(NamedTuple):
             return Sketch(tuple(tensor.shape), is_float, torch.linalg.vector_norm(values).item(), profiles)
 
     def is_flat(self, dim: int, tolerance: float) -> bool:
-        """Whether its rows along the dimension are all alike, so that their order cannot be told."""
+        """Return whether the rows along `dim` are all alike, so that their order cannot be told."""
         profile = self.profiles[dim]
         return _distance(profile, profile[:1]) <= tolerance * self.norm
 
     def plus(self, other: "Sketch") -> "Sketch":
-        """The norm is only an upper bound."""
+        """Return the sketch of the sum of both tensors. Its norm is only an upper bound."""
         profiles = tuple(own + added for own, added in zip(self.profiles, other.profiles, strict=True))
         return self._replace(norm=self.norm + other.norm, profiles=profiles)
 
@@ -66,7 +70,7 @@ def is_weighted_sum(
 
 
 def rows_of(whole: Sketch, parts: Sequence[Sketch], tolerance: float) -> Layout | None:
-    """The layout in which the parts, put end to end, give the whole."""
+    """Return the layout in which the parts, concatenated, give the whole."""
     for dim in _dims_apart(whole, parts):
         sizes = [part.shape[dim] for part in parts]
         if sum(sizes) != whole.shape[dim]:
@@ -89,7 +93,7 @@ def are_rows(whole: Sketch, parts: Sequence[Sketch], layout: Layout, tolerance: 
 def some_rows_of(
     whole: Sketch, parts: Sequence[Sketch | None], samples: Sequence[int], tolerance: float
 ) -> Layout | None:
-    """Like `rows_of`, where some micro-batches did not come to the call but the whole has their rows too."""
+    """Do as `rows_of` does, where some micro-batches did not make the call but the whole has their rows too."""
     for dim in _dims_apart(whole, [part for part in parts if part]):
         each, rest = divmod(whole.shape[dim], sum(samples))
         if rest:
@@ -105,7 +109,7 @@ def some_rows_of(
 
 
 def _dims_apart(whole: Sketch, parts: Sequence[Sketch]) -> list[int]:
-    """The dimensions outside which all shapes agree."""
+    """Return each dimension outside which all shapes agree."""
     if not all(sketch.profiles and len(sketch.shape) == len(whole.shape) for sketch in (whole, *parts)):
         return []
     differing = {dim for part in parts for dim, size in enumerate(part.shape) if size != whole.shape[dim]}
@@ -130,7 +134,7 @@ def _profiles(values: Tensor, salt: int) -> list[Tensor]:
 
 @functools.lru_cache(maxsize=256)
 def _pattern(length: int, salt: int, device: torch.device) -> Tensor:
-    """Weights of either sign and a size near 1, so that no element goes unseen."""
+    """Return random weights of either sign and a size near 1, so that every element counts."""
     with torch.inference_mode(False):
         drawn = torch.rand(length, generator=torch.Generator().manual_seed(salt), dtype=torch.float32, device="cpu")
         return torch.where(drawn < 0.5, 2 * drawn - 1.5, 2 * drawn - 0.5).to(device)

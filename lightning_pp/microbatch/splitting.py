@@ -28,7 +28,7 @@ class MicroBatch(NamedTuple):
 
 
 class _Length(NamedTuple):
-    """A candidate for the number of samples."""
+    """The length of one entry is a candidate for the number of samples."""
 
     path: str
     length: int
@@ -36,31 +36,31 @@ class _Length(NamedTuple):
 
 
 class SplitError(PipelineError):
-    """An entry that does not fit the number of samples being tried."""
+    """The batch cannot be split, for example because an entry does not fit the number of samples."""
 
     @property
     def reason(self) -> str:
-        """A clause without the advice."""
+        """Return the cause as a clause, without the advice."""
         return str(self).removeprefix("Cannot split the batch: ").removesuffix(f". {_DECLARE}")
 
 
 class Splitter:
-    """Splits the batches of one loader."""
+    """A splitter splits the batches of one loader."""
 
     def __init__(
         self, count: int, size: int | None = None, custom: SplitBatch | None = None, wary: bool = False
     ) -> None:
-        """Into at most `count` pieces or, if it is given, into pieces of `size` samples.
+        """Split into at most `count` pieces or, if `size` is given, into pieces of that many samples.
 
-        A `wary` one does not split a batch that may be a single row, beside entries that describe the row's parts.
+        A `wary` splitter refuses a batch that may be one packed row, with other entries that describe the row's parts.
         """
         self._count, self._size, self._custom, self._wary = count, size, custom, wary
-        # Earlier batches tell whether a list runs over samples, for the day when its length does not.
+        # Earlier batches tell whether a list runs over samples, in case its length is ambiguous later.
         self._per_sample: dict[str, bool] = {}
         self._latest_samples = 1
 
     def split(self, batch: Any, smallest: int = 1) -> list[MicroBatch]:
-        """Consecutive pieces, the larger ones first. The count gives way so that they hold `smallest` samples."""
+        """Return consecutive pieces, larger ones first. Lower the count if a piece would have fewer than `smallest`."""
         if is_empty(batch):
             return []
         try:
@@ -92,26 +92,26 @@ class Splitter:
         return [MicroBatch(_take(batch, "batch", paths, slice(a, b)), b - a) for a, b in itertools.pairwise(starts)]
 
     def into(self, count: int, size: int | None = None) -> "Splitter":
-        """One that reads batches as this one does, and makes other pieces."""
+        """Return a splitter that reads batches as this one does, but makes pieces of another count or size."""
         other = copy.copy(self)
         other._count, other._size = count, size
         return other
 
     def split_in_one(self, batch: Any) -> list[MicroBatch]:
-        """The batch as it is, with its number of samples."""
+        """Return the batch unsplit, with its number of samples."""
         try:
             return [] if is_empty(batch) else [MicroBatch(batch, sum(piece.samples for piece in self.split(batch)))]
         except PipelineError:
             return self._uncounted(batch)
 
     def _uncounted(self, batch: Any) -> list[MicroBatch]:
-        """A batch whose samples cannot be counted weighs as much as its neighbours do."""
+        """Return an uncountable batch unsplit. A wary splitter weights it like the latest batch that it counted."""
         return [MicroBatch(batch, self._latest_samples if self._wary else 1)]
 
     def excerpt(
         self, batch: Any, micro_batches: Sequence[MicroBatch], indices: Sequence[int]
     ) -> tuple[Any, Sequence[MicroBatch]]:
-        """A batch of just these micro-batches, and its parts. Of the user's own pieces only neighbours can be had."""
+        """Return a batch of only these micro-batches, and its parts. With `split_batch`, take adjacent ones instead."""
         if len(indices) == len(micro_batches):
             return batch, micro_batches
         if self._custom is not None:
@@ -123,7 +123,7 @@ class Splitter:
         return _take(batch, "batch", self._read(batch)[1], rows), [micro_batches[index] for index in indices]
 
     def has_two_readings(self, batch: Any) -> bool:
-        """Whether an entry that would be cut might have its samples in its second dimension, as position ids may."""
+        """Return whether an entry to be split might have its samples in its second dimension, as position ids may."""
         if self._custom is not None:
             return False
         samples, paths = self._read(batch)
@@ -132,7 +132,7 @@ class Splitter:
         return any(is_square)
 
     def _read(self, batch: Any) -> tuple[int, set[str]]:
-        """The number of samples, and the paths of the entries that run over them."""
+        """Return the number of samples, and the paths of the entries that run over them."""
         witnesses: dict[int, str] = {}
         for found in sorted(_lengths(batch, "batch"), key=lambda found: (found.doubt, found.length == 1)):
             witnesses.setdefault(found.length, found.path)
@@ -202,13 +202,13 @@ class Splitter:
 
 
 def is_empty(batch: Any) -> bool:
-    """Whether this is the batch of a replica that has no samples: it has lists or arrays, and all are empty."""
+    """Return whether the batch has no samples: it has lists or arrays, and all of them are empty."""
     sizes = _entry_sizes(batch)
     return next(sizes, None) == 0 and not any(sizes)
 
 
 def emptied(batch: Any) -> Any:
-    """A batch of one sample cut to length 0, so that hooks find its usual entries. Failing that, `[]`."""
+    """Cut a batch of one sample to length 0, so that hooks find its usual entries. Return `[]` if that fails."""
     try:
         samples, paths = Splitter(1)._read(batch)
     except SplitError:
@@ -229,7 +229,7 @@ def _entry_sizes(node: Any) -> Iterator[int]:
 
 
 def _is_column(node: Any) -> bool:
-    """A list of strings, numbers or other single things."""
+    """Return whether `node` is a list of strings, numbers or other scalars."""
     return _is_sequence(node) and all(getattr(item, "ndim", 0) == 0 and data_children(item) is None for item in node)
 
 
@@ -266,7 +266,7 @@ def _arrays(node: Any, path: str) -> Iterator[tuple[str, Tensor | np.ndarray]]:
 
 
 def _refuse_single_row(batch: Any, paths: set[str]) -> None:
-    """An entry of one row is taken to serve all samples only if another has the same length in each of its rows."""
+    """Raise for an entry of one row, unless a split entry has rows as long, which suggests that it is broadcast."""
     arrays = dict(_arrays(batch, "batch"))
     cut = [array for path, array in arrays.items() if any(path.startswith(start) for start in paths)]
     widths = {size for array in cut for size in array.shape[1:]} - {1}
@@ -291,7 +291,7 @@ def _take(node: Any, path: str, paths: set[str], span: slice | list[int]) -> Any
 
 
 def _sizes(batch: Any, pieces: list[Any], samples: int | None) -> list[int]:
-    """How many samples the user's pieces hold: the shortest dimension that they share out, or else the same."""
+    """Count the samples in the user's pieces, along the shortest dimension that they divide. Else weigh them alike."""
     candidates = []
     for whole, *parts in zip(reachable_tensors(batch), *map(reachable_tensors, pieces), strict=False):
         for dim in range(min(tensor.ndim for tensor in (whole, *parts))):

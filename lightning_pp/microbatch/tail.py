@@ -1,4 +1,4 @@
-"""Decide which calls of a step the whole pass repeats, and which values the micro-batches must hand it for that."""
+"""Decide which calls of a step must run again on the whole batch, and which values micro-batches hand to them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -11,12 +11,12 @@ from lightning_pp.replay.joins import Joins, Layout
 from lightning_pp.replay.tape import CallKey, ValueKey
 from lightning_pp.utilities import torch_functions
 
-LARGEST_SPARE_JOIN = 32 * 2**20  # bytes of a whole batch that a log or a metric may have joined
-_LARGEST_REPEATED = 2**20  # bytes. What follows from the batch alone is computed again if it is no larger.
+LARGEST_SPARE_JOIN = 32 * 2**20  # the most bytes of a whole batch that are joined only for a log or a metric
+_LARGEST_REPEATED = 2**20  # bytes. A result that depends only on the batch is recomputed up to this size.
 
 
 class Tail:
-    """The calls that need all samples, and all that they need in turn."""
+    """The tail consists of the calls that need all samples, and the earlier calls that must be repeated for them."""
 
     def __init__(self, trace: Trace, layouts: Layouts, growth: float, is_training: bool) -> None:
         """The real batch is `growth` times as large as the traced one."""
@@ -25,7 +25,7 @@ class Tail:
         self.averaged: list[CallKey] = []
         self._trace, self._calls, self._layouts, self._growth = trace, trace.calls, layouts, growth
         self._is_training = is_training
-        self._free: set[CallKey] = set()  # what follows from the batch alone
+        self._free: set[CallKey] = set()  # calls that depend only on the batch
         for key, call in self._calls.items():
             is_plain = not (isinstance(call.function, str) or call.is_random or call.parameters)
             if is_plain and all(source in self._free for source, _ in call.sources):
@@ -36,7 +36,7 @@ class Tail:
         self.split_metrics -= {name for key, name in metrics.items() if self.takes_mixed(key) or self._is_trained(key)}
 
     def find(self, wanted: Iterable[ValueKey], repeated: Collection[CallKey]) -> None:
-        """`wanted` are further values that the whole pass needs, and `repeated` further calls that it makes."""
+        """Fill `repeated` and `joined`. The arguments name further values that are needed and calls to repeat."""
         pending = [*self._trace.results, *self._trace.logged, *(value for value in wanted if value[0] in self._calls)]
         for key, call in self._calls.items():
             pending += [label for label in call.labels if label[0] in self._free]
@@ -77,13 +77,13 @@ class Tail:
         )
 
     def layers(self) -> list[CallKey]:
-        """The calls of layers that lie in the tail, in order."""
+        """Return the layer calls that lie in the tail, in order."""
         return [
             key for key, c in self._calls.items() if key in self.repeated and (c.function == "layer" or c.has_layers)
         ]
 
     def ancestors(self, keys: Iterable[CallKey]) -> set[CallKey]:
-        """With the calls themselves."""
+        """Return these calls and all the calls that they depend on."""
         found = set(keys)
         for key in reversed(self._calls):
             if key in found:
@@ -91,11 +91,11 @@ class Tail:
         return found
 
     def first_to_mix(self, keys: Iterable[CallKey]) -> str:
-        """Name the call through which samples first come together on their way to these."""
+        """Name the first call that mixes samples among those that `keys` depend on."""
         earlier = self.ancestors(keys)
         totals = {key for (key, _), layout in self._layouts.of.items() if layout.kind == "total"}
         mixing = [key for key in self._calls if key in earlier and key in self._layouts.mixing | totals]
-        # An index such as `arange(len(x))` is only a means.
+        # Prefer a call with float results: an index such as `arange(len(x))` is not the cause.
         with_values = [key for key in mixing if any(out.is_float for out in self._calls[key].outputs.values())]
         return self.name((with_values or mixing or list(earlier))[0])
 
@@ -104,7 +104,7 @@ class Tail:
         return f"{key[1]}, called at {call.line}," if call.function == "layer" else key[1]
 
     def _repeat(self, key: CallKey) -> list[ValueKey]:
-        """Return what the call needs."""
+        """Mark the call as repeated, or as averaged if its inputs are too large. Return the values that it needs."""
         if key in self.repeated or key in self.averaged:
             return []
         call = self._calls[key]
@@ -132,7 +132,7 @@ class Tail:
         return any(self._layouts.of.get(source, Layout("total")).kind == "total" for source in self._calls[key].sources)
 
     def _is_trained(self, key: CallKey) -> bool:
-        """Whether its result reaches what the step returns. A metric's own state holds its last result."""
+        """Return whether the metric's result reaches the step's results, other than by staying in its own state."""
         return any(source == key for other in self._exact for source, _ in self._calls[other].sources) or any(
             source == key for source, _ in self._trace.returned
         )

@@ -1,8 +1,8 @@
-"""Run the step uncut, and write down what each call took in and gave, so that two runs can be compared.
+"""Run the step uncut, and record each call's inputs and outputs, so that two runs can be compared.
 
-The split check runs several micro-batches as one, and must not need their activations all at once. So the graph is
-broken off behind each layer. To test a layer's backward all the same, it is run at once, on a gradient that is a
-function of the layer's own output, and so is the same for a sample however the batch is split.
+The split check runs several micro-batches as one batch, and cannot keep all their activations, so the autograd graph is
+cut after each layer. To test the layer's backward all the same, it runs at once, on a made-up gradient. That gradient
+is a function of the layer's own output, so a sample gets the same one however the batch is split.
 """
 
 import contextlib
@@ -36,9 +36,9 @@ class TracedCall:
     line: str
     sources: list[ValueKey]  # the calls that made or changed its inputs
     parameters: set[str]
-    shapes: list[tuple[int, ...]]  # of its inputs
+    shapes: list[tuple[int, ...]]  # the shapes of its inputs
     along: set[int]  # the dimensions of its first input along which it moves or normalises elements
-    floats: list[float]  # among its Python arguments. Unlike a whole number, none can be a size.
+    floats: list[float]  # its Python float arguments, which unlike integers cannot be sizes
     outputs: dict[int, Sketch] = field(default_factory=dict)  # a write in place counts as an output
     size: int = 0  # bytes of the outputs
     writes: bool = False
@@ -54,22 +54,22 @@ class TracedCall:
 class Trace:
     calls: dict[CallKey, TracedCall] = field(default_factory=dict)
     returned: list[ValueKey] = field(default_factory=list)
-    results: list[ValueKey] = field(default_factory=list)  # that, and what the step leaves on the module
+    results: list[ValueKey] = field(default_factory=list)  # `returned`, and what the step leaves on the module
     logged: list[ValueKey] = field(default_factory=list)
     made: list[tuple[weakref.ref[Tensor], ValueKey]] = field(default_factory=list)
 
 
 class TracedPass(Pass):
     def __init__(self, *args: Any, draws: Draws, on_gradient: Callable[[ValueKey, Tensor], None] | None) -> None:
-        """With `on_gradient` it tests backwards, and shows it the gradients of layers' outputs. Otherwise it traces."""
+        """With `on_gradient`, test backwards and call it with each layer output's gradient. Without it, trace."""
         super().__init__(*args)
         self.trace = Trace()
         self.rows: Callable[[ValueKey], bool] = lambda value: False  # whether a layer's output has rows for samples
-        self.gain = 1.0  # of the gradients with which it tests
+        self.gain = 1.0  # the factor on the made-up gradients
         self._draws, self._on_gradient = draws, on_gradient
         self._names = {id(parameter): name for name, parameter in self._state.modules[""].named_parameters()}
         self._makers = WeakTensorKeyDictionary()
-        self._writers: dict[int, ValueKey] = {}  # by storage
+        self._writers: dict[int, ValueKey] = {}  # storage -> the latest call that wrote to it in place
         self._layers_called = 0
 
     def sources_of(self, tensors: list[Tensor]) -> list[ValueKey]:
@@ -82,7 +82,7 @@ class TracedPass(Pass):
 
     @contextlib.contextmanager
     def checkpoint(self, inputs: Any) -> Iterator[bool]:
-        yield bool(self._inside)  # a layer's backward runs before the checkpoint round it has ended
+        yield bool(self._inside)  # a layer's backward runs before the checkpoint around it has ended
 
     def note(self, content: Any) -> Any:
         self.trace.logged += self._within("note", self.sources_of, reachable_tensors(content))
@@ -141,7 +141,7 @@ class TracedPass(Pass):
             if tensor not in self._makers and not any(tensor is other for other in inputs):
                 self._makers[tensor] = key, position
                 self.trace.made.append((weakref.ref(tensor), (key, position)))
-                if storage_of(tensor) not in given:  # its number may have been that of a tensor that has gone
+                if storage_of(tensor) not in given:  # a freed storage may have had the same identity
                     self._writers.pop(storage_of(tensor), None)
             elif not is_op and any(tensor is other for other in inputs):
                 self._makers[tensor] = key, position  # the layer may have changed it
@@ -177,7 +177,7 @@ class TracedPass(Pass):
 
 
 class _Stump(torch.autograd.Function):
-    """A layer's output without its graph. It is no leaf, so the step may change it in place."""
+    """Return a layer's output without its graph. The result is not a leaf, so the step may change it in place."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor], value: ValueKey, on_gradient: Any) -> Tensor:

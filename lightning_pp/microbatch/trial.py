@@ -30,7 +30,7 @@ from lightning_pp.utilities.rng_state import RngState, derive_seed
 from lightning_pp.utilities.trees import fresh_copy, reachable_tensors
 
 WHOLE = -1  # the view of the module in which the whole pass runs
-_LATEST = 16  # tensors of an attribute that are compared: a list may hold those of a whole epoch
+_LATEST = 16  # how many of an attribute's tensors are compared, since a list may hold a whole epoch's
 
 
 class Ran(NamedTuple):
@@ -43,7 +43,7 @@ class Ran(NamedTuple):
 
 @dataclass
 class Gradients:
-    of_outputs: dict[ValueKey, Sketch] = field(default_factory=dict)  # of layers
+    of_outputs: dict[ValueKey, Sketch] = field(default_factory=dict)  # the gradients of layers' outputs
     of_parameters: dict[str, Fingerprint] = field(default_factory=dict)
 
 
@@ -59,14 +59,14 @@ class Trial:
     ) -> None:
         self.whole, self.parts, self.samples = whole, parts, [part.samples for part in parts]
         self.draws = Draws()
-        self.effects: dict[str, list[Sketch]] = {}  # of the latest whole pass
+        self.effects: dict[str, list[Sketch]] = {}  # what the latest whole pass left on the module
         self._step, self._seed, self._interceptor, self._rng = step, seed, interceptor, rng
         self._arrived: dict[int | None, dict[ValueKey, Sketch]] = defaultdict(dict)  # by part
         self._folded: dict[Any, Fingerprint] = {}
 
     @contextlib.contextmanager
     def on(self, route: Route, gain: float = 1.0) -> Iterator[None]:
-        """Around some runs on this route, whose gradients are `gain` times too large until they are taken."""
+        """Enter this around runs on `route`. Their gradients are scaled by `gain`, which is undone on reading."""
         root = self._interceptor.root
         layers = {path: root.get_submodule(path) for path in route.layers}
         names = {name for name, _ in root.named_parameters() if torch.is_grad_enabled()}
@@ -81,7 +81,7 @@ class Trial:
                 del self._state
 
     def run(self, part: int | None, rows: Callable[[ValueKey], bool] | None = None) -> Ran:
-        """Run a part, or the whole. Given which outputs of layers have `rows`, test backwards in place of tracing."""
+        """Trace a part, or the whole if `part` is None. With `rows`, test backwards on the outputs that it selects."""
         route, state, notes = self._route, self._state, list[Any]()
         data = fresh_copy(self.whole if part is None else self.parts[part].data)
         seeding = self._seeding(BatchDraws(route.batch_draws.sites, on_host=True), part)
@@ -101,7 +101,7 @@ class Trial:
         return Ran(output, notes, trace, traced.share, effects)
 
     def run_plainly(self, part: int | None) -> Any:
-        """With its whole graph, and on the module as the part before has left it."""
+        """Run a part, or the whole, with its full autograd graph, on the module as the previous part left it."""
         data = fresh_copy(self.whole if part is None else self.parts[part].data)
         self._seeding(BatchDraws(on_host=True), part)
         draws = self.draws.running(() if part is None else self.samples, part or 0)
@@ -109,7 +109,7 @@ class Trial:
             return self._step(data)
 
     def run_whole_pass(self, assembly: Assembly, is_final: bool, part: int | None = None) -> WholeRun:
-        """With a `part`, as a replica would that has only those samples."""
+        """Run the whole pass. With `part`, run it like a replica that has only that part's samples."""
         route, state, notes = self._route, self._state, list[Any]()
         assert route.joins is not None
         # The real pass cannot repeat what the host's generators have drawn for each micro-batch, nor may this one.
@@ -124,11 +124,11 @@ class Trial:
         return WholeRun(output, notes, whole_pass)
 
     def changed_buffer(self) -> str | None:
-        """The name of a buffer that a layer has changed by itself since the runs began."""
+        """Return the name of a buffer that a layer has changed by itself since the runs began."""
         return next(iter(self._state.rewritten_by_layers()), None)
 
     def take_gradients(self) -> tuple[Gradients, list[dict[ValueKey, Sketch]]]:
-        """What has arrived since this was last called: the whole's and all parameters', and each part's."""
+        """Return and clear the gradients: those of the whole's outputs and all parameters, then each part's."""
         names = self._interceptor.root.named_parameters()
         folded = {name: self._folded[p].times(1 / self.gain) for name, p in names if p in self._folded}
         whole = Gradients(self._arrived[None], folded)

@@ -1,4 +1,4 @@
-"""The rung of the ladder on which a step runs, and how to say so."""
+"""Record a step's *rung*, which is how its batches run, from micro-batches to lockstep, and explain it to users."""
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
@@ -8,7 +8,7 @@ from lightning_pp.planning.step_planner import Joining
 
 
 class Policy(Enum):
-    """How free the library is to choose a step's micro-batches."""
+    """A policy says how free the library is to choose a step's micro-batches."""
 
     FREE = auto()  # a batch is split where that changes nothing
     STATED = auto()  # the user has said how to split, so that holds even where it changes the results
@@ -21,7 +21,7 @@ class Policy(Enum):
 
 
 class Rung(IntEnum):
-    APART = 0  # not on the ladder: each micro-batch is a batch of its own
+    APART = 0  # not a true rung: each micro-batch is a batch of its own
     MEAN = 1
     SUMS = 2
     TAIL = 3
@@ -46,7 +46,7 @@ class Verdict:
     remedy: str = ""  # what would let the stages overlap
     joining: Joining = field(default_factory=Joining)
     warnings: tuple[str, ...] = ()
-    is_tentative: bool = False  # whether the very next batch may show more, so that it is checked too
+    is_tentative: bool = False  # whether the next batch must be checked too, since it may show more
 
     def __str__(self) -> str:
         title = f"Rung {self.rung}, {_TITLES[self.rung]}" if self.rung else "Each micro-batch is a batch of its own"
@@ -58,14 +58,14 @@ def unsplit(error: SplitError) -> Verdict:
 
 
 def uncuttable(error: str, stays_apart: bool) -> Verdict:
-    """From the text of a CutError, whose first sentence is the cause."""
+    """Make a verdict from the text of a `CutError`, whose first sentence is the cause."""
     reason, _, remedy = error.partition(". ")
     reason = reason[:1].lower() + reason[1:] if reason.startswith(("The", "Two", "An ")) else reason
     return Verdict(Rung.APART if stays_apart else Rung.WHOLE, reason.rstrip("."), remedy or _NO_REMEDY)
 
 
 def lost_overlap(step: str, verdict: Verdict, stages: int, idle_share: float | None, is_once: bool) -> str:
-    """`idle_share` is the one that was predicted for micro-batches."""
+    """Return the warning that stages will take turns. `idle_share` is the idle time predicted with micro-batches."""
     usual = "" if idle_share is None else f", against {idle_share:.0%} with micro-batches"
     how = "whole" if verdict.rung else "in lockstep"
     batches = f"this batch {how}, and any like it" if is_once else f"its batches {how}"
@@ -84,5 +84,5 @@ def does_not_fit(step: str, verdict: Verdict, detail: str) -> str:
 
 
 def verdict_line(verdict: Verdict | None) -> tuple[int | None, str]:
-    """The rung and the sentence that a plan's table shows."""
+    """Return the rung and the sentence that a plan's table shows."""
     return (int(verdict.rung) or None, str(verdict)) if verdict else (None, "")

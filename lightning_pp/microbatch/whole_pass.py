@@ -1,8 +1,9 @@
 """Run the user's step once on the whole batch, without repeating the work that its micro-batches have done.
 
-Layers, and other calls that treat each sample by itself, are skipped, and give placeholders of the whole batch's shape.
-A call that the tail needs gives the micro-batches' results, joined. All else runs for real. So the step's own Python
-computes the loss, the logs and the side effects, from the lengths, counts and branches of the whole batch.
+Layers, and other calls that treat each sample by itself, are skipped, and return placeholders of the whole batch's
+shape. Where later code needs such a result, the call returns the micro-batches' results joined together. All other
+calls, the *tail*, run for real. So the step's own Python computes the loss, the logs and the side effects, from the
+lengths, counts and branches of the whole batch.
 """
 
 import contextlib
@@ -45,13 +46,13 @@ class WholePass(TorchFunctionMode, Handler):
         assert route.joins is not None
         self.share = Share()
         self.path_before_tail: set[tuple[Any, str]] = set()
-        self.feeds: set[Hashable] = set()  # where a value that mixes samples went into a call that should not
-        self.outside: dict[int, Tensor] = {}  # by id: parameters and the like, through which the tail has a gradient
+        self.feeds: set[Hashable] = set()  # where a value that mixes samples went into a per-sample call
+        self.outside: dict[int, Tensor] = {}  # by id: tensors other than joins that need a gradient from the tail
         self._joins, self._opened, self._assembly = route.joins, route.opened, assembly
         self._modules, self._seeding, self._on_call = modules, seeding, on_call
         self._keys = CallKeys()
         self._inside = False
-        self._path: list[tuple[Any, str]] = []  # since the last skipped call
+        self._path: list[tuple[Any, str]] = []  # the call sites since the last skipped call
         self._values: dict[ValueKey, Tensor] = {}
         self._mixers = WeakTensorKeyDictionary()  # each result -> the site at which it came to mix samples, or None
         self._doubt: Doubt | None = None
@@ -126,7 +127,7 @@ class WholePass(TorchFunctionMode, Handler):
             else:
                 result = self._repeat(key, function, run, inputs, args, kwargs)
         self.share.note(key, function, args, kwargs, result)
-        if key in joins.mixing:  # what micro-batches have made of it does not count
+        if key in joins.mixing:  # its arguments may differ from the micro-batches'
             del self.share.numbers[key]
         self._path += [key[:2]] * bool(tensors_in((args, kwargs), []))
         if key in joins.skipped:
@@ -190,7 +191,7 @@ class WholePass(TorchFunctionMode, Handler):
 
 
 def data_inputs(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """The tensors whose values a call may read."""
+    """Return the tensors whose values a call may read."""
     if isinstance(function, str):
         return reachable_tensors([args, kwargs])
     template = torch_functions.TEMPLATES.get(function)

@@ -1,4 +1,4 @@
-"""Read options as people type them."""
+"""Parse names, sizes and durations as people type them."""
 
 import math
 import numbers
@@ -22,7 +22,7 @@ _LONGEST = 10**9  # seconds, or 31 years. torch's deadlines overflow at 292.
 
 
 def one_of(option: str, given: Any, names: Sequence[str | None]) -> Any:
-    """Case, spaces, hyphens and underscores make no difference."""
+    """Return the name that matches `given`, ignoring case, spaces, hyphens and underscores."""
     for name in names:
         if _bare(given) == _bare(name):
             return name
@@ -57,7 +57,7 @@ def _bare(name: Any) -> str:
 
 
 def _amount(given: Any, units: Mapping[str, float]) -> float:
-    """NaN if it cannot be read."""
+    """Return the amount in the base unit, or NaN if it cannot be parsed."""
     if isinstance(given, numbers.Real) and not isinstance(given, bool):
         return float(given)
     found = isinstance(given, str) and re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*([a-z]*)", given.strip().lower())

@@ -36,11 +36,11 @@ class Options:
     timeline: bool = False
     whole_batch: bool = True
     is_aligned: bool = False  # whether the data comes from an AlignedDataModule
-    is_seeded: bool = False  # whether a batch in lockstep has a random stream of its own, as micro-batches do
+    is_seeded: bool = False  # whether a batch in lockstep has an RNG seed of its own, as micro-batches do
 
     @staticmethod
     def as_typed(**given: Any) -> "Options":
-        """Names and sizes are taken as people spell them."""
+        """Build the options, accepting names and sizes as people spell them."""
         choices: dict[str, list[Any]] = {
             "schedule": ["auto", *GENERATORS],
             "digest": [None, "losses", "all"],
@@ -82,7 +82,7 @@ class Options:
             raise ValueError("`bitwise=True` needs `delay_loss_scaling=True`: a loss's share depends on the layout.")
 
     def agreeing_with(self, datamodule: Any, replicas: int) -> "Options":
-        """An AlignedDataModule lays its samples out for one micro-batch size."""
+        """Adopt an AlignedDataModule's micro-batch size, and raise if the options conflict with the data module."""
         if not isinstance(datamodule, AlignedDataModule):
             if self.bitwise and self.micro_batches is None and self.micro_batch_size is None:
                 raise PipelineError(
@@ -144,7 +144,7 @@ class Options:
         return Policy.STATED if self.evaluation_micro_batches else Policy.FREE
 
     def fewest_samples(self, has_batch_norm: bool) -> int:
-        """In a micro-batch. The default count gives way, so that it never leaves batch norm a single sample."""
+        """Return a micro-batch's least size. The default count is lowered so that batch norm never gets one sample."""
         return 2 if has_batch_norm and self.micro_batches is None else 1
 
 

@@ -1,1 +1,1 @@
-"""Tools on top of the rest of the package, for planning, checking and looking at a pipeline."""
+"""These modules implement `plan` and `verify` on top of the rest of the package."""

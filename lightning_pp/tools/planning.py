@@ -47,7 +47,7 @@ def plan(
     accelerator: str = "cpu",
     whole_batch: bool = True,
 ) -> Summary:
-    """What `PPAlignStrategy` would choose with these options, for one replica's `batch`. Print the result.
+    """Return a printable summary of what `PPAlignStrategy` would choose with these options, for one replica's `batch`.
 
     The module may be on the meta device, and is left as it was. `accelerator`, `"cpu"` or `"cuda"`, says whose speeds
     to plan with, and need not be present. Without weights, the rung is judged from shapes alone.
@@ -78,7 +78,7 @@ def plan(
 
 
 class _PlannedStep:
-    """A module's `training_step`, with no Trainer."""
+    """This adapter runs a module's `training_step` without a Trainer."""
 
     name, training, pools, batch_seed = "training_step", True, False, 0
 
@@ -97,7 +97,7 @@ class _PlannedStep:
         return None
 
     def loss(self, output: Any) -> Tensor | None:
-        """Nothing says which of several losses will be trained on, so without one called "loss" all are."""
+        """Return the loss called "loss" or else the sum of all, since nothing says which one will be trained on."""
         named = losses.losses_in(output, ["loss"])
         terms = [named["loss"]] if "loss" in named else list(named.values())
         terms = [term for term in terms if isinstance(term, Tensor) and term.requires_grad]
@@ -132,7 +132,7 @@ def _plan_for(step: _PlannedStep, batch: Any, request: Request) -> tuple[Plan, V
 def _pipelined(
     step: _PlannedStep, batch: Any, request: Request, interceptor: Interceptor, rng: RngState
 ) -> tuple[Plan | None, Verdict | None]:
-    """No plan if the batch stays whole."""
+    """Plan the step for micro-batches. The plan is None if the batch must stay whole."""
     verdict = None
     try:
         micro_batches = step.splitter.split(batch, step.fewest_samples)
@@ -158,7 +158,7 @@ def _pipelined(
 
 @contextlib.contextmanager
 def _without_values(root: nn.Module) -> Iterator[None]:
-    """Weights that have no values get stand-ins that claim to be on the CPU, so what depends on the batch is real."""
+    """Swap weights without values for fake CPU tensors, so that code which depends only on the batch runs for real."""
     mode = torch_internals.FakeTensorMode(allow_non_fake_inputs=True)
     stand_ins: dict[int, Tensor] = {}
     places = [

@@ -1,8 +1,9 @@
-"""Do these layouts train my module alike?
+"""Check that a module trains on each pipeline layout as it does in one process.
 
-Two comparisons tell two kinds of trouble apart. The pipeline is held against one process that takes the same pieces
-as batches: each replica's whole batch or, where they are kept apart, the micro-batches. It must match that. Those
-pieces in turn are held against whole global batches, which they match only if the step does not depend on the cut.
+A difference can come from the pipeline or from splitting the batch, so there are two comparisons. The pipeline must
+match one process that takes the same pieces as batches: each replica's batch, or the micro-batches if each is a batch
+of its own. Those pieces are then compared with whole global batches, which they match only if the step does not depend
+on how a batch is split.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from lightning_pp.tools.verification.job import Job, Layout
 from lightning_pp.tools.verification.report import Comparison, Report, Result
 from lightning_pp.tools.verification.traces import compare
 
-_RUNS = 5  # for each layout
+_RUNS = 5  # runs for each layout
 
 
 def verify(
@@ -36,7 +37,7 @@ def verify(
     start_method: str | None = None,
     **options: Any,
 ) -> Report:
-    """Train a few steps in one process and on each layout, and report where they part.
+    """Train a few steps in one process and on each layout, and report where they diverge.
 
     Everything runs in processes of its own, so the module, the data and the random state stay as they are.
 

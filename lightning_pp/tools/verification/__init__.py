@@ -1,1 +1,1 @@
-"""The parts of `verify`."""
+"""These modules implement `verify`."""

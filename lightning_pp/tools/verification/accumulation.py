@@ -1,4 +1,4 @@
-"""The reference: one process that runs the micro-batches one after another, uncut, and adds up their gradients."""
+"""Provide `verify`'s reference: one process runs the micro-batches in turn, uncut, and adds up their gradients."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ Split = Callable[[Any], list[list[MicroBatch]]]  # from a global batch to each r
 
 
 class Scored(NamedTuple):
-    position: int  # in the window
+    position: int  # its index among the micro-batches of one optimizer step
     data: Any
     weight: float
     loss: float  # the one that is trained on
@@ -31,7 +31,7 @@ class Scored(NamedTuple):
 
 
 class Accumulation(SingleDeviceStrategy):
-    """Each micro-batch gets the seed and the weight that the pipeline gives it."""
+    """This strategy gives each micro-batch the seed and the weight that the pipeline gives it."""
 
     def __init__(self, device: str, split: Split, factors: Mapping[str, float], delayed: bool) -> None:
         super().__init__(device)
@@ -76,7 +76,7 @@ class Accumulation(SingleDeviceStrategy):
         return torch.tensor(self.take_losses()[None, "loss"], device=self.root_device, requires_grad=True)
 
     def run_again(self, data: Any) -> Tensor | None:
-        """The loss of a micro-batch, always with the same seed."""
+        """Return a micro-batch's loss, always computed with the same seed."""
         output = self._run_step(data, self._seed)
         return None if output is None else losses.trained_loss(output, self._factors).detach()
 

@@ -1,4 +1,4 @@
-"""Guess why two runs part."""
+"""Guess why two runs diverge."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,12 +27,12 @@ _REPLICAS = (
 )
 # The share of a difference that a guess may leave unexplained. Many counts of tokens are tried, so one may fit by luck.
 _SUM_FIT, _TOKEN_FIT = 0.02, 0.001
-_ROUNDING = 5e-7  # of a loss in float32
+_ROUNDING = 5e-7  # the relative rounding error of a loss in float32
 
 
 @dataclass(frozen=True)
 class Clues:
-    """What the one-process runs have shown about the step. The lists have an entry for each step."""
+    """Clues hold what the one-process runs have shown about the step. Each list has an entry per optimizer step."""
 
     has_micro_batches: bool  # if not, the pieces are the replicas' batches
     has_batch_norm: bool
@@ -95,7 +95,7 @@ def is_summed(window: Sequence[Scored], whole: float, batches: int) -> bool:
 
 
 def is_token_mean(window: Sequence[Scored], whole: float) -> bool:
-    """Whether the whole batch's loss comes out when each micro-batch is weighted by a count of its labels."""
+    """Return whether weighting each micro-batch by a count of its labels gives the whole batch's loss."""
     losses = [scored.loss for scored in window]
     for tensors in zip(*(reachable_tensors(scored.data) for scored in window), strict=False):
         guesses = (weighted_mean(zip(losses, counts, strict=True))[0] for counts in _counts(tensors))
@@ -105,7 +105,7 @@ def is_token_mean(window: Sequence[Scored], whole: float) -> bool:
 
 
 def _counts(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Entries that are not padding, with and without the first position, which a language model does not predict."""
+    """Yield counts of entries that are not padding, also without position 0, which language models do not predict."""
     if all(tensor.ndim and tensor.numel() and not tensor.is_sparse for tensor in tensors):
         for padding in {-100, -1, 0, *(tensor.flatten()[-1].item() for tensor in tensors)}:
             yield [int((tensor != padding).sum()) for tensor in tensors]

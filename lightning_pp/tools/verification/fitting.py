@@ -61,7 +61,7 @@ def _listed(job: Job, flag: str) -> list[Any]:
 
 
 def _excuse_monitors(trainer: Trainer, module: LightningModule) -> None:
-    """There is no validation, so a scheduler will miss the metric that it watches."""
+    """Let schedulers run without the metric that they monitor, since there is no validation."""
     for config in trainer.lr_scheduler_configs:
         config.strict = False
 

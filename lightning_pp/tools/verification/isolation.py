@@ -32,7 +32,7 @@ class RunError(PipelineError):
 
 
 def choose_start_method(given: str | None) -> str:
-    """Forking needs no pickling and no guard in the script, but CUDA and process groups do not survive it."""
+    """Prefer forking, which needs no pickling or `__main__` guard. CUDA and process groups do not survive it."""
     if given is not None:
         return parsing.one_of("start_method", given, ["fork", "spawn"])
     return "fork" if sys.platform == "linux" and not (torch.cuda.device_count() or dist.is_initialized()) else "spawn"
@@ -68,7 +68,7 @@ def run_isolated(seconds: float, start_method: str, function: Callable[..., Valu
 
 
 def _pickled(call: Any) -> bytes:
-    """Left to multiprocessing, the tensors would be shared, and training would change the caller's."""
+    """Pickle by value. Multiprocessing would share the tensors, and training would change the caller's."""
     stream = io.BytesIO()
     try:
         torch.save(call, stream)

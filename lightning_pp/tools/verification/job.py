@@ -1,4 +1,4 @@
-"""What the user has asked to have verified, checked before any process is started."""
+"""Describe what the user has asked to verify, and validate it before any process starts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _OUR_FLAGS = ("strategy", "devices", "num_nodes", "max_epochs", "max_steps", "li
 
 
 class Pieces(Enum):
-    """What one process must take as a batch, to get the pipeline's results."""
+    """This enum says what one process must take as a batch to get the pipeline's results."""
 
     MICRO_BATCHES = auto()
     UNSPLIT = auto()  # each replica's batch, which the pipeline does not split either
@@ -34,7 +34,7 @@ class Layout:
     given: dict[str, Any]
     stages: int
     replicas: int
-    options: dict[str, Any]  # of the strategy
+    options: dict[str, Any]  # arguments of the strategy
     pieces: Pieces = Pieces.MICRO_BATCHES
 
     @classmethod
@@ -54,7 +54,7 @@ class Layout:
 
     @property
     def name_of_pieces(self) -> str | None:
-        """None if they are the global batches."""
+        """Return the pieces' name for the report, or None if they are the global batches."""
         if self.pieces is Pieces.MICRO_BATCHES:
             return "micro-batches"
         return None if self.replicas == 1 or self.pieces is Pieces.POOLED else "replicas' batches"
@@ -68,7 +68,7 @@ class Job:
     module: LightningModule
     data: Any
     steps: int
-    flags: dict[str, Any]  # of the Trainer
+    flags: dict[str, Any]  # arguments of the Trainer
     folder: Path
 
     @property

@@ -1,4 +1,4 @@
-"""What `verify` found, as data and as text."""
+"""Hold what `verify` found, and format it as text."""
 
 import textwrap
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ Verdict = Literal["identical", "within rounding", "not compared", "differs", "fa
 
 @dataclass(frozen=True)
 class Parting:
-    """The first place where two runs differ by more than rounding. Steps and micro-batches count from 0."""
+    """A parting is where two runs first differ by more than rounding. Steps and micro-batches count from 0."""
 
     step: int
     quantity: Literal["loss", "gradient", "update", "buffer"]  # the first of these that differs
     micro_batch: int | None  # its index in the window, if a loss of one micro-batch differs
-    parameter: str | None  # or buffer. The last one that differs: a wrong gradient spoils those before it.
+    parameter: str | None  # the last parameter or buffer that differs: a wrong gradient spoils those before it
     details: tuple[str, ...]
 
 
@@ -42,15 +42,15 @@ class Comparison:
 @dataclass(frozen=True)
 class Result:
     layout: dict[str, Any]
-    pipeline: Comparison  # with one process that takes the same pieces as batches
-    micro_batching: Comparison  # of those pieces with whole global batches
+    pipeline: Comparison  # the pipeline against one process that takes the same pieces as batches
+    micro_batching: Comparison  # those pieces against whole global batches
     rung: int | None = None  # 1 to 4, or None if the step has not been checked or its micro-batches stay apart
     _verdict: str = ""
     _pieces: str | None = "micro-batches"  # None if they are the global batches
 
     @property
     def verdict(self) -> Verdict:
-        """The pipeline's, unless the micro-batching is at fault. Cutting a batch always changes the rounding."""
+        """Return the pipeline's verdict, unless micro-batching is at fault. Splitting always changes the rounding."""
         return self.pipeline.verdict if self.micro_batching else self.micro_batching.verdict
 
     def __bool__(self) -> bool:
@@ -74,7 +74,7 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """True if no layout differs or fails."""
+    """A report is true if no layout differs or fails."""
 
     steps: int
     results: tuple[Result, ...]

@@ -1,4 +1,4 @@
-"""The runs for a layout. Each has a process to itself, so it may change the module and the data as it likes."""
+"""Define the runs that verify a layout. Each has its own process, so it may change the module and the data."""
 
 import contextlib
 import functools
@@ -28,13 +28,13 @@ from lightning_pp.tools.verification.traces import Follower, Leader, Losses, Obs
 from lightning_pp.trainer.optimization.window import position_of
 from lightning_pp.utilities.trees import fresh_copy
 
-# The tolerances, as powers of the number format's precision. A whole batch runs through other kernels than its
-# micro-batches, and a rounding that tips one ReLU over moves a gradient by far more than itself.
+# The tolerances, as powers of the dtype's epsilon. A whole batch runs through other kernels than its
+# micro-batches, and a rounding error that flips one ReLU changes a gradient by far more than its own size.
 _SAME_KERNELS, _OTHER_KERNELS = 1 / 2, 1 / 3
 
 
 class Found(NamedTuple):
-    """How the strategy runs the step."""
+    """This tuple records how the strategy runs the step."""
 
     rung: int | None = None
     verdict: str = ""
@@ -116,7 +116,7 @@ def pipelined(job: Job, layout: Layout) -> list[Observations]:
 
 
 def _comparable(job: Job, layout: Layout) -> contextlib.AbstractContextManager[Any]:
-    """Micro-batches get other dropout masks than the batch that they are joined into."""
+    """Switch dropout off if micro-batches are joined, since they get other masks than the whole batch does."""
     return without_dropout(job.module) if layout.pieces.is_joined else contextlib.nullcontext()
 
 
@@ -153,7 +153,7 @@ class _ReplicaLosses(Callback):
 
 
 class _Repeater(Callback):
-    """When all else is done, runs one micro-batch twice. Only a step with a memory gives two losses."""
+    """This callback runs one micro-batch twice after the last batch. Only a step with state gives two losses."""
 
     def __init__(self, strategy: Accumulation, last_batch: int) -> None:
         self.differs = False

@@ -1,4 +1,4 @@
-"""One run writes down each step, and another follows it.
+"""Compare two training runs: a leader saves each optimizer step, and a follower checks its own against that.
 
 Left alone, two correct runs drift apart: Adam turns a gradient that is all rounding into a full step. So the follower
 compares its gradients and then takes the leader's. Every step then starts from the same weights, and a difference in
@@ -21,20 +21,20 @@ from lightning_pp.tools.verification.report import Comparison, Parting
 Losses = dict[tuple[int | None, str], float]  # by index in the window and name. None stands for the whole window.
 _QUANTITIES: tuple[Any, ...] = ("loss", "gradient", "update", "buffer")
 # A gradient that should be zero, such as that of attention's key bias, holds the rounding of larger terms.
-_FLOOR = 0.01  # of the largest gradient
+_FLOOR = 0.01  # as a share of the largest gradient
 
 
 class Difference(NamedTuple):
     step: int
     quantity: str
-    position: int | None  # of the micro-batch in the window, or of the tensor in the module
+    position: int | None  # the micro-batch's index in the window, or the tensor's in the module
     name: str
     text: str
 
 
 @dataclass
 class Observations:
-    """What one rank of a follower saw."""
+    """This record holds the differences that one rank of a follower saw."""
 
     error: float = 0.0
     differences: list[Difference] = field(default_factory=list)
@@ -79,7 +79,7 @@ class Leader(_Tracer):
 
 
 class Follower(_Tracer):
-    """Allows a relative error of the number format's precision to the power `exponent`."""
+    """A follower allows a relative error of the dtype's epsilon to the power `exponent`."""
 
     def __init__(self, folder: Path, take_losses: Callable[[], Losses], exponent: float, buffers: bool) -> None:
         super().__init__(folder, take_losses)
@@ -122,7 +122,7 @@ class Follower(_Tracer):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Only now does every rank have every stage's buffers."""
+        """Compare the buffers here, since only now does every rank have those of every stage."""
         if self._compares_buffers and self._step:
             self._step -= 1
             leading = self._read("buffer")
@@ -187,7 +187,7 @@ def _norm(tensor: Tensor) -> float:
 
 
 def _distance(own: Tensor, theirs: Tensor) -> float:
-    """An infinity or a NaN that both have is no difference."""
+    """Return the norm of the difference, ignoring infinities and NaNs that both tensors have."""
     if own.shape != theirs.shape:
         return math.inf
     own, theirs = _plain(own), _plain(theirs)
