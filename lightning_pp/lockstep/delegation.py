@@ -1,4 +1,4 @@
-"""Leave a layer's repeated calls to its own stage, which makes them at full speed and tells the others the outcome.
+"""Delegate a layer's repeated calls to its own stage, which runs them at full speed and sends the outcome to the rest.
 
 Following each operator in Python doubles the time that `generate` takes for a token. So once a layer is being called
 again and again without gradients, one call is watched. If that call needs nothing but its arguments and its own stage,
@@ -35,7 +35,7 @@ from lightning_pp.utilities.pickling import UNPICKLABLE
 from lightning_pp.utilities.rng_state import host_state
 from lightning_pp.utilities.trees import tensors_in
 
-_FOLLOWED_CALLS = 2  # of each layer, in a stretch of lockstep
+_FOLLOWED_CALLS = 2  # calls of each layer, per lockstep session, before one is watched
 
 
 class Delegation:
@@ -44,13 +44,13 @@ class Delegation:
         self._verdicts: dict[Hashable, bool] = {}  # by layer and kind of call
         self._watched_layers: set[str] = set()
         self._calls: Counter[int] = Counter()
-        self._layers: dict[int, tuple[int | None, list[Any], Watch]] = {}  # each one's stage and inner hooks
+        self._layers: dict[int, tuple[int | None, list[Any], Watch]] = {}  # each layer's stage, inner hooks and watch
         self._arguments: dict[int, Watch] = {}
         self._is_in_layer = False
 
     @contextlib.contextmanager
     def installed(self, opened: frozenset[str]) -> Iterator[None]:
-        """On the layers' classes, so that a copy of a layer takes nothing with it."""
+        """Intercept the layers' `forward`. The patch is on their classes, so a copy of a layer does not keep it."""
         found = find_layers(self._root, opened).items()
         layers = {
             id(m): (path, m) for path, m in found if path not in opened and not is_sealed(m) and any(m.children())
@@ -81,7 +81,7 @@ class Delegation:
             yield
 
     def keep_only(self, arguments: Iterable[Any]) -> None:
-        """Before each call of the model, so that a cache which is no longer in use is not kept alive."""
+        """Stop watching all other arguments. Call this before each model call, so that unused caches can be freed."""
         for unused in self._arguments.keys() - set(map(id, arguments)):
             del self._arguments[unused]
 
@@ -127,7 +127,7 @@ class Delegation:
         return LayerCall(home, run, arguments, watches) if all(watch.is_complete for watch in watches) else None
 
     def _watched(self, key: Hashable, layer: nn.Module, call: LayerCall) -> Any:
-        """Make the call as any other, and find out whether its like can be delegated."""
+        """Run the call operator by operator, and find out whether similar calls can be delegated."""
         fresh: weakref.WeakSet[Any] = weakref.WeakSet()
         is_local, alone, generators = True, frozenset([call.stage]), host_state()
 

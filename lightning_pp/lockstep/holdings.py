@@ -1,6 +1,8 @@
 """Show every stage the other stages' weights, gradients and optimizer state, as placeholders.
 
-Outside lockstep a stage has ghosts for those weights, and no gradients or state for them at all.
+Outside lockstep a stage has only `Placeholder` objects for those weights, and no gradients or state for them. In
+lockstep every stage runs the same backward and optimizer code, so all must see the same tensors. `show` sets that up,
+`settle` moves new values to each weight's holders (the stages that keep it), and `hide` undoes `show`.
 """
 
 import functools
@@ -27,7 +29,7 @@ class _Held(NamedTuple):
 
 
 class _Whole(NamedTuple):
-    """A sparse gradient or an optimizer's count of steps, which every stage gets."""
+    """Every stage gets this tensor's values. It is a sparse gradient, or a scalar such as an optimizer's step count."""
 
     values: Tensor
     device: str
@@ -42,15 +44,15 @@ def _summary(tensor: Tensor | None, may_be_count: bool = False) -> Geometry | _W
 
 
 class Holdings:
-    """Every stage calls each method alike, with the dispatch modes off."""
+    """Every stage must make the same calls to these methods, with the dispatch modes off."""
 
     def __init__(self, link: Link, places: Places, weights: Weights, are_partial: bool) -> None:
         """The gradients of tied copies `are_partial` while they are still to be added up."""
         self._link, self._places, self._weights, self._are_partial = link, places, weights, are_partial
         self._held: list[_Held] = []
-        self._originals: list[tuple[Tensor, Any, Tensor]] = []  # each with the storage that we gave it, and its data
-        self._original_state: list[tuple[Tensor, Any, Tensor]] = []  # likewise
-        self._hidden: dict[Tensor, Tensor] = {}  # the gradients of further copies
+        self._originals: list[tuple[Tensor, Any, Tensor]] = []  # (tensor, its alias's storage, original data)
+        self._original_state: list[tuple[Tensor, Any, Tensor]] = []  # the same for optimizer state
+        self._hidden: dict[Tensor, Tensor] = {}  # gradients of tied copies, except on the first holder
         self._had_gradient: set[Tensor] = set()
         self._hooks: list[Any] = []
 
@@ -106,7 +108,7 @@ class Holdings:
         self._originals, self._original_state = self._originals[:start], self._originals[start:]
 
     def settle(self, optimizers: Sequence[Optimizer]) -> None:
-        """Bring all that the step has made for a weight to the stages that hold it."""
+        """Move each weight's new values, gradient and optimizer state to the stages that hold it."""
         for held in self._held:
             self._places.spread(held.tensor, held.stages)
             self._settle_gradient(held)
@@ -115,7 +117,7 @@ class Holdings:
                     self._places.spread(part, held.stages)
 
     def hide(self, optimizers: Sequence[Optimizer]) -> None:
-        """It talks to no other stage, so it also serves after a failure. With no optimizers, state stays as shown."""
+        """Undo `show`, and `show_state` if given optimizers. This sends nothing, so it also works after a failure."""
         stage = self._places.stage
         if optimizers:
             self._originals, self._original_state = self._originals + self._original_state, []
@@ -135,7 +137,7 @@ class Holdings:
         self._held, self._originals, self._hidden, self._had_gradient, self._hooks = [], [], {}, set(), []
 
     def parameters(self) -> list[tuple[Tensor, bool]]:
-        """Each with whether this stage holds it."""
+        """Return each parameter, with whether this stage holds it."""
         return [(h.tensor, self._places.stage in h.stages) for h in self._held if isinstance(h.tensor, nn.Parameter)]
 
     def settle_gradients(self) -> None:
@@ -152,7 +154,7 @@ class Holdings:
         self._originals.append((tensor, alias.untyped_storage(), data))
 
     def _stand_in(self, own: Any, summary: Geometry | _Whole | None, first: int) -> Any:
-        """For a tensor that the first holder has described."""
+        """Return this stage's version of a tensor that stage `first` has described: itself, a copy or a placeholder."""
         is_own, stages = self._places.stage == first, frozenset([first])
         if not isinstance(summary, Geometry):
             return own if is_own else summary and summary.values.to(local_device(summary.device))

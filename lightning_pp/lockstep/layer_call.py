@@ -1,4 +1,4 @@
-"""Describe what one call of a layer has given and changed, for the stages that have not made it."""
+"""Describe what one call of a layer returned and changed, for the stages that did not run it."""
 
 import functools
 import io
@@ -19,14 +19,14 @@ _ARGUMENT, _OBJECT, _REPEATED, _TENSOR = range(4)
 
 
 class LayerCall:
-    """Its methods must be called before the watches accept the call's changes."""
+    """Call these methods before the watches accept the call's changes."""
 
     def __init__(self, stage: int, run: Callable[[], Any], arguments: list[Any], watches: list[Watch]) -> None:
         self.stage, self.run, self.watches, self._arguments = stage, run, watches, arguments
         self.direct = [argument for argument in arguments if isinstance(argument, Tensor)]
 
     def describe(self, outcome: Any, storages: list[Any]) -> tuple[bytes, list[Any]]:
-        """New storages are added to `storages`. Objects that were there before the call are named by position."""
+        """Serialise `outcome`, and add its new storages to `storages`. Existing objects are named by position."""
         parts: list[Any] = []
         known: dict[int, Any] = {id(argument): (_ARGUMENT, at) for at, argument in enumerate(self._arguments)}
 
@@ -50,7 +50,7 @@ class LayerCall:
         return stream.getvalue(), parts
 
     def stand_in(self, skeleton: bytes, parts: list[Any], storages: list[Any]) -> Any:
-        """The inverse of `describe`."""
+        """Rebuild the outcome that `describe` serialised, with placeholders for its new tensors."""
         made: list[Any] = []
         for kind, at, *rest in parts:
             if kind == _TENSOR:

@@ -1,7 +1,7 @@
-"""What the stages of a replica say to each other in lockstep.
+"""Exchange messages between the stages of a replica in lockstep.
 
-Every message begins with a meeting of all of them. So a stage that has failed, or has gone another way through the
-user's code, is noticed at the next meeting, and none is left waiting.
+A stage can fail, or take another path through the user's code, and would then leave the others waiting. So every
+message begins with a barrier, at which the stages pass on failures and compare a hash of the operators they have run.
 """
 
 import contextlib
@@ -20,12 +20,12 @@ from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.errors import PipelineError
 from lightning_pp.utilities.call_sites import call_site
 
-_NEWS, _TOLD_AT_ONCE = "news", 12  # a message costs the teller as much as six items cost the others
-_CAPACITY = 8192  # bytes of a message that takes one send. The state of torch's generator fits.
+_NEWS, _TOLD_AT_ONCE = "news", 12  # a message costs its sender as much as six items cost the receivers
+_CAPACITY = 8192  # bytes that fit in one send; enough for torch's RNG state
 
 
 class Stopped(BaseException):
-    """Unwinds the user's code after another stage has failed. `except Exception` lets it by."""
+    """This unwinds the user's code after another stage has failed. `except Exception` does not catch it."""
 
 
 class _Said(NamedTuple):
@@ -37,11 +37,11 @@ class _Said(NamedTuple):
 
 class Link:
     def __init__(self, ranks: Ranks) -> None:
-        """Collective over the world."""
+        """Every rank must construct this, since it may create a process group."""
         self.stage, self.stages = ranks.stage, ranks.stages
         self.trail = 0  # a hash of the operators so far
-        self.failure: Failure | None = None  # that has ended this stretch of lockstep
-        self.is_alike = True  # whether all stages had come equally far by then
+        self.failure: Failure | None = None  # the failure that ended this lockstep session
+        self.is_alike = True  # whether all stages were at the same point at the last barrier
         self._ranks, self._host = ranks, ranks.pipeline_for("lockstep", "gloo")
         self._outbox: list[tuple[Hashable, int, Any]] = []
         self._inbox: list[tuple[Hashable, int, Any]] = []
@@ -51,7 +51,7 @@ class Link:
         self.trail, self.failure, self.is_alike, self._outbox, self._inbox = 0, None, True, [], []
 
     def meet(self, topic: Hashable, item: Any = None) -> list[Any]:
-        """Every stage's item."""
+        """Wait for all stages at a barrier, and return every stage's item."""
         self.post()
         self._say(topic, item, call_site())
         everyone = self._listen()
@@ -60,7 +60,7 @@ class Link:
         return [said.item for said in everyone]
 
     def tell(self, topic: Hashable, item: Any, teller: int) -> Any:
-        """The teller's item. The teller does not wait, and sends several items at a time."""
+        """Return the item of stage `teller` on every stage. The teller does not wait, and sends items in batches."""
         if self.stage == teller:
             self._outbox.append((topic, self.trail, item))
             if len(self._outbox) == _TOLD_AT_ONCE:
@@ -74,7 +74,7 @@ class Link:
         return item
 
     def flush(self) -> None:
-        """Before this stage waits for the others in any other way."""
+        """Complete all pending messages. Call this before waiting for the other stages in any other way."""
         self.post()
         self._listen()
         if self.failure is not None:
@@ -109,7 +109,7 @@ class Link:
             data.copy_(buffer)
 
     def post(self) -> None:
-        """Send what this stage has to tell."""
+        """Send the items that `tell` has queued."""
         if self._outbox:
             news, self._outbox = self._outbox, []
             self._say(_NEWS, news, f"`{news[0][0]}`")
@@ -127,7 +127,7 @@ class Link:
 
     @waits_for("the other stages, in lockstep")
     def _listen(self) -> list[_Said]:
-        """To what was said at the last meeting, if this stage has not heard that yet."""
+        """Receive the last barrier's messages if they are still pending, and record any failure or divergence."""
         answers, self._answers = self._answers, None
         if answers is None:
             return []

@@ -11,7 +11,7 @@ from lightning_pp.state import cells
 
 
 def global_state(layer: nn.Module) -> list[Any]:
-    """What the user's classes in the layer can reach by a name, and what lies in it. Compare the items by identity."""
+    """List what the user's classes in the layer can reach by name, with its contents, to compare by identity."""
     kinds = {type(part) for part in layer.modules() if cells.is_users_module(type(part).__module__)}
     named = [item for kind in kinds for item in _named_by(kind)]
     named += [value for item in named if isinstance(item, type) for value in vars(item).values()]
@@ -21,7 +21,7 @@ def global_state(layer: nn.Module) -> list[Any]:
 
 
 def _named_by(layer_type: Any) -> list[Any]:
-    """What the class's own code can reach by a name: class attributes, globals and closures."""
+    """List what the class's own code can reach by name: class attributes, globals and closures."""
     pending = [
         value
         for kind in layer_type.__mro__

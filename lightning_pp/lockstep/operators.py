@@ -1,4 +1,9 @@
-"""Run each operator on the stage that has its inputs, and give the other stages placeholders for its result."""
+"""Run each operator on the stage that has its inputs, and give the other stages placeholders for its result.
+
+Every stage dispatches the same operators, but a tensor's values may be on only one of them. All stages pick the same
+stage for an operator: the one to which the fewest bytes must move. That stage describes the result to the others, which
+cache the description where the inputs' shapes determine it, so that later calls need no message.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -40,7 +45,7 @@ class Operators(torch_internals.EagerDispatchMode):
             self._forget()
 
     def turn_to(self, stage: int, arguments: Sequence[Any]) -> None:
-        """Before a layer of that stage."""
+        """Make `stage` the current one, and add the arguments to the hash. Call this before a layer of that stage."""
         self._current, self._link.trail = stage, hash((self._link.trail, self._origins.of(arguments)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,7 +68,7 @@ class Operators(torch_internals.EagerDispatchMode):
 
     def _dispatch(self, op: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
         kind = traits.kind
-        # Such as `reshape`, which may or may not copy. Autograd takes these apart, unless it has been switched off.
+        # A composite such as `reshape` may or may not copy. Autograd decomposes these, unless it is switched off.
         if traits.is_composite and (kind is Kind.VIEW or torch.is_inference_mode_enabled()):
             with self:
                 return torch_internals.decomposed(op, args, kwargs)
@@ -117,7 +122,7 @@ class Operators(torch_internals.EagerDispatchMode):
                 result = self._run(op, traits, args, kwargs, inputs, stages)
             finally:
                 self._places.give_back(loans)
-        # So that code that runs on rank 0 alone, as a logger does, can read a loss.
+        # Share scalars, so that code that runs only on rank 0, such as a logger, can read a loss.
         if (
             not self.in_module
             and type(result) is Tensor
@@ -127,7 +132,7 @@ class Operators(torch_internals.EagerDispatchMode):
         return result
 
     def _choose(self, inputs: Sequence[Tensor], places: Sequence[Place]) -> Stages:
-        """The stage for which the fewest bytes must move."""
+        """Return the stage to which the fewest bytes must move."""
         stage = self._current
         if not all(stage in place.stages for place in places):
             placed = [(tensor, place) for tensor in inputs if (place := place_of(tensor))]
@@ -185,7 +190,7 @@ class Operators(torch_internals.EagerDispatchMode):
         return result if self._stage in stages else results.stand_in(description, inputs, storages)
 
     def _by_place(self, op: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
-        """One call for each part of the lists whose tensors lie alike."""
+        """Run a list operator once for each group of entries whose tensors are on the same stages."""
         count, groups, found = len(args[0]), defaultdict(list), dict[int, Any]()
         columns = [arg for arg in args if isinstance(arg, (list, tuple)) and arg and isinstance(arg[0], Tensor)]
         for index, row in enumerate(zip(*columns, strict=True)):
@@ -200,7 +205,7 @@ class Operators(torch_internals.EagerDispatchMode):
 
 
 def _key_of(op: Any, traits: Traits, args: Any, kwargs: Any) -> Hashable:
-    """Under which the result's description can be kept, or None."""
+    """Return the key under which the result's description can be cached, or None if it cannot be."""
     if not traits.is_regular or (traits.is_random and not torch_internals.has_no_dropout(op, args, kwargs)):
         return None
     try:
@@ -217,7 +222,7 @@ def _rows_of(argument: Any, indices: list[int], count: int) -> Any:
 
 
 def _unscale(gradients: list[Tensor], found_overflow: Tensor, inverse_scale: Tensor) -> None:
-    """The loss scaler's operator writes to a flag that all stages have, and would take every gradient to them."""
+    """Replace the loss scaler's operator, which writes a flag on all stages and so would send them every gradient."""
     are_finite = torch.stack([gradient.isfinite().all().reshape(1) for gradient in gradients]).all()
     found_overflow.masked_fill_(~are_finite, 1)
     for gradient in gradients:

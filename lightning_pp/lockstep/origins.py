@@ -1,8 +1,8 @@
-"""Notice when the stages put different numbers into the model, as they do from a generator that has no seed.
+"""Notice when the stages put different numbers into the model, as they do with an unseeded generator.
 
 Each stage computes by itself what depends only on the batch and on Python's numbers. Such a tensor carries a hash of
-those numbers. The hash counts, and is compared between the stages, once the tensor meets an activation or a gradient.
-So a step may still measure the time and log it.
+those numbers, its *origin*. The stages compare that hash only once the tensor is combined with an activation or a
+gradient, so a step may still measure the time and log it.
 """
 
 import math
@@ -18,10 +18,10 @@ from lightning_pp.utilities.trees import tensors_in
 
 
 class Origins:
-    """For one stretch of lockstep. Its hashes are kept on the storages, under this object's name."""
+    """Track the hashes of one lockstep session. They are kept on the storages, tagged with this object."""
 
     def of(self, arguments: Iterable[Any]) -> int:
-        """A hash that is the same in every process, or 0 if the arguments have no numbers."""
+        """Return a hash that is the same in every process, or 0 if the arguments have no numbers."""
         parts: list[Any] = []
         for argument in arguments:
             kind = type(argument)
@@ -49,7 +49,7 @@ class Origins:
 
 
 def rounded(number: float) -> int:
-    """To four digits or so: a GPU's sums, from which a number may have been read, can differ in the last bits."""
+    """Round to about four digits, since a number read from a sum on a GPU can differ in its last bits."""
     if not math.isfinite(number):
         return 0
     mantissa, exponent = math.frexp(number)

@@ -20,7 +20,7 @@ from lightning_pp.lockstep.link import Link
 from lightning_pp.placeholders.tensors import local_device
 
 Stages = frozenset[int]
-_FIRST_SWEEP = 512  # records, before those of dead storages are dropped
+_FIRST_SWEEP = 512  # number of records at which those of freed storages are first dropped
 _MARKED = 2**20  # bytes. After a failure, a placeholder up to this size is filled with NaN.
 
 
@@ -28,7 +28,7 @@ _MARKED = 2**20  # bytes. After a failure, a placeholder up to this size is fill
 class Place:
     stages: Stages
     number: int  # the same on every stage
-    is_pinned: bool  # a weight, a gradient or optimizer state. Other stages only borrow it, for one operator.
+    is_pinned: bool  # a weight, a gradient or optimizer state. Other stages fetch it for one operator only.
 
 
 class Geometry(NamedTuple):
@@ -45,7 +45,7 @@ class Geometry(NamedTuple):
 
     @property
     def span(self) -> int:
-        """In bytes, from the first element to the last."""
+        """Return the number of bytes from the first element to the end of the last."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
 
@@ -55,7 +55,7 @@ class Geometry(NamedTuple):
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Other kinds of tensors are on every stage."""
+    """Return whether this is an ordinary strided tensor. All other kinds are kept on every stage."""
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
 
 
@@ -71,7 +71,7 @@ def without_memory(size: int, device: str) -> UntypedStorage:
 
 
 class Places:
-    """Every stage calls each method alike, with the dispatch modes off."""
+    """Every stage must make the same calls to these methods, with the dispatch modes off."""
 
     def __init__(self, link: Link) -> None:
         self.stage, self.everywhere = link.stage, frozenset(range(link.stages))
@@ -81,7 +81,7 @@ class Places:
 
     @contextlib.contextmanager
     def left_alone(self) -> Iterator[None]:
-        """Around code that only this stage runs."""
+        """Enter this around code that only this stage runs."""
         self._is_alone = True
         try:
             yield
@@ -98,9 +98,9 @@ class Places:
                 self._most = _FIRST_SWEEP + 2 * len(self._storages)
 
     def pinned(self, tensor: Tensor | None, geometry: Geometry, stages: Stages) -> Tensor:
-        """An alias of a tensor that these stages have, or else a placeholder.
+        """Return a pinned alias of the tensor on the given stages, and a placeholder on the others.
 
-        It has a storage of its own, since the weights of a mapped file share one and do not share a place.
+        The alias has its own storage, since a memory-mapped file's weights share one but may be on different stages.
         """
         if self.stage not in stages:
             storage = without_memory(geometry.span, geometry.device)
@@ -119,7 +119,7 @@ class Places:
             tensor.data = self.pinned(tensor, Geometry.of(tensor), stages)
 
     def spread(self, tensor: Tensor, stages: Stages) -> None:
-        """Let these stages have the tensor's storage too."""
+        """Copy the tensor's storage to those of the given stages that lack it."""
         if (place := place_of(tensor)) and not stages <= place.stages:
             if self._is_alone and self.stage in place.stages:
                 return
@@ -130,7 +130,7 @@ class Places:
                 del vars(storage)["place"]
 
     def supply(self, tensors: Iterable[Tensor], stages: Stages) -> list[UntypedStorage]:
-        """Bring an operator's inputs to these stages. Return what this one has borrowed, and must `give_back`."""
+        """Bring an operator's inputs to these stages. Return the temporary copies, for `give_back` to free."""
         loans: dict[int, UntypedStorage | None] = {}
         for tensor in tensors:
             place = place_of(tensor)
@@ -151,7 +151,7 @@ class Places:
         """Give values to the placeholders that are still alive, such as outputs and what the step has kept."""
         alive = self._alive()
         places = {number: place for number, storage in alive.items() if (place := vars(storage).get("place"))}
-        # The garbage collector may have come by on some stages only.
+        # The garbage collector may have run on some stages only.
         everyone = self._link.meet("the survivors", {n: self.stage in place.stages for n, place in places.items()})
         for number in sorted(set().union(*everyone)):
             sources, targets = (
@@ -163,7 +163,7 @@ class Places:
                     places[number].stages |= frozenset(targets)
 
     def forget(self) -> None:
-        """End all records. A placeholder that is left gets memory, since reading one would end the process."""
+        """Drop all records. Give memory to the remaining placeholders, since reading one would crash the process."""
         for storage in self._alive().values():
             place = vars(storage).pop("place", None)
             if place and self.stage not in place.stages:

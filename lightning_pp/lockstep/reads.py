@@ -1,4 +1,4 @@
-"""Give a tensor its values on every stage before Python reads its memory. No operator announces such a read."""
+"""Give a tensor its values on every stage before Python reads its memory, which the dispatch mode does not see."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,13 +12,13 @@ from lightning_pp._compat.torch_internals import unobserved
 from lightning_pp.lockstep.places import Places, place_of
 from lightning_pp.utilities.trees import tensors_in
 
-# `torch.tensor([a, b])` switches the dispatch modes off, and then takes its numbers through these.
+# `torch.tensor([a, b])` switches the dispatch modes off, and then reads its numbers through these methods.
 _NUMBERS = ("__float__", "__int__", "__index__", "__bool__", "__complex__")
 _MEMORY = ("tolist", "numpy", "data_ptr", "__repr__", "__deepcopy__", "__reduce_ex__", "__dlpack__")
 
 
 def read_everywhere(places: Places, items: Any) -> None:
-    """The tensors among the items, and in their plain containers."""
+    """Give every stage the values of the tensors in `items`, including those in plain containers."""
     if placed := [tensor for tensor in tensors_in(items, []) if place_of(tensor)]:
         with unobserved():
             for tensor in placed:

@@ -1,7 +1,7 @@
 """Describe an operator's result, so that the stages that do not run it can make placeholders for it.
 
-The stage that runs it gives the description. So no operator needs a kernel for the meta device, whose strides would
-not always be the real ones.
+The description comes from the stage that runs the operator. So no operator needs a kernel for the meta device, whose
+strides would not always be the real ones.
 """
 
 import pickle
@@ -30,20 +30,20 @@ class _Alias(NamedTuple):
 
 
 class New(NamedTuple):
-    storage: int  # which of the result's new ones
+    storage: int  # an index into the result's new storages
     size: int
     geometry: Geometry
 
 
 class _Value(NamedTuple):
-    """It goes to all stages."""
+    """This part of a result is sent to all stages by value."""
 
     value: Any
     device: str | None = None
 
 
 def signature(arguments: Sequence[Any]) -> Hashable:
-    """All that a result's description can depend on, besides values. Raises TypeError for an unknown object."""
+    """Return all that a result's description can depend on, besides values. Raise TypeError for an unknown type."""
     parts: list[Any] = []
     for argument in arguments:
         kind = type(argument)
@@ -52,7 +52,7 @@ def signature(arguments: Sequence[Any]) -> Hashable:
         elif kind is list or kind is tuple:
             parts.append(signature(argument) if argument and isinstance(argument[0], Tensor) else tuple(argument))
         elif kind is float or kind is complex:
-            parts.append(kind)  # such as a learning rate
+            parts.append(kind)  # not the value, which may change on every call, as a learning rate does
         elif kind in _PLAIN:
             parts += (kind, argument)
         else:
@@ -61,7 +61,7 @@ def signature(arguments: Sequence[Any]) -> Hashable:
 
 
 def describe(result: Any, inputs: Sequence[Tensor], storages: list[Any]) -> Any:
-    """The result's new storages are added to `storages`."""
+    """Describe the result, and add its new storages to `storages`."""
     if type(result) in (list, tuple):
         return type(result)(describe(part, inputs, storages) for part in result)
     if not isinstance(result, Tensor):
@@ -75,7 +75,7 @@ def describe(result: Any, inputs: Sequence[Tensor], storages: list[Any]) -> Any:
     for position, tensor in enumerate(inputs):
         if tensor.layout is torch.strided and tensor.untyped_storage() is storage:
             return _Alias(position, Geometry.of(result, int(result.storage_offset() - tensor.storage_offset())))
-    # Some of torch's C++ reads such lists with no operator, as an RNN does a packed sequence's batch sizes.
+    # Some of torch's C++ reads such tensors without an operator, as an RNN does a packed sequence's batch sizes.
     if result.dtype is torch.int64 and result.is_cpu and result.ndim <= 1 and result.numel() <= _LONGEST_INDEX:
         return _Value(result, "cpu")
     if not any(storage is known for known in storages):
@@ -89,7 +89,7 @@ def has_values(description: Any) -> bool:
 
 
 def stand_in(description: Any, inputs: Sequence[Tensor], storages: list[Any]) -> Any:
-    """The inverse of `describe`."""
+    """Rebuild a result from its description, with placeholders for its new tensors."""
     kind = type(description)
     if kind is New:
         if description.storage == len(storages):

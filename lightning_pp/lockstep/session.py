@@ -1,4 +1,4 @@
-"""Enter and leave lockstep."""
+"""Enter and leave lockstep, in which every stage runs the same code and each operator runs where its inputs are."""
 
 import contextlib
 import random
@@ -40,12 +40,12 @@ class PeerFailure(Exception):
 
 
 class Lockstep:
-    """Every method is collective over a replica."""
+    """Every stage of a replica must call each method."""
 
     def __init__(self, ranks: Ranks, weights: Weights, rng: RngState) -> None:
-        """Collective over the world."""
+        """Every rank must construct this, since it may create process groups."""
         self.is_running = False
-        self.around_call: Callable[[Callable[[], Any]], Any] = lambda call: call()  # of an outermost module
+        self.around_call: Callable[[Callable[[], Any]], Any] = lambda call: call()  # wraps outermost module calls
         self._ranks, self._weights, self._rng = ranks, weights, rng
         self._link = Link(ranks)
         self._places = Places(self._link)
@@ -58,7 +58,7 @@ class Lockstep:
 
     @contextlib.contextmanager
     def running(self, place: str, optimizers: Sequence[Optimizer] = (), updates: bool = False) -> Iterator[None]:
-        """If the block raises on one stage, the others raise a PeerFailure.
+        """Run the block in lockstep. If it raises on one stage, the others raise a PeerFailure.
 
         The block can read the state of `optimizers`. If it `updates` weights, each tied copy gets the whole gradient.
         """
@@ -76,7 +76,7 @@ class Lockstep:
                 yield
             except (Exception, SystemExit) as error:
                 self._switch_off()
-                self._ranks.barrier.leave()  # first, since a peer that waits there keeps its own stages waiting
+                self._ranks.barrier.leave()  # leave first: a peer that waits there keeps its own stages waiting
                 link.fail(Failure.of(error, f"stage {link.stage}, {place}", self._ranks.rank))  # type: ignore[arg-type]
                 if link.is_alike:  # the error may be caught, as StopIteration is
                     failure, link.failure = link.failure, None
@@ -97,7 +97,7 @@ class Lockstep:
 
     @contextlib.contextmanager
     def paused(self, keeps_state: bool = False) -> Iterator[None]:
-        """Around code in which each stage works by itself. With `keeps_state`, that must leave the optimizers alone."""
+        """Suspend lockstep, so that each stage works alone. With `keeps_state`, the block must not touch optimizers."""
         if not self.is_running:
             yield
             return
@@ -125,12 +125,12 @@ class Lockstep:
             read_everywhere(self._places, items)
 
     def muster(self) -> None:
-        """Before a collective over the replicas, which all stages of a replica must enter, or none."""
+        """Wait for the other stages before a collective over the replicas, so that all enter it or none does."""
         if self.is_running and self._weights.is_spread:
             self._link.meet("a collective")
 
     def from_last_stage(self, fetch: Callable[[], Any]) -> Any:
-        """For what the stages' loaders give."""
+        """Call `fetch` on every stage and return the last stage's result, since the stages' loaders may differ."""
         if self._ranks.stages == 1:
             return fetch()
         with unobserved():
@@ -140,7 +140,7 @@ class Lockstep:
 
     @waits_for("the other replicas' gradients")
     def average_gradients(self) -> None:
-        """As DDP does after a backward. Collective over the world."""
+        """Average the gradients over the replicas, as DDP does after a backward. Every rank must call this."""
         host, group = self._peers
         parameters = self._holdings.parameters() or [(p, True) for _, p in self._weights.tensors() if p.requires_grad]
         with unobserved():
@@ -190,7 +190,7 @@ class Lockstep:
         finally:
             self._operators.in_module = False
         self._link.flush()
-        # Code that runs on rank 0 alone can then read it. A key-value cache lies deeper, and stays where it is.
+        # Share small outputs, so that rank-0-only code can read them. A key-value cache is nested deeper, and stays.
         parts = (
             result.values() if isinstance(result, dict) else result if isinstance(result, (tuple, list)) else [result]
         )
@@ -198,7 +198,7 @@ class Lockstep:
         return result
 
     def _follow_last_stages_generators(self) -> None:
-        """They stand where one device's would."""
+        """Copy the last stage's RNG state to every stage, since it matches that of a run on one device."""
         if self._ranks.stages > 1:
             own = random.getstate(), np.random.get_state(), [state.numpy() for state in self._rng.position()]
             python, numpy, position = self._link.meet("the generators", own if self._ranks.is_last else None)[-1]
@@ -209,7 +209,7 @@ class Lockstep:
 
 @contextlib.contextmanager
 def _lasting() -> Iterator[None]:
-    """Tensors that are made in inference mode could not be trained afterwards."""
+    """Leave inference mode, since tensors that are made in it could not be trained afterwards."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -220,6 +220,6 @@ def _is_small(part: Any) -> bool:
 
 
 def _with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    """Some wrap another, which keeps the state."""
+    """Return the optimizers and those that they wrap, since a wrapped optimizer keeps the state."""
     inner = [value for optimizer in optimizers for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     return list({id(optimizer.state): optimizer for optimizer in (*optimizers, *inner)}.values())

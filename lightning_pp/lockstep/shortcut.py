@@ -1,4 +1,4 @@
-"""Run the commonest kinds of operators with little Python: those whose inputs are all on one stage, or on every one.
+"""Provide a fast path for the commonest operator calls: those whose inputs are all on one stage, or on every stage.
 
 Generation makes thousands of small calls for each token, so its speed is decided here.
 """
@@ -27,7 +27,7 @@ class Shortcut:
         self._known: dict[Hashable, tuple[Any, ...]] = {}
 
     def run(self, traits: Traits, args: Any, stage: int, origins: Origins) -> tuple[Hashable, Tensor | None]:
-        """A key to `remember` the call by, if it is of this kind, and its result, if it has been seen before."""
+        """Try the fast path. Return a key for `remember` or None, and the result or None if the call was not run."""
         parts: list[Any] = [id(traits), torch.is_grad_enabled(), torch.get_default_dtype()]
         numbers, is_placed, pending = [self._link.trail], False, [*args]
         for argument in pending:
@@ -78,7 +78,7 @@ class Shortcut:
         return key, result
 
     def remember(self, key: Hashable, description: Any) -> None:
-        """A single number is left out, since it may have to go to every stage."""
+        """Cache the layout of a call's result. Scalars are left out, since they may have to go to every stage."""
         if type(description) is results.New and description.geometry.shape and not description.geometry.offset:
             dtype, device, shape, strides, _ = description.geometry
             self._known[key] = (

@@ -1,4 +1,4 @@
-"""What lockstep needs to know of an operator."""
+"""Classify operators by how lockstep must run them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Traits:
     is_mutable: bool = False
     is_random: bool = False
     is_regular: bool = False  # whether the shapes of its inputs settle those of its result
-    is_view: bool = False  # and never a copy
+    is_view: bool = False  # always returns a view, never a copy
     is_pure: bool = False  # regular, and with no effect besides its result
 
 
@@ -39,7 +39,7 @@ KNOWN: dict[int, Traits] = {}  # by id, since an operator's hash is computed in 
 
 
 def learn(op: Any) -> Traits:
-    traits = KNOWN[id(op)] = _traits_of(op) if hasattr(op, "tags") else Traits(op, op)  # or a higher-order operator
+    traits = KNOWN[id(op)] = _traits_of(op) if hasattr(op, "tags") else Traits(op, op)  # higher-order ops have no tags
     return traits
 
 

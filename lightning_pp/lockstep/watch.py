@@ -1,4 +1,4 @@
-"""Follow the Python state that a layer can change, such as a key-value cache, quickly enough for each of its calls."""
+"""Track the Python state that a layer can change, such as a key-value cache, cheaply enough to do so on every call."""
 
 import bisect
 import itertools
@@ -16,19 +16,19 @@ _LEAVES = (int, float, str, type(None), Tensor, torch.dtype, torch.device)
 
 
 class Watch:
-    """The containers within an object. Every stage finds the same ones, in the same order."""
+    """Track the containers ("cells") within an object. Every stage finds the same ones, in the same order."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
         self._find_cells()
 
     def catch_up(self) -> None:
-        """With what other code has changed."""
+        """Scan the object again if other code has changed it."""
         if list(map(len, self.cells)) != self._lengths or not all(map(operator.is_, self._read(), self._items)):
             self._find_cells()
 
     def changes(self) -> list[tuple[int, Any, Any]]:
-        """For each changed cell its index, what stays of it and what is new."""
+        """Return the index of each changed cell, with its change as `cells.difference` gives it."""
         suspects: Iterable[int] = range(len(self.cells))
         if list(map(len, self.cells)) == self._lengths:
             differing = itertools.compress(itertools.count(), map(operator.is_not, self._read(), self._items))
@@ -40,7 +40,7 @@ class Watch:
         ]
 
     def accept(self, changes: list[tuple[int, Any, Any]], writes: bool) -> None:
-        """A stage that has not made the changes itself `writes` them."""
+        """Record the changes as seen. With `writes`, also apply them, for a stage that did not make them itself."""
         has_new_parts = has_new_length = False
         for index, stays, new in changes:
             cell, start = self.cells[index], self._starts[index]

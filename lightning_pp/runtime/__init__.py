@@ -1,1 +1,1 @@
-"""Ranks at work: process groups, transport, the executor and the gradient sums."""
+"""Run batches on the ranks: decide how each step runs, execute its schedule, and recover from failures."""

@@ -1,4 +1,4 @@
-"""What a stage does for each action of its program: run its chunks, and keep in step with the other replicas."""
+"""Perform the actions of a stage's program, and keep the stage in step with the other replicas."""
 
 from collections.abc import Mapping, Sequence
 
@@ -34,12 +34,12 @@ class Actor:
                     return self._chunks.forward(chunk, index, inbox, targets)
                 return self._chunks.backward(chunk, index, inbox, targets, roots)
             except Exception:
-                # First, since a peer that waits in a meeting cannot come to the norms' round.
+                # Leave first: a peer that waits at the barrier cannot enter batch norm's collective.
                 self._ranks.barrier.leave()
                 raise
 
     def sit_out(self, action: Action) -> None:
-        """For a micro-batch that only other replicas have."""
+        """Take part in batch norm's collectives for a micro-batch that only other replicas have."""
         self._ranks.barrier.leave()
         with self._batch_norms.during(action):
             pass
@@ -50,9 +50,9 @@ class Actor:
         self._chunks.discard(action.chunk, action.micro_batch)
 
     def only_follows(self, error: Exception) -> bool:
-        """Whether the error just echoes a peer's, in a batch that would be run again from its start."""
+        """Return whether the error only echoes a peer's, in a batch that would be run again from its start."""
         return isinstance(error, AbandonedError) and self._batch_norms.are_synced
 
     def follow_up(self, action: Action) -> None:
-        """What can wait until the action's messages have left."""
+        """Do the gradient reducer's work, which can wait until the action's messages have been sent."""
         self._reducer.after(action, self._chunks)

@@ -1,4 +1,4 @@
-"""Drive synchronised batch norm from the schedule: each pass of a chunk is one pass over the ranks of its stage."""
+"""Drive synchronised batch norm from the schedule: a stage's replicas run each forward and backward together."""
 
 import contextlib
 from collections import defaultdict
@@ -21,13 +21,13 @@ from lightning_pp.schedule.actions import Action, Kind
 
 class BatchNorms:
     def __init__(self, root: nn.Module, ranks: Ranks) -> None:
-        """Collective over the world."""
-        self.are_synced = False  # in this batch. If so, all replicas must run one program.
+        """Every rank must construct this, since it may create a process group."""
+        self.are_synced = False  # for this batch; if true, all replicas must run the same program
         self._registry, self._device = Registry(root), ranks.device
         self.layers = self._registry.layers
         self._group = ranks.peers_for("batch norm") if self._registry.layers else None
         self._passes: dict[tuple[int, int], SyncedPass] = {}
-        self._missed: dict[int, set[str]] = defaultdict(set)  # by micro-batch: the layers that were sat out
+        self._missed: dict[int, set[str]] = defaultdict(set)  # by micro-batch: the layers that this rank skipped
 
     def begin_batch(self) -> None:
         self.are_synced = self._group is not None and any(layer.training for layer in self._registry.layers)
@@ -35,7 +35,7 @@ class BatchNorms:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[list[str]]:
-        """Outside `during`, as in a survey, the layers talk to no rank. Yields the names of those called."""
+        """Run the layers without communication, as for planning. On exit, the yielded list names the layers called."""
         calls: list[nn.Module] = []
         names: list[str] = []
         with scope.alone(calls):
@@ -43,12 +43,12 @@ class BatchNorms:
         names += (self._registry.names[self._registry.number_of(layer)] for layer in dict.fromkeys(calls))
 
     def expect(self, names: Iterable[str]) -> None:
-        """The order of calls decides which replica has skipped a layer."""
+        """Record the order of the layers' calls, which later shows which replica has skipped a layer."""
         self._registry.order.learn(names)
 
     @contextlib.contextmanager
     def during(self, action: Action) -> Iterator[list[Root]]:
-        """Yields what a backward must start from as well, so that it visits every call."""
+        """Enter this around an action. It yields extra roots, so that a backward reaches every batch norm call."""
         if not self.are_synced or action.kind is Kind.WEIGHTS:
             with scope.alone():
                 yield []
@@ -68,7 +68,7 @@ class BatchNorms:
             raise AbandonedError(str(error)) from error
 
     def tied(self, call: Callable[[], Any]) -> Any:
-        """The result of a call of a model whose backward is the user's to run."""
+        """Call a model whose backward the user runs, and attach batch norm's synchronised backward to the result."""
         if not self.are_synced:
             return call()
         synced = SyncedPass(self._registry, self._group, self._device)

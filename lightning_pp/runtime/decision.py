@@ -1,4 +1,9 @@
-"""Decide, on one rank, how a step is to run: on which rung, and over which route."""
+"""Decide, on one rank, how a step runs: pipelined or in lockstep, and in micro-batches or unsplit.
+
+Splitting a batch can change the loss, and some steps cannot be cut into stages. The split check picks a rung, which
+says how the micro-batches' results are combined, and planning finds a route, which says how the step runs over the
+stages. Each can invalidate the other, so the two repeat until they agree. Lockstep is the fallback if either fails.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -27,7 +32,7 @@ from lightning_pp.state.rest import TO_A_HOOK
 from lightning_pp.utilities.call_sites import described
 from lightning_pp.utilities.rng_state import RngState
 
-_MOST_CHECKS = 8  # of one batch
+_MOST_CHECKS = 8  # split checks of one batch
 
 
 class Decision(NamedTuple):
@@ -36,9 +41,9 @@ class Decision(NamedTuple):
     verdict: Verdict | None  # for this batch and later ones
     whole: Verdict | None = None  # why this batch must stay whole, if it must
     has_checked: bool = False
-    idle_share: float | None = None  # as predicted for micro-batches
+    idle_share: float | None = None  # predicted for a run in micro-batches
     warnings: tuple[str, ...] = ()
-    keeps_route: bool = False  # whether there has been no dry run, so that only the route's joins can be new
+    keeps_route: bool = False  # true if there was no dry run, so only the route's joins can have changed
 
 
 class Decider:
@@ -57,7 +62,7 @@ class Decider:
         self._is_large = is_large
 
     def decide(self, plan: Plan | None, route: Route | None, cause: Failure | None) -> Decision:
-        """`cause` is what stopped the last attempt at this batch."""
+        """Decide how the batch runs. `cause` is the failure that stopped the last attempt at it, if any."""
         task = self._task
         try:
             decision = self._decide(plan, route, cause)
@@ -93,7 +98,7 @@ class Decider:
                 found = self._cut(work.micro_batches, index, joining, plan, route, cause)
             except (PipelineError, *OUT_OF_MEMORY):
                 raise
-            except Exception as error:  # it may work on the whole batch
+            except Exception as error:  # the step may still work on the whole batch
                 return Decision(plan, route, verdict, _once(error, cause), has_checked=True)
             if found[1].opened == joining.opened and route and _changes_alike(route, found[1]):
                 return Decision(*found, verdict)
@@ -101,7 +106,7 @@ class Decider:
         return self._checked(pieces, plan, route, joining, cause, min(index, len(pieces) - 1))
 
     def _uncheckable(self, plan: Plan | None, route: Route | None, cause: Failure | None, index: int) -> Decision:
-        """Only the route is decided."""
+        """Decide only the route, for a batch that gets no split check."""
         verdict, whole = self._standing.verdict, None
         joining = verdict.joining if verdict else Joining()
         if cause is not None and (
@@ -169,14 +174,14 @@ class Decider:
         if task.training and self._request.bitwise:
             raise PipelineError(f"`bitwise=True` needs micro-batches, but {verdict.reason}.") from self._work.error
         ladder.require_room_for_whole(verdict, self._work.error)
-        # What the guards have caught once they will catch again, so later batches may still be split.
+        # A problem that was caught at run time will be caught again, so later batches may still be split.
         if route is None or standing.is_restless or (climb.is_lasting and cause is None):
             return self._in_lockstep(plan, verdict)._replace(idle_share=_idle_share(climb))
         return Decision(plan, route, standing.verdict, verdict, True, _idle_share(climb))
 
     @property
     def _stays_apart(self) -> bool:
-        """Whether the user wants each micro-batch to be a batch of its own, also in lockstep."""
+        """Return whether the user wants each micro-batch to be a batch of its own, also in lockstep."""
         return not self._task.policy.has_whole_batches
 
     def _uncuttable(self, plan: Plan | None, route: Route | None, error: str) -> Decision:
@@ -238,18 +243,18 @@ class Decider:
 
 
 def _once(error: Exception | None, cause: Failure) -> Verdict:
-    """The verdict on a batch that has failed in micro-batches, for a reason that no check could find."""
+    """Return the verdict for a batch that failed in micro-batches, for a reason that no split check found."""
     reason = f"on micro-batches {described(error)}" if error else cause.text
     return Verdict(Rung.WHOLE, reason, f"To let them overlap, make it work on any part of a batch. Or {KEEP_APART}.")
 
 
 def _changes_alike(first: Route, second: Route) -> bool:
-    """Whether the step changes the same state on both, so that no new check is called for."""
+    """Return whether the step changes the same state on both routes, so that no new split check is needed."""
     return all(getattr(first, name) == getattr(second, name) for name in ("watched", "glue_writes", "layer_writes"))
 
 
 def _sends_alike(route: Route, verdict: Verdict) -> bool:
-    """Whether the route carries what the verdict's joins need, so that no new dry run is called for."""
+    """Return whether the route already sends what the verdict's joins need, so that no new dry run is needed."""
     old, new = route.joins, verdict.joining.joins
     if old is None or new is None:
         return False

@@ -14,12 +14,12 @@ FAILED = Packet(None, ())
 def execute(
     program: Program, actor: Actor, micro_batches: int, transport: Transport, step: Hashable
 ) -> tuple[Exception, Action] | None:
-    """Return this stage's first exception, if it had one.
+    """Run the program. Return this stage's first exception and the action that raised it, or None.
 
     An exception never leaves a peer waiting: every scheduled message is still sent, if only to say that the
     micro-batch failed. A micro-batch that fails in its forward adds nothing to any gradient, so it can be run again.
 
-    Replicas that work in lockstep run one program, which may have more than this replica's `micro_batches`.
+    Replicas that synchronise during a batch share one program, which may have more than this replica's `micro_batches`.
     """
 
     def topic(message: Message) -> Hashable:

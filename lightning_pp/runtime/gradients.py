@@ -1,4 +1,4 @@
-"""Treat the stages' gradients as those of one model: divide them, and measure them."""
+"""Divide the stages' gradients and compute their norms, as if they belonged to one model."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -21,23 +21,23 @@ class Gradients:
         self._optimizers = optimizers
 
     def unregistered(self) -> list[Tensor]:
-        """What the optimizers train besides the module's parameters. Every stage has all of it, with its gradient."""
+        """Return the optimizers' tensors that are not parameters of the module. Every stage has their gradients."""
         registered = set(map(id, self._root.parameters()))
         groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
         return [t for group in groups for t in group["params"] if id(t) not in registered and t.requires_grad]
 
     def divide(self, divisor: float) -> None:
-        """A divisor of zero means that the window had no weight, and so has no gradient."""
+        """Divide all gradients. A divisor of zero means that the batches had no weight, and sets them to None."""
         _divide(self._root.parameters(), divisor)
         _divide(self.unregistered(), divisor / self._ranks.replicas)  # as under DDP, each replica has its own
 
     @waits_for("the other stages' share of the gradients' norm")
     def norms(self, gradients: Iterable[Tensor | None], order: float = 2.0) -> Tensor:
-        """Each parameter's norm, if its gradient is among those given on its first stage. Collective over a replica.
+        """Return a vector with the norms of the given gradients. Every stage of a replica must call this.
 
-        There is one place for each parameter, so a tied weight counts once, and the total is the same in any layout.
+        Each parameter has one entry, set by its first stage, so a tied weight counts once in any layout.
         """
-        is_whole = self._lockstep.is_running  # there every stage sees every gradient
+        is_whole = self._lockstep.is_running  # in lockstep every stage sees every gradient
         if not (self._ranks.in_batch or is_whole):
             self._ranks.fetch_requests.settle()
         given, named = set(map(id, gradients)), list(self._root.named_parameters())
@@ -57,7 +57,7 @@ class Gradients:
         return torch.cat([norms, *(_norm(gradient, order, wide).to(norms).reshape(1) for gradient in others)])
 
     def norm(self, parameters: Iterable[Tensor]) -> Tensor:
-        """The 2-norm over all stages. Collective over a replica."""
+        """Return the gradients' 2-norm over all stages. Every stage of a replica must call this."""
         return torch.linalg.vector_norm(self.norms(parameter.grad for parameter in parameters))
 
     def are_the_models(self, gradients: Iterable[Tensor]) -> bool:

@@ -26,7 +26,7 @@ class LockstepBatch:
         self._interceptor, self._rng, self._norms = interceptor, rng, norms
 
     def run(self, leave_barrier: Callable[[], None]) -> None:
-        """There is one micro-batch, unless the user has asked to keep several apart."""
+        """Run each micro-batch. There is only one, unless the user has asked to treat several as separate batches."""
         work, task, lockstep, norms = self._work, self._task, self._lockstep, self._norms
         task.begin(work.micro_batches)
         optimizers = task.optimizers if task.training else ()
@@ -60,7 +60,7 @@ class LockstepBatch:
                 start.run(sum((0 * root for root, _ in roots), loss))
 
     def _optimize(self) -> None:
-        """The step runs its own backwards, so each call of a model is tied to batch norm's, as under DDP."""
+        """Run a step that calls backward itself. Each model call gets its own batch norm pass, as under DDP."""
 
         def synced(call: Callable[[], Any]) -> Any:
             def fed() -> Any:
@@ -90,7 +90,7 @@ class LockstepBatch:
 
     @contextlib.contextmanager
     def _norms_fed(self) -> Iterator[None]:
-        """Every stage takes part in each synchronised batch norm, with the same stage of the other replicas."""
+        """Give every stage each synchronised batch norm's input, since each reduces with the other replicas."""
         inner = scope.current()
 
         def fed(layer: nn.Module, x: Tensor) -> Tensor | None:

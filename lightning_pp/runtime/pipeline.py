@@ -1,4 +1,9 @@
-"""Take a batch through the pipeline: share it, run the schedule, and agree on what came of it."""
+"""Run one batch through the pipeline: share it, execute the schedule, and agree on the outcome.
+
+Any rank can fail, and a batch can take a path through the user's step that planning has not seen. So every attempt at
+a batch ends with an exchange of statuses between all ranks. They then keep the results, raise together, or undo the
+attempt, plan the step again and retry. A step that cannot be pipelined runs in lockstep: every stage runs all its code.
+"""
 
 import contextlib
 import dataclasses
@@ -48,7 +53,7 @@ from lightning_pp.utilities.rng_state import RngState
 
 
 class _Status(NamedTuple):
-    """What each rank tells all others when its part of an attempt is over."""
+    """Each rank sends this to all others when its part of an attempt is over."""
 
     failure: Failure | None = None
     repairable: bool = False
@@ -56,17 +61,17 @@ class _Status(NamedTuple):
     summary: Any = None
     tally: Tally | None = None
     has_news: bool = False  # whether the last stage has an output or changed attributes for the others
-    edits: Set[str] = frozenset()  # of weights, by hooks before the batch
-    pieces: int = 0  # micro-batches that a check could be given
+    edits: Set[str] = frozenset()  # the weights that hooks changed before the batch
+    pieces: int = 0  # micro-batches available to a split check
     refusal: Verdict | None = None  # why the batch could not be split
     backwards: int = 0  # micro-batches that have added to the gradients
-    can_drop: bool = True  # whether those gradients lie apart from the window's earlier ones
-    factor: float = 1.0  # by which they must be multiplied
+    can_drop: bool = True  # whether those gradients are stored apart from those of earlier batches
+    factor: float = 1.0  # the factor that those gradients still need
     has_rough_logs: bool = False
 
 
 def _with_gradient_dropped(status: _Status) -> _Status:
-    """Then a backward that another replica has left alone in a collective can be run again too."""
+    """Mark a rank that a peer abandoned in a collective as repairable, since its gradients can be dropped."""
     return status._replace(repairable=True) if status.failure and status.failure.is_a(AbandonedError) else status
 
 
@@ -85,7 +90,7 @@ class Pipeline:
         self.weights = Weights(root, ranks, self._transport)
         self.fetcher = WeightFetcher(self.weights, ranks, self._transport, request.memory)
         self.stopwatch: Stopwatch | None = None
-        self.repeats_the_step = False  # whether the current attempt runs its code more than once for a micro-batch
+        self.repeats_the_step = False  # whether this attempt runs the step more than once per micro-batch
         self._agreement = Agreement(self.weights, ranks, optimizers)
         self._buffers_differ = False  # between the replicas
         self.lockstep = Lockstep(ranks, self.weights, self._rng)
@@ -106,7 +111,7 @@ class Pipeline:
         )
 
     def run(self, task: Task, batch: Any) -> Outcome:
-        """Collective over the world. If any rank fails, all raise."""
+        """Run one batch. Every rank must call this, and if any rank fails, all raise."""
         self.weights.check_names()
         self.ranks.in_batch = True
         try:
@@ -136,12 +141,12 @@ class Pipeline:
         return self.ranks.exchange(own)
 
     def _share(self, work: BatchWork, whole: bool, news: News | None = None) -> News | None:
-        """The stages' loaders may shuffle and augment differently, so the last stage's batch is the truth.
+        """Give every stage the last stage's batch, since the stages' loaders may shuffle and augment differently.
 
-        Its `news` of the module go along, and every stage returns them.
+        The last stage's `news`, its changes to the module's attributes, travel with it. Every stage returns them.
         """
         task, packet, work.is_whole = work.task, None, whole
-        if task.takes_iterator:  # it shares each batch when the step asks for it
+        if task.takes_iterator:  # the iterator shares each batch when the step asks for it
             work.micro_batches = [MicroBatch(work.batch, 1)]
         if self.ranks.is_last:
             try:
@@ -172,7 +177,7 @@ class Pipeline:
             return task.splitter.split_in_one(work.batch)
 
     def _plan_ahead(self, work: BatchWork) -> None:
-        """Plan the step's first batch, or check a batch that is due, on the replica that has the most to show."""
+        """Plan the step's first batch, or run a split check that is due. Prefer a replica whose batch can be split."""
         task, ranks = work.task, self.ranks
         pieces = (
             task.pieces_to_check(work.batch, work.micro_batches)
@@ -184,7 +189,7 @@ class Pipeline:
         replica = max(range(ranks.replicas), key=lambda replica: statuses[replica].pieces)
         is_new = not self.router.standings[task.name].is_planned
         if not task.training and self.weights.plan is not None and task.policy.has_whole_batches:
-            is_new = task.why_lockstep is not None  # a batch in one piece runs in lockstep, which needs no trial
+            is_new = task.why_lockstep is not None  # a batch in one piece runs in lockstep, which needs no dry run
         if is_new and not statuses[replica].pieces:
             message = "The first batch has no samples to plan from. Drop empty batches in the loader."
             self._give_up(work, Failure(PipelineError, message, f"in `{task.name}`", 0, 0))
@@ -193,7 +198,7 @@ class Pipeline:
             self._share(work, whole=True)
 
     def _attempt(self, work: BatchWork) -> Outcome | None:
-        """None if the route or the joins had to be mended, and the batch must be run again."""
+        """Run the batch pipelined. Return None if the step had to be planned anew and the batch must run again."""
         task = work.task
         course, reducer = self.router.courses[task.name], self._reducer if task.training else GradientReducer()
         joins = course.route.joins if task.training else None
@@ -261,7 +266,7 @@ class Pipeline:
     def _run_route(
         self, work: BatchWork, course: Course, reducer: GradientReducer, gradient: BatchGradient | None, sums_up: bool
     ) -> list[_Status]:
-        """The step's side effects last only if no rank has failed."""
+        """Run one attempt and return every rank's status. Keep the step's side effects only if no rank has failed."""
         route, ranks = self._route_for(work, course.route), self.ranks
         own_chunk = max((chunk for chunk, stage in enumerate(route.placement) if stage == ranks.stage), default=0)
         pools = course.route.joins is not None and course.route.joins.pooling
@@ -278,7 +283,7 @@ class Pipeline:
                 if ranks.is_last and route.joins and work.micro_batches:
                     work.join(route, state, self.interceptor, self._rng, pooling.gather if pooling else None)
             chunks = Chunks(route, work, self.interceptor, state, self._rng)
-            # Batch norm ties the replicas' backwards together, so one replica's failure breaks off those of the others.
+            # Batch norm couples the replicas' backwards, so a failure on one replica interrupts the others.
             with (
                 reducer.adding(route, sums_up, must_undo=self._batch_norms.are_synced),
                 ranks.barrier.held(),
@@ -307,7 +312,7 @@ class Pipeline:
         return statuses
 
     def _route_for(self, work: BatchWork, route: Route) -> Route:
-        """A single micro-batch is the whole batch, unless it is to be joined with other replicas'."""
+        """Drop the route's joins if one micro-batch is the whole batch and is not pooled with other replicas'."""
         if work.is_taking_back:
             is_joined = work.joins is not None
         else:
@@ -340,7 +345,7 @@ class Pipeline:
         )
 
     def _execute(self, work: BatchWork, course: Course, route: Route, chunks: Chunks, reducer: GradientReducer) -> bool:
-        """Run this stage's program. Return whether a survey might repair its failure."""
+        """Run this stage's program. Return whether it failed in a way that planning again might repair."""
         ranks, task, failure = self.ranks, work.task, None
         worker = BitwiseChunks(chunks, route.homes, self.interceptor.root) if route.bitwise else chunks
         parts = worker, len(work.micro_batches), ranks, reducer, self._batch_norms
@@ -359,13 +364,13 @@ class Pipeline:
             return route.is_followed and (action.kind is Kind.FORWARD or self._batch_norms.are_synced)
         if isinstance(error, PipelineError):
             is_mendable = isinstance(error, (Doubt, CutError))
-        else:  # it may work on the whole batch
+        else:  # the step may still work on the whole batch
             is_mendable = work.is_joined and not isinstance(error, OUT_OF_MEMORY)
         is_followed = route.is_followed or isinstance(error, CutError)
         return is_followed and action.kind is Kind.FORWARD and is_mendable and not work.is_taking_back
 
     def _conclude(self, work: BatchWork, state: ModuleState, view: int) -> Any:
-        """On the last stage. Return the task's summary."""
+        """Build the batch's output and the news for the other stages, on the last stage. Return the task's summary."""
         with state.view(view):
             joined = work.joined if work.is_joined else None
             work.output, sendable, summary = work.task.conclude(self._sharing.can_send, joined)
@@ -391,7 +396,7 @@ class Pipeline:
         gradient: BatchGradient | None,
     ) -> None:
         is_dropped = reducer.drop()
-        # Only micro-batches that are batches of their own have gradients that will still be right in the next attempt.
+        # Gradients stay valid for the next attempt only if each micro-batch has a loss of its own.
         is_stale = gradient is not None and not (course.route.joins and course.route.joins.only_logs)
         if is_stale and all(status.can_drop for status in statuses):
             assert gradient is not None
@@ -412,7 +417,7 @@ class Pipeline:
             self._share(work, whole=True)
 
     def _take_back(self, work: BatchWork, course: Course, backwards: int) -> None:
-        """Subtract what the first micro-batches have added to the window's gradients, by running them again.
+        """Subtract what the first micro-batches have added to the accumulated gradients, by running them again.
 
         A copy of the gradients would cost memory in every batch, for a case that is rare.
         """
@@ -425,7 +430,7 @@ class Pipeline:
             self._give_up(work, failure)
 
     def _find_cause(self, work: BatchWork, statuses: list[_Status]) -> Failure | None:
-        """Raise the failure that explains the others, unless a survey might repair it: then return it."""
+        """Find the failure that explains the others. Return it if planning again might repair it, or else raise it."""
         failed = [status for status in statuses if status.failure]
         if not failed:
             return None
@@ -436,7 +441,7 @@ class Pipeline:
         return first.failure
 
     def _plan_step(self, work: BatchWork, replica: int, cause: Failure | None) -> bool:
-        """Return whether the batch must be run whole."""
+        """Plan the step, and return whether the batch must run unsplit."""
         failure, error, whole, has_checked = self.router.plan_step(work, replica, cause)
         if failure is not None:
             work.error = error or work.error

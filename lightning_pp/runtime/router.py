@@ -1,4 +1,4 @@
-"""Keep the plan and each step's route, alike on every rank, and survey when they fall short."""
+"""Keep each step's route (how it runs over the stages) equal on all ranks, and plan again when it falls short."""
 
 import contextlib
 import logging
@@ -36,15 +36,15 @@ log = logging.getLogger("lightning.pytorch.lightning_pp")  # so that it is shown
 
 
 class Answer(NamedTuple):
-    failure: Failure | None  # that remains
-    error: Exception | None  # on the rank that did the survey, the exception that it met
+    failure: Failure | None  # the failure that planning could not repair
+    error: Exception | None  # the exception that planning raised, only on the rank that planned
     whole: Verdict | None = None  # why this batch must run in lockstep
     has_checked: bool = False
 
 
 @dataclass
 class Course:
-    """A route, with what this rank derives from it."""
+    """A course holds a route and what this rank derives from it, such as its programs."""
 
     route: Route
     layers: dict[str, nn.Module]
@@ -85,7 +85,7 @@ class Router:
         self._ranks, self._transport, self._weights, self._optimizers = ranks, transport, weights, optimizers
 
     def plan_step(self, work: BatchWork, replica: int, cause: Failure | None) -> Answer:
-        """Survey the micro-batch that failed, or else the first, on the replica's last stage."""
+        """Plan from the failed micro-batch, or else the first, on the replica's last stage. All ranks call this."""
         ranks, weights, task = self._ranks, self._weights, work.task
         self._interceptor.look_for_aliases()  # a hook may have added one
         standing = self.standings[task.name]
@@ -96,8 +96,8 @@ class Router:
             decider = Decider(work, standing, self._interceptor, self._rng, self._request, weights.is_large)
             self.is_planning = True
             try:
-                lent = self._fetcher.for_planning() if task.why_lockstep is None else contextlib.nullcontext()
-                with lent, self._batch_norms.alone() as batch_norms_called:
+                fetched = self._fetcher.for_planning() if task.why_lockstep is None else contextlib.nullcontext()
+                with fetched, self._batch_norms.alone() as batch_norms_called:
                     decision = decider.decide(*before, cause)
                 answer = decision, task.calibration(), batch_norms_called
             except Exception as error:
@@ -118,7 +118,7 @@ class Router:
         return Answer(cause if is_stuck else None, None, decision.whole, decision.has_checked)
 
     def say_batch_is_whole(self, task: Task, verdict: Verdict) -> None:
-        """Once for each kind of step. Collective over the world."""
+        """Warn that a batch runs unsplit, without repeating the warning for that step. Every rank must call this."""
         standing, stages = self.standings[task.name], self._ranks.stages
         standing.why_whole = verdict if verdict.reason else None
         if stages > 1 and verdict.remedy:
@@ -126,7 +126,7 @@ class Router:
             self.warn(task, message, topic=f"whole {standing.is_whole}")
 
     def warn(self, task: Task, message: str, topic: str | None = None) -> None:
-        """Once for a topic, on rank 0. Where warnings are errors, every rank raises. Collective over the world."""
+        """Warn on rank 0, once per topic. Every rank must call this, and all raise if warnings are errors."""
         said = self.standings[task.name].said
         if (topic or message) not in said:
             said.add(topic or message)

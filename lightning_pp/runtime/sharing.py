@@ -1,4 +1,4 @@
-"""What the last stage shares with the others of its replica: the batch before a step, and the news after it."""
+"""Send the last stage's batch to the other stages before a step, and its news (output and state changes) after it."""
 
 import contextlib
 from typing import Any
@@ -18,7 +18,7 @@ from lightning_pp.utilities.trees import reachable
 
 
 class Sharing:
-    """Wrapping can fail, so it is kept apart from sending, which the other stages count on."""
+    """Serialising (`wrap_*`) can fail, so it is separate from sending, for which the other stages always wait."""
 
     def __init__(self, root: nn.Module, ranks: Ranks, transport: Transport) -> None:
         self._ranks, self._transport = ranks, transport
@@ -55,7 +55,7 @@ class Sharing:
         self._send(("news", step), packet or FAILED)
 
     def receive_batch(self, step: str, own_batch: Any) -> tuple[list[MicroBatch], Any]:
-        """And what was enclosed with it."""
+        """Return the last stage's micro-batches, and the `enclosed` object that it gave to `send_batch`."""
         (header, enclosed), tensors = self._receive(("batch", step))
         if header is None:
             return [], enclosed
@@ -74,6 +74,6 @@ class Sharing:
 
 
 def _local_definitions(batch: Any) -> dict[str, Any]:
-    """Classes and functions that were defined inside a function. They do not pickle, but each stage has its own."""
+    """Find the batch's locally defined classes and functions. They do not pickle, but each stage has its own."""
     found = (definition for item in reachable(batch) for definition in (item, type(item)))
     return {item.__qualname__: item for item in found if callable(item) and "<" in getattr(item, "__qualname__", "")}

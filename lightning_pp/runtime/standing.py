@@ -1,22 +1,22 @@
-"""Where one kind of step stands on the ladder, and when it is next checked. Every rank keeps the same."""
+"""Record a step's latest split check verdict, and when its next check is due. Every rank keeps the same record."""
 
 from collections import deque
 from dataclasses import dataclass, field
 
 from lightning_pp.microbatch.verdict import Rung, Verdict
 
-_GROWTH, _LARGE_GROWTH = 8, 64  # of the intervals between checks. A large model's weights must be fetched for each.
-_PATIENCE, _WINDOW = 8, 32  # so many unplanned checks within so many batches cost more than the overlap gains
+_GROWTH, _LARGE_GROWTH = 8, 64  # how fast check intervals grow; each check of a large model must fetch its weights
+_PATIENCE, _WINDOW = 8, 32  # this many unplanned checks in this many batches cost more than overlap gains
 
 
 @dataclass
 class Standing:
     verdict: Verdict | None = None  # None until a batch with several micro-batches has been checked
     why_whole: Verdict | None = None  # for the latest batch that has been kept whole
-    idle_share: float | None = None  # as predicted for micro-batches
+    idle_share: float | None = None  # predicted for a run in micro-batches
     is_planned: bool = False
     batches: int = 0
-    doubts: deque[int] = field(default_factory=lambda: deque(maxlen=_PATIENCE))  # the latest batches that had one
+    doubts: deque[int] = field(default_factory=lambda: deque(maxlen=_PATIENCE))  # batches with an unplanned check
     said: set[str] = field(default_factory=set)
     _next_check: int = 0
 
@@ -26,12 +26,12 @@ class Standing:
 
     @property
     def is_due(self) -> bool:
-        """A first batch can be lucky, so joins are checked again at growing intervals."""
+        """Return whether a split check is due. A first batch can pass by luck, so checks recur at growing intervals."""
         return self.verdict is None or (self.verdict.joining.joins is not None and self.batches >= self._next_check)
 
     @property
     def is_restless(self) -> bool:
-        """Whether checks have become so frequent that whole batches would be faster."""
+        """Return whether checks have become so frequent that whole batches would be faster."""
         return len(self.doubts) == _PATIENCE and self.batches - self.doubts[0] < _WINDOW
 
     def note_check(self, is_large: bool, was_planned: bool) -> None:

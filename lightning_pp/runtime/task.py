@@ -1,4 +1,4 @@
-"""What the pipeline needs to know about the step that it runs, and what it gives back."""
+"""Define what the pipeline needs to know about the step that it runs, and what it returns."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,30 +13,30 @@ from lightning_pp.replay.chunks import Start
 
 
 class Task(Step, Protocol):
-    """One batch of one kind of step. Steps of one name share a route."""
+    """A task is one batch of one kind of step, such as `training_step`. Tasks of the same name share a route."""
 
     closes_window: bool
-    why_lockstep: str | None  # a clause, if the step needs lockstep whatever it does
-    precedes_plan: bool  # if so, it runs in lockstep, and is no basis for a plan
+    why_lockstep: str | None  # the reason, as a clause, if the step always needs lockstep
+    precedes_plan: bool  # if true, the step runs in lockstep and no plan is made from it
     optimizes: bool  # whether the step runs its own backwards and optimizers
-    takes_iterator: bool  # in place of a batch
+    takes_iterator: bool  # whether the step takes an iterator in place of a batch
 
     @property
     def is_seeded(self) -> bool:
-        """Whether it has a random stream of its own in lockstep too. If not, it goes on with the global one."""
+        """Return whether the step gets its own seed in lockstep too. If not, it uses the global RNG state."""
 
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...
     @property
     def effect(self) -> str | None:
-        """A clause, if a trial run has changed something outside the module."""
+        """Return a clause that says what a dry run has changed outside the module, or None."""
 
     def split(self, batch: Any) -> list[MicroBatch]: ...
     def pieces_to_check(self, batch: Any, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        """The micro-batches, or smaller ones if a single one must be joined with other replicas'."""
+        """Return the micro-batches, or smaller ones if a single one must be joined with other replicas'."""
 
     def step(self, data: Any, muted: bool = True) -> Any:
-        """Loggers take nothing from a `muted` step."""
+        """Run the user's step. If it is `muted`, nothing is logged."""
 
     def begin(self, micro_batches: list[MicroBatch]) -> None:
         """Start an attempt at the batch."""
@@ -48,20 +48,20 @@ class Task(Step, Protocol):
         """Take the output of a micro-batch that is joined with the others."""
 
     def objective(self, output: Any) -> Tensor | None:
-        """What the backwards of joined micro-batches add up to the gradient of, given the whole batch's output."""
+        """Return the loss in the whole batch's `output`. The joined micro-batches' backwards sum to its gradient."""
 
     def backward(self, loss: Tensor) -> None: ...
     def calibration(self) -> Any:
-        """What a survey taught the task. Every rank's task is then given it through `calibrate`."""
+        """Return what the task learnt during planning. Every rank's task then receives it through `calibrate`."""
 
     def calibrate(self, calibration: Any) -> None: ...
     def conclude(self, can_send: Callable[[Any], bool], joined: JoinedBatch | None) -> tuple[Any, Any, Any]:
-        """On the last stage: the batch's output, as much of it as the other stages can have, and a summary for all."""
+        """Return the batch's output, the part of it that can be sent, and a summary. Only the last stage calls this."""
 
     def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> Any:
-        """On every stage: something small for every rank, from the notes of its passes by micro-batch and chunk.
+        """Return this stage's small report for all ranks, built from its `notes` by micro-batch and chunk.
 
-        The notes of a whole pass take the place of all others of the replica.
+        `whole_notes` come from a run of the step on the whole batch, and replace all other notes of the replica.
         """
 
 
@@ -69,4 +69,4 @@ class Outcome(NamedTuple):
     output: Any
     summaries: list[Any]  # by replica
     reports: list[list[Any]]  # by replica, then from the last stage to the first
-    has_rough_logs: bool = False  # whether a whole pass for the logs has failed
+    has_rough_logs: bool = False  # whether the logs could not be computed on the whole batch

@@ -1,4 +1,4 @@
-"""Measure when a stage works on what."""
+"""Measure when a stage starts and ends each action."""
 
 import resource
 import sys
@@ -15,7 +15,7 @@ from lightning_pp.schedule.actions import Action
 
 class Span(NamedTuple):
     action: Action
-    start: float  # seconds, up to the moment at which all ranks had ended the batch
+    start: float  # seconds, relative to the moment at which all ranks had ended the batch
     end: float
 
 
@@ -42,7 +42,7 @@ def idle_share(stage: Measurement, stages: Sequence[Measurement]) -> float:
 
 
 class Stopwatch:
-    """For one batch. On a GPU it marks the stream, and waits for the device only when it is read."""
+    """Time one batch. On a GPU, this records CUDA events and waits for the device only in `read`."""
 
     def __init__(self, device: torch.device) -> None:
         self.marks: list[tuple[Action, Any, Any]] = []
@@ -57,7 +57,7 @@ class Stopwatch:
         return event
 
     def read(self) -> Measurement:
-        """Call it straight after a collective, which stands in for a clock that the machines share."""
+        """Return the timings. Call this straight after a collective, which stands in for a shared clock."""
         end = self.now()
         if self._device.type == "cuda":
             end.synchronize()
@@ -74,7 +74,7 @@ class TimedActor(Actor):
     def __init__(self, stopwatch: Stopwatch, *args: Any) -> None:
         super().__init__(*args)
         self._stopwatch = stopwatch
-        stopwatch.marks.clear()  # of an attempt that failed
+        stopwatch.marks.clear()  # a failed attempt may have left some
 
     def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         start = self._stopwatch.now()

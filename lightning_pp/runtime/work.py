@@ -1,4 +1,4 @@
-"""One batch on one rank, over as many attempts as it takes."""
+"""Hold one rank's state for one batch, across all attempts to run it."""
 
 import contextlib
 import functools
@@ -27,21 +27,21 @@ from lightning_pp.utilities.trees import fresh_copy
 @dataclass
 class BatchWork:
     task: Task
-    batch: Any  # only the last stage's counts
-    is_whole: bool = False  # whether it has been kept from being split
+    batch: Any  # only the last stage's batch is used
+    is_whole: bool = False  # whether the batch is kept unsplit
     micro_batches: list[MicroBatch] = field(default_factory=list)
-    refusal: Verdict | None = None  # why it could not be split
+    refusal: Verdict | None = None  # why the batch could not be split
     failure: Failure | None = None
     error: Exception | None = None
     finished: set[int] = field(default_factory=set)
     slots: int = 0  # micro-batches in the schedule
     checks: int = 0
-    is_checked: bool = False  # by the split check
-    needs_lockstep: bool = False  # though its step has a route
+    is_checked: bool = False  # whether the split check has seen this batch
+    needs_lockstep: bool = False  # for this batch, even if its step has a route
     output: Any = None
     news: Packet | None = None
     joins: Joins | None = None  # of the current attempt
-    joined: JoinedBatch | None = None  # on the last stage
+    joined: JoinedBatch | None = None  # only on the last stage
     is_taking_back: bool = False  # whether the attempt only subtracts the gradients of the last one
 
     @property
@@ -50,12 +50,12 @@ class BatchWork:
 
     @property
     def is_joined(self) -> bool:
-        """Whether the loss and the side effects are those of a whole pass."""
+        """Return whether the loss and the side effects come from a run of the step on the whole batch."""
         return self.joins is not None and not self.joins.only_logs
 
     @property
     def backwards(self) -> int:
-        """How many micro-batches have added to the gradients."""
+        """Return how many micro-batches have added to the gradients."""
         return 0 if self.is_joined and not (self.joined and self.joined.has_gradients) else len(self.finished)
 
     def data(self, index: int) -> Any:
@@ -112,12 +112,12 @@ class BatchWork:
         return None if is_repeated else start
 
     def _join_logs(self, index: int, share: Share | None) -> None:
-        """A log must not hold up the gradients. If it cannot be joined, the micro-batches' values serve."""
+        """Join a micro-batch's logs. On an error, fall back on the micro-batches' own logs, so training goes on."""
         joined, self.joined = self.joined, None
         if joined is not None and share is not None and not self.is_taking_back:
             with contextlib.suppress(Exception):
                 joined.add(index, share, None)
-                joined.loss(index)  # this lets go of the graph
+                joined.loss(index)  # this frees the graph
                 self.joined = joined
 
 
