@@ -1,4 +1,4 @@
-"""Divide a row of costs into even runs."""
+"""Divide a sequence of costs into consecutive runs with similar totals."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,10 @@ ArrayLike = Sequence[float] | np.ndarray
 
 
 def balance(costs: ArrayLike, allowed: Sequence[int], parts: int) -> list[int]:
-    """The `parts - 1` positions, among the allowed, at which runs begin so that their squared costs sum to least."""
+    """Choose `parts - 1` of the `allowed` positions to begin runs, minimising the sum of the runs' squared costs."""
     positions = [0, *allowed, len(costs)]
     totals = np.concatenate([[0.0], np.cumsum(costs)])[positions]
-    squares = (totals[None, :] - totals[:, None]) ** 2  # of the run from one position to another
+    squares = (totals[None, :] - totals[:, None]) ** 2  # the squared cost of the run between two positions
     squares[np.tril_indices(len(positions))] = np.inf
     best, choices = squares[0], []
     for _ in range(parts - 1):

@@ -1,4 +1,4 @@
-"""Plan from the weights alone, for a step that no probe can follow. Its stages take turns, so only memory counts."""
+"""Plan from weight sizes alone, for a step that cannot be probed. Its stages take turns, so only memory counts."""
 
 import bisect
 
@@ -11,11 +11,11 @@ from lightning_pp.planning.cuts import canonical_path
 from lightning_pp.replay.plan import Forecast, Plan, Request
 from lightning_pp.utilities.layers import find_layers, has_state, is_sealed, lineage
 
-_TRAINED_COPIES = 4  # of a weight: itself, its gradient, and two moments of an optimizer
+_TRAINED_COPIES = 4  # a weight, its gradient and two optimizer moments
 
 
 def plan_by_weights(root: nn.Module, request: Request, is_training: bool) -> Plan:
-    """The layers go to the stages in the order of their registration. With too few, the first stages get none."""
+    """Assign the layers to stages in order of registration. With too few layers, the first stages get none."""
     cuts = [canonical_path(root, cut) for cut in request.cuts or ()]
     opened = {parent for cut in cuts for parent in list(lineage(cut))[1:]}
     copies = _TRAINED_COPIES if is_training else 1

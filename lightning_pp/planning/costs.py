@@ -1,4 +1,4 @@
-"""What the parts of a step cost. Operations are counted and not timed, so one model always gets one plan."""
+"""Estimate what the parts of a step cost. Operations are counted, not timed, so a model always gets the same plan."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ _aten = torch.ops.aten
 
 
 class Machine(NamedTuple):
-    """Seconds for one of each. Only their proportions matter."""
+    """Each field gives the seconds that one such unit of work takes. Only their proportions matter."""
 
     flop: float
     narrow_flop: float  # in 16 bits
@@ -39,12 +39,12 @@ MACHINES = {
     "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 25e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
 }
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
-_COPIES_IN_TRAINING = 4  # of each weight: itself, its gradient and two moments
+_COPIES_IN_TRAINING = 4  # a weight, its gradient and two optimizer moments
 
 
 @dataclass
 class Effort:
-    """Of one call of a layer, with the glue that follows it."""
+    """An effort is the cost of one layer call and of the glue, the user's code between it and the next layer."""
 
     forward: float = 0.0
     backward: float = 0.0
@@ -60,7 +60,7 @@ _COLUMN = {column.name: position for position, column in enumerate(fields(Effort
 
 @dataclass
 class Meter:
-    """Is shown each call and operator of a step."""
+    """A meter adds up efforts as it is shown each layer call and operator of a step."""
 
     machine: Machine
     parameters: Collection[int]  # storages
@@ -70,7 +70,7 @@ class Meter:
 
     def begin_call(self, arguments: Sequence[Tensor]) -> None:
         dense = [tensor for tensor in arguments if tensor.layout is torch.strided]
-        # Without autograd there is no telling activations from what every stage computes for itself.
+        # Without autograd, activations cannot be told from what every stage computes for itself.
         dense = [t for t in dense if (t.requires_grad if torch.is_grad_enabled() else t.is_floating_point())]
         self.efforts.append(Effort(taped=1, crossing=sum(tensor.nbytes for tensor in dense if not tensor.is_nested)))
 
@@ -83,8 +83,8 @@ class Meter:
     def count(
         self, op: Any, inputs: list[Tensor], outputs: list[Tensor], call: Any, in_glue: bool, defers: bool
     ) -> None:
-        """`call` is the operator's arguments, keywords and result."""
-        if op.namespace == "prim":  # how a stand-in for a weight is asked for its device
+        """Add an operator's cost to the current effort. `call` holds its arguments, keywords and result."""
+        if op.namespace == "prim":  # such an op only asks a placeholder for its device
             return
         effort, machine = self.efforts[-1], self.machine
         effort.taped += in_glue
@@ -124,7 +124,7 @@ class Meter:
 
 
 class Profile:
-    """A step's efforts, summed up so that any way to cut it can be priced quickly."""
+    """A profile holds running totals of a step's efforts, so that any set of cuts can be priced quickly."""
 
     def __init__(self, meter: Meter) -> None:
         self.machine = meter.machine
@@ -132,7 +132,7 @@ class Profile:
 
     @functools.cached_property
     def _totals(self) -> np.ndarray:
-        """By call: of all that comes before it. The glue before the first layer counts with that layer."""
+        """Return the total effort before each call. The glue before the first layer counts with that layer."""
         totals = np.cumsum(self._efforts, axis=0)
         return np.concatenate([np.zeros_like(totals[:1]), totals[1:]]) if len(totals) > 1 else totals
 
@@ -161,7 +161,7 @@ class Profile:
     def costs(
         self, first_calls: Sequence[int] | np.ndarray, split: bool, recomputed: Sequence[bool]
     ) -> tuple[Cost, ...]:
-        """Of the chunks that begin with these calls. Activations are in bytes."""
+        """Return the costs of the chunks that begin with these calls. Activations are in bytes."""
         machine, bounds, again = self.machine, np.append(first_calls, -1), np.array(recomputed)
         forward, backward, weights, deferrals, taped, activations = (
             np.diff(self._total(name)[bounds])
@@ -179,7 +179,7 @@ class Profile:
         return tuple(Cost(*row) for row in np.stack(columns, axis=1).tolist())
 
     def replay_share(self, first_calls: Sequence[int]) -> float:
-        """Of the time that chunks take which begin with these calls."""
+        """Return the fraction of time spent on replay, if the chunks begin with these calls."""
         costs = self.costs(first_calls, False, [False] * len(first_calls))
         replay = self._total("taped")[list(first_calls)].sum() * self.machine.replay
         return float(replay / sum(cost.forward + cost.backward + cost.weights for cost in costs))

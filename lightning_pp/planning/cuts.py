@@ -1,4 +1,4 @@
-"""The places where segments can begin, and the work between them, from what a probe found."""
+"""Find where the model can be cut, and the work between those places, from a probe of the uncut step."""
 
 import bisect
 import itertools
@@ -22,7 +22,7 @@ _MOST_STAGES_TO_OPEN_FOR = 16
 
 
 class Row:
-    """The layers that can begin a segment, in the order of their first call."""
+    """A row lists the layers that can begin a segment, the run of layers between two cuts, in order of first call."""
 
     def __init__(self, layers: Mapping[str, nn.Module], opened: Collection[str], findings: Findings) -> None:
         self._layers, self._opened = layers, opened
@@ -39,7 +39,7 @@ class Row:
         self.weighty = sum(1 for path, parameters in zip(self.paths, own, strict=True) if parameters and path in calls)
         self.bytes = np.array([sum(p.nbytes for p in parameters) for parameters in own], dtype=float)
         self.trained_bytes = np.array([sum(p.nbytes * p.requires_grad for p in each) for each in own], dtype=float)
-        # By call. One that runs wherever it is called counts with the call before it.
+        # Each call's position in the row. A layer that runs wherever it is called counts with the call before it.
         self._positions = np.fromiter(
             itertools.accumulate(findings.calls, lambda last, path: index.get(path, last), initial=0), int
         )[1:]
@@ -57,7 +57,7 @@ class Row:
             self._undividable.update(range(min(inside, default=0) + 1, max(inside, default=0) + 1))
 
     def to_open(self, request: Request) -> set[str]:
-        """The layers that are too coarse for an even plan."""
+        """Return the layers that are too coarse for a balanced plan, and so must be opened into their submodules."""
         parts = request.stages * (request.chunks or 1)
         if request.cuts is not None or parts == 1:
             return set()
@@ -90,7 +90,7 @@ class Row:
         return Plan(placement, schedule, forecast, cuts, frozenset(self._opened), segment_of)
 
     def visits(self, starts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """For each chunk that these cuts would make, its segment and its first call."""
+        """Return the segment and the first call of each chunk that these cuts would make."""
         called = np.searchsorted(starts, self._positions, side="right")
         bound = np.flatnonzero(self._stateful[self._positions] | np.isin(self._positions, starts))
         turns = bound[np.diff(called[bound], prepend=0) != 0]
@@ -101,7 +101,7 @@ class Row:
         return segments, first_calls
 
     def allowed(self, parts: int) -> list[int]:
-        """The best class of positions that has enough of them."""
+        """Return the positions at which to allow cuts: the most suitable kind that has enough for `parts` segments."""
         possible = [position for position in range(1, len(self.paths)) if position not in self._undividable]
         first = next((position for position, path in enumerate(self.paths) if path in self._calls), 0)
         called = [position for position in possible if position > first and self.paths[position] in self._calls]
@@ -148,7 +148,7 @@ class Row:
 
 
 def canonical_path(root: nn.Module, cut: str) -> str:
-    """The name under which a module is first registered."""
+    """Return the name under which the module at `cut` is first registered."""
     modules = dict(root.named_modules(remove_duplicate=False))
     if not cut or cut not in modules:
         raise PipelineError(

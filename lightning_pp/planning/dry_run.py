@@ -1,4 +1,9 @@
-"""Run a micro-batch uncut and then cut, in one process. Learn what must cross each cut, and check that both agree."""
+"""Run a micro-batch uncut and then cut, in one process, and check that both runs agree.
+
+A step is arbitrary Python, so only running it shows which values must cross each cut and where each parameter is used.
+The dry run sends every live value to every later chunk, the part of the step between two cuts, and records which ones
+are read. It compares results and gradients by fingerprint, since full copies may not fit in memory.
+"""
 
 import contextlib
 import dataclasses
@@ -85,7 +90,7 @@ class DryRunner:
         )
 
     def lagging_state(self, route: Route) -> list[str]:
-        """What the step changes after a cut, if a second micro-batch comes out differently because of it."""
+        """Name the state that the step changes after a cut, if cutting changes a second micro-batch's results."""
         modules = dict(self.interceptor.root.named_modules())
         suspects = {
             tensor_name(path)
@@ -96,7 +101,7 @@ class DryRunner:
             return []
         try:
             expected, actual = (self._run(each, forwards=2)[0] for each in (_uncut(route), route))
-        except CutError:  # the second micro-batch takes another path, which its own survey will look into
+        except CutError:  # the second micro-batch takes another path, which will be planned when it runs
             return []
         return sorted(suspects) if _first_difference(expected, actual, self.rounding) else []
 
@@ -117,7 +122,7 @@ class DryRunner:
         with self.interceptor.installed(self.layers, tap), own_gradients(root, route.unshared) as folded:
             state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
             dry_run = _DryRun(route, _Observed(self.work, impression), self.interceptor, state, self.rng)
-            # With every home in chunk 0, each gradient takes the longest way that it could.
+            # With no homes given, every parameter's gradient travels back to chunk 0, which is the longest way.
             bitwise = BitwiseChunks(dry_run, {}, root) if route.bitwise else None
             chunks = range(len(route.segments))
             with state.on_trial():
@@ -127,7 +132,7 @@ class DryRunner:
                 impression.results["what it logs"] = Fingerprint.of(list(dry_run.notes.values()))
                 if torch.is_grad_enabled() and forwards == 1:
                     _backward(bitwise or dry_run, chunks)
-                # In the order of the backward, so that the first to differ is the nearest to the cause.
+                # Follow the backward's order, so that the first gradient to differ is the nearest to the cause.
                 for name, parameter in reversed(list(root.named_parameters())):
                     gradient = Fingerprint.of(bitwise.gradients.get(name) if bitwise else parameter.grad)
                     impression.gradients[f"the gradient of `{name}`"] = folded[parameter].plus(gradient)
@@ -161,7 +166,7 @@ def _side_effects(state: ModuleState, route: Route) -> dict[str, Fingerprint]:
 def own_gradients(
     root: nn.Module, unshared: Collection[str], around: Callable[[], Any] = contextlib.nullcontext
 ) -> Iterator[dict[nn.Parameter, Fingerprint]]:
-    """Set the gradients aside. New ones of `unshared` become fingerprints at once, since all may not fit."""
+    """Set existing gradients aside. Turn new ones of `unshared` parameters into fingerprints at once to save memory."""
     before = {parameter: parameter.grad for parameter in root.parameters()}
     folded: dict[nn.Parameter, Fingerprint] = defaultdict(Fingerprint)
 
@@ -187,7 +192,7 @@ def _uncut(route: Route) -> Route:
 
 
 class _Observed:
-    """The work, with a fingerprint taken of its output."""
+    """This wrapper of `Work` takes a fingerprint of the step's output."""
 
     def __init__(self, work: Work, impression: _Impression) -> None:
         self.data, self.seed, self.step = work.data, work.seed, work.step
@@ -201,7 +206,7 @@ class _Observed:
 
 
 class _DryRun(Chunks):
-    """Offers every live value to every later chunk, and sees which of them are read."""
+    """This worker sends every live value to every later chunk, and records which of them are read."""
 
     def __init__(self, route: Route, work: Any, interceptor: Interceptor, state: ModuleState, rng: RngState) -> None:
         super().__init__(route, work, interceptor, state, rng)
@@ -277,7 +282,7 @@ def _first_difference(expected: _Impression, actual: _Impression, rounding: floa
                 return f"{name} (norm {found.norm:.6g} against {wanted.norm:.6g})"
         return None
 
-    # A gradient that should cancel to zero is all rounding, so it is judged against the others.
+    # A gradient that should cancel to zero is only rounding error, so it is judged against the others.
     noise = 0.01 * max((gradient.norm for gradient in expected.gradients.values()), default=0.0)
     if result := differing(expected.results, actual.results):
         return differing(expected.layers, actual.layers) or result

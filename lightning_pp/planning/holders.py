@@ -1,4 +1,4 @@
-"""Decide where each parameter and buffer lives, from what a rehearsal has shown of its users."""
+"""Decide which stages hold each parameter and buffer, from the uses that a dry run has shown."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -53,7 +53,7 @@ def assign_holders(root: nn.Module, plan: Plan, route: Route, lessons: Lessons) 
 
 
 def holders_by_layer(root: nn.Module, plan: Plan, changing: Collection[str]) -> Plan:
-    """Lockstep can bring a weight anywhere. Of the buffers, only the `changing` ones stay with their layer."""
+    """Keep parameters and `changing` buffers with their layers. This suits lockstep, which can move any weight."""
     names = {id(tensor): name for name, tensor in named_tensors(root)}
     holders: dict[str, tuple[int, ...]] = {}
     for path, segment in plan.segment_of.items():
@@ -73,7 +73,7 @@ def holders_by_layer(root: nn.Module, plan: Plan, changing: Collection[str]) -> 
 
 
 def sharing_memory(root: nn.Module) -> list[set[str]]:
-    """The groups of parameters that overlap, as tied ones do after `load_state_dict(assign=True)`."""
+    """Return the groups of parameters that share memory, as tied ones do after `load_state_dict(assign=True)`."""
     with no_overrides():
         real = [(n, p) for n, p in root.named_parameters() if type(p) is nn.Parameter and p.layout is torch.strided]
         spans = [
@@ -101,7 +101,7 @@ def _kept_together(sharing: list[set[str]], holders: dict[str, tuple[int, ...]])
 def find_homes(
     root: nn.Module, plan: Plan, route: Route, lessons: Lessons, before: Mapping[str, int]
 ) -> dict[str, int]:
-    """For each parameter, the first chunk that is known to use it, or that could call its layer."""
+    """Return each parameter's home: the first chunk that is known to use it, or that could call its layer."""
     names = {parameter: name for name, parameter in root.named_parameters()}
     users = {
         name: {*lessons.users.get(name, ()), *([before[name]] if name in before else ())} for name in names.values()

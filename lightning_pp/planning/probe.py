@@ -1,4 +1,9 @@
-"""Run the step once, uncut, and watch: which layers it calls, what they cost, and which of them leak."""
+"""Run the step once, uncut, to find which layers it calls, what they cost, and which of them leak.
+
+A later stage skips a layer and gets only its result. That is wrong if the layer *leaks*: if it also affects later code
+through an attribute, a hook, a kept tensor or a host random generator. The planner opens such a layer, which means that
+it treats the submodules as layers and records the code between them.
+"""
 
 import contextlib
 import weakref
@@ -49,7 +54,7 @@ class Findings:
     watched: set[Attribute] = field(default_factory=set)
     glue_writes: set[Address] = field(default_factory=set)
     layer_writes: set[Address] = field(default_factory=set)
-    unshared: set[str] = field(default_factory=set)  # parameters that one call of one layer uses
+    unshared: set[str] = field(default_factory=set)  # parameters that only one layer call uses
     rounding: float = 0.0  # the machine epsilon of the coarsest type in use
     largest: int = 0  # bytes of the largest result of an operator
 
@@ -63,7 +68,7 @@ def probe(
     request: Request,
     draws: BatchDraws,
 ) -> Findings:
-    """The module is left as it was found."""
+    """Run the step on the first micro-batch and return the findings. The module is left as it was found."""
     with interceptor.installed(layers):
         state = ModuleState(Outline(interceptor.root, (), None), None)
         data = fresh_copy(work.data(0))
@@ -73,7 +78,7 @@ def probe(
             try:
                 with watcher.watching(), interceptor.handled_by(watcher, []), seeding.watching():
                     output = work.step(data)
-                work.finish(0, output, None)  # for what it learns from the output; the probe has no backward
+                work.finish(0, output, None)  # lets `work` see the output; the probe runs no backward
             finally:
                 written, hooked = watcher.undo_writes(), remove_hooks_since(hooks, interceptor.root)
             refuse_new_hooks(hooked)
@@ -101,7 +106,7 @@ class _Probe(Handler):
         self._call: _LayerCall | None = None
         self._region: list[str] | None = None
         self._saving = False
-        self._private: dict[int, tuple[weakref.ref[Tensor], _LayerCall]] = {}  # by id: made, and not returned
+        self._private: dict[int, tuple[weakref.ref[Tensor], _LayerCall]] = {}  # by id: a layer's intermediates
         self._storages = {path: storage_of(tensor) for path, tensor in state.tensors.items()}
         self._users: dict[int, set[str | None]] = {storage: set() for storage in self._storages.values()}
         self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
@@ -111,7 +116,7 @@ class _Probe(Handler):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        # Autograd keeps stand-ins, so a tensor that outlives its layer is one that the user's code holds.
+        # Autograd saves detached aliases, so a tensor that outlives its layer is one that the user's code holds.
         with OpWatcher(self._op), torch.autograd.graph.saved_tensors_hooks(self._stand_in, lambda saved: saved):
             yield
 
@@ -194,7 +199,7 @@ class _Probe(Handler):
                 findings.glue_writes.add(path)
                 findings.leaks.update(user for user in users if user)
             elif None in users and (layer := self._layer_of(path)) and layer not in findings.calls:
-                findings.leaks.add(layer)  # it works through other methods than `forward`
+                findings.leaks.add(layer)  # the step uses the layer through methods other than `forward`
         return findings
 
     def _layer_of(self, path: Address) -> str | None:

@@ -17,12 +17,12 @@ from lightning_pp.schedule.simulator import simulate
 from lightning_pp.schedule.zero_bubble import zero_bubble
 
 _CHUNKS = (1, 2, 4, 8)
-_MOST_SEGMENTS = 128  # beyond two chunks on a stage
+_MOST_SEGMENTS = 128  # applies only with more than two chunks on a stage
 _REFINED = 4  # candidates whose cuts are then moved one by one
-_BUDGET = 15_000  # simulated actions for each of them: a count, and not a time, so that every run makes one plan
-_EFFORT = 1_000  # and for each try of a zero-bubble schedule
-_UNEVENNESS = 0.02  # the share of time that it is worth to halve the weights of the fullest stage
-# Where overhead outweighs the work, one stage with nearly all of the model would be the fastest, and no pipeline.
+_BUDGET = 15_000  # simulated actions for each refined candidate; a time limit would make plans vary between runs
+_EFFORT = 1_000  # the search budget for each zero-bubble schedule that is tried
+_UNEVENNESS = 0.02  # the share of time worth giving up to halve the weights of the fullest stage
+# Penalise a stage that has nearly all of the model, which would be fastest where overhead outweighs the work.
 _STEEPNESS = 16
 _CLEARLY = 0.995  # a more intricate candidate must be this much faster
 
@@ -86,7 +86,7 @@ class Planner:
         ]
 
     def _shapes(self, chunk_counts: Sequence[int]) -> Iterator[_Shape]:
-        """The plainest first."""
+        """Yield the schedules and chunk counts to try, simplest first."""
         request = self._request
         for chunks in chunk_counts:
             if request.schedule != "auto":
@@ -150,7 +150,7 @@ class Planner:
         held, trained = (np.bincount(owners, by_layer, stages) for by_layer in (row.bytes, row.trained_bytes))
         time = result.time + busy.max() * (1 - played / count) + profile.update_time(trained.max())
         activations = np.array(result.peak_activations) * (count / played if shape.schedule == "gpipe" else 1)
-        passing = np.zeros(stages)  # what a recomputation holds for a moment
+        passing = np.zeros(stages)  # the activations that a recomputation holds briefly
         np.maximum.at(passing, stage_of[segments], profile.activations_of(first_calls) * recomputed)
         memory = profile.resting_bytes(held, trained) + (activations + passing) * profile.has_backward
         busy += profile.update_time(trained)
@@ -181,7 +181,7 @@ class Planner:
 
 
 def _moves(cuts: int) -> Iterator[np.ndarray]:
-    """Shifts of a run of neighbouring cuts by one place, the shortest runs first."""
+    """Yield each shift of a run of neighbouring cuts by one place, shortest runs first."""
     for length in range(1, cuts + 1):
         for first in range(cuts - length + 1):
             for direction in (1, -1):

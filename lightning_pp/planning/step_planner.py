@@ -1,7 +1,9 @@
-"""Plan from one micro-batch: probe the step, cut it, and rehearse it.
+"""Plan from one micro-batch: probe the uncut step, choose the cuts, and check them in a dry run.
 
-A survey runs on the first batch of each kind of step, and again whenever a micro-batch takes a path that the route does
-not cover. A later survey only adds to what earlier ones learned, and leaves the layers where they are.
+The result is a plan, which places the layers on stages, and a route, which says how one kind of step runs over them.
+One micro-batch shows only one path through the step, so planning runs on the first batch of each kind of step, and
+again whenever a micro-batch takes a path that the route does not cover. Later planning only adds to what is known, and
+leaves the layers where they are.
 """
 
 import bisect
@@ -34,16 +36,16 @@ from lightning_pp.state.views import STATISTICS
 from lightning_pp.utilities.layers import find_layers, is_synchronised, lineage, openable
 from lightning_pp.utilities.rng_state import RngState
 
-MOST_VISITS = 32  # to each segment in one step; each visit replays all the earlier ones
+MOST_VISITS = 32  # visits to each segment in one step; each visit replays all the earlier ones
 
 
 class Joining(NamedTuple):
-    """What a route needs in order to give the whole batch's results. By default micro-batches stay apart."""
+    """A route needs these settings to give the whole batch's results. By default micro-batches stay apart."""
 
     joins: Joins | None = None
     draws: BatchDraws = BatchDraws()
-    opened: frozenset[str] = frozenset()  # the keys of the joins hold only while just these layers are open
-    recomputes: bool = False  # whether all chunks must, so that every micro-batch can wait for its backward
+    opened: frozenset[str] = frozenset()  # the joins' keys are valid only if exactly these layers are opened
+    recomputes: bool = False  # whether all chunks recompute, so that every micro-batch can wait for its backward
 
 
 class Exploration(NamedTuple):
@@ -53,7 +55,7 @@ class Exploration(NamedTuple):
 
 
 class StepPlanner:
-    """Needs the whole model. Leaves it, and the random generators, as it found them."""
+    """The planner needs the whole model. It leaves the model and the RNG state as it found them."""
 
     def __init__(
         self, work: Work, interceptor: Interceptor, rng: RngState, request: Request, joining: Joining | None = None
@@ -82,12 +84,12 @@ class StepPlanner:
                     opened = opened | (leaking or everything)
 
     def explore(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> Exploration:
-        """What probes alone can tell. Nothing is rehearsed, so the weights need no values."""
+        """Return what probes alone can tell. There is no dry run, so the weights need no values."""
         with on_trial(self._root, self._rng):
             return self._explore(plan, self._opened_so_far(plan, route), most_visits)
 
     def generalise(self, plan: Plan, route: Route, leaking: str) -> tuple[Plan, Route]:
-        """Trade speed for generality, after a micro-batch has left the route but has kept to it in a survey."""
+        """Trade speed for generality, after a micro-batch left the route in the real run but not during planning."""
         if leaking:
             return self.cut(plan, dataclasses.replace(route, opened=route.opened | openable(self._root, [leaking])))
         found = plan, route.sending_everything()
@@ -97,7 +99,7 @@ class StepPlanner:
         return found
 
     def for_lockstep(self, can_probe: bool, is_training: bool) -> Plan:
-        """A first plan. If the probe meets an error of the step's, the run will meet it too."""
+        """Make a first plan for lockstep. If the step fails in the probe, plan by weights and let the run raise."""
         root, request = self._root, self._request
         try:
             if can_probe:
@@ -170,7 +172,7 @@ class StepPlanner:
         layers: Mapping[str, nn.Module],
         findings: Findings,
     ) -> Route:
-        """As much of the route as a probe can tell."""
+        """Build as much of the route as a probe can tell."""
         route = Route(
             segments,
             tuple(map(plan.stage_of, segments)),
@@ -226,7 +228,7 @@ def _dry_run(dry_runner: DryRunner, route: Route) -> tuple[Route, Lessons]:
 
 
 def _informed(route: Route, old: Route, lessons: Lessons) -> Route:
-    """With what this rehearsal has taught, and what earlier ones have."""
+    """Return the route with the lessons of this dry run added to those of earlier ones."""
     same_chunks = old.segments == route.segments
     readers = dict(old.readers) if same_chunks else {}
     for offer, found in lessons.readers.items():

@@ -1,4 +1,4 @@
-"""A plan, as a short table for people."""
+"""Summarise a plan as a short printable table."""
 
 import itertools
 from collections import defaultdict
@@ -22,7 +22,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Summary:
-    """Shares and memory are predicted from counted operations. Print it to see the table."""
+    """Print a summary to see the plan as a table. Work shares and memory are predicted from counted operations."""
 
     schedule: str
     cuts: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""From the layers that a step calls to its chunks: the order in which it visits the plan's segments."""
+"""Derive a step's chunks from its layer calls. A chunk is one visit to a segment, the layers between two cuts."""
 
 import itertools
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from lightning_pp.utilities.layers import has_state, is_synchronised, lineage
 
 
 def visits_of(root: nn.Module, plan: Plan, calls: list[str], most_visits: int) -> tuple[int, ...]:
-    """The segments in the order in which the step comes to them. It starts at the first and ends at the last."""
+    """Return the segments in the order in which the step visits them, always from the first to the last."""
     modules = dict(root.named_modules())
     called = (segment_of(plan, path, modules[path]) for path in calls)
     visits = [segment for segment, _ in itertools.groupby(s for s in called if s is not None)]
@@ -26,14 +26,14 @@ def visits_of(root: nn.Module, plan: Plan, calls: list[str], most_visits: int) -
 
 
 def turns_of(root: nn.Module, plan: Plan, calls: list[str]) -> list[int]:
-    """The first call, and those at which the step goes over to another segment."""
+    """Return the indices of the first call and of each call at which the step moves to another segment."""
     modules = dict(root.named_modules())
     placed = [(at, s) for at, path in enumerate(calls) if (s := segment_of(plan, path, modules[path])) is not None]
     return [0, *(at for (_, before), (at, segment) in itertools.pairwise(placed) if segment != before)]
 
 
 def chunks_of(calls: list[str], route: Route, old: Route) -> list[int]:
-    """The chunk in which each call runs."""
+    """Return the chunk in which each call runs."""
     not_before, chunks, chunk = old.not_before if old.segments == route.segments else {}, [], 0
     for path in calls:
         earliest = max(chunk, not_before.get(path, 0))
@@ -46,7 +46,7 @@ def chunks_of(calls: list[str], route: Route, old: Route) -> list[int]:
 def meeting_places(
     first_called_in: Mapping[str, int], route: Route, old: Route, layers: Mapping[str, nn.Module]
 ) -> dict[str, int]:
-    """A micro-batch that skips a detour would reach a layer in an earlier chunk than one that takes it."""
+    """Return the first chunk that may run each synchronised layer, so that a replica cannot reach it early."""
     places = dict(old.not_before) if old.segments == route.segments else {}
     for path, chunk in first_called_in.items():
         if route.layers[path] is not None and is_synchronised(layers[path]):
@@ -64,7 +64,7 @@ def segment_of(plan: Plan, path: str, module: nn.Module) -> int | None:
 
 
 def merge_visits(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
-    """The shortest sequence that holds both in order; `first` itself, if that will do."""
+    """Return the shortest sequence that contains both in order, which is `first` itself if that will do."""
     lengths = [[row + column for column in range(len(second) + 1)] for row in range(len(first) + 1)]
     for row, column in itertools.product(range(len(first)), range(len(second))):
         same = first[row] == second[column]

@@ -1,4 +1,4 @@
-"""Follow aliases such as `reverse = Reverse.apply`. Where torch has `apply` in C, they go round our interception."""
+"""Intercept aliases such as `reverse = Reverse.apply`, which bypass our patch where torch implements `apply` in C."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from lightning_pp.state.cells import is_users_module
 
 
 def find_aliases(root: nn.Module) -> list[tuple[Any, str]]:
-    """The owners and names of those among the globals and attributes that the step is likely to use."""
+    """Return the owner and name of each alias among the globals and attributes that the step is likely to use."""
     modules = list(root.modules())
     classes = {kind: _names_in(kind) for kind in {kind for module in modules for kind in type(module).__mro__}}
     names = {kind.__module__ for kind in (*classes, *_subclasses(torch.autograd.Function))}
@@ -29,7 +29,7 @@ def find_aliases(root: nn.Module) -> list[tuple[Any, str]]:
 
 @contextlib.contextmanager
 def late_bound(places: list[tuple[Any, str]]) -> Iterator[None]:
-    """Have each alias look `apply` up when it is called. One that is set anew meanwhile keeps its new value."""
+    """Make each alias look `apply` up when it is called. An alias that is reassigned meanwhile keeps its new value."""
     functions = [(owner, name, function_behind(getattr(owner, name, None))) for owner, name in places]
     replacements = [(owner, name, _late(function)) for owner, name, function in functions if function]
     changed = []
@@ -57,7 +57,7 @@ def _subclasses(kind: Any) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-@functools.cache  # a compiled layer would be compiled again for a new one
+@functools.cache  # a new wrapper would make a compiled layer recompile
 def _late(function: Any) -> Callable[..., Any]:
     return functools.partial(_apply, function)
 

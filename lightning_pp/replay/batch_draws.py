@@ -1,4 +1,4 @@
-"""Random numbers that a step draws once for its whole batch, such as a layer to drop, are alike in all its parts."""
+"""Give all micro-batches the same random numbers where a step draws once per batch, as when it drops a layer."""
 
 import contextlib
 from collections import Counter
@@ -12,14 +12,14 @@ from lightning_pp.utilities.rng_state import RngState, derive_seed
 
 
 class BatchDraws(NamedTuple):
-    """Which draws belong to the batch. All others come from the micro-batch's own stream."""
+    """These random draws belong to the whole batch. All others use the micro-batch's own RNG state."""
 
-    sites: frozenset[str] = frozenset()  # calls of torch's
-    on_host: bool = False  # all of Python's and NumPy's
+    sites: frozenset[str] = frozenset()  # call sites of torch's random functions
+    on_host: bool = False  # whether all draws from Python's and NumPy's generators do
 
 
 class Seeding(TorchFunctionMode):
-    """Seeds the generators for one run of the step."""
+    """This mode seeds the random generators for one run of the step."""
 
     def __init__(self, rng: RngState, draws: BatchDraws, seed: int, batch_seed: int) -> None:
         super().__init__()
@@ -28,14 +28,14 @@ class Seeding(TorchFunctionMode):
         rng.seed(seed, batch_seed if draws.on_host else seed)
 
     def at(self, site: str) -> AbstractContextManager[None]:
-        """Enter this around each call of the step, also one that is only replayed."""
+        """Enter this around each call that the step makes, even one that is only replayed."""
         if site not in self._sites:
             return contextlib.nullcontext()
         self._calls[site] += 1
         return self._rng.forked(derive_seed(self._batch_seed, site, self._calls[site]))
 
     def watching(self) -> AbstractContextManager[Any]:
-        """Enter this around a step whose calls nothing else follows."""
+        """Enter this around a step if nothing else intercepts its calls and enters `at` for them."""
         return self if self._sites else contextlib.nullcontext()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

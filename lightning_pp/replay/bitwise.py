@@ -1,4 +1,4 @@
-"""Run chunks so that a micro-batch's gradient has the bits that the uncut step would give it.
+"""Run a step's chunks, the parts between its cuts, so that its gradients equal the uncut step's bit for bit.
 
 Autograd adds the gradients of a tensor's readers from the last reader to the first. So each value visits every chunk
 between its maker and its last reader, and the gradient that comes back is a running sum, which each chunk continues. A
@@ -18,13 +18,13 @@ from lightning_pp.placeholders.sources import span_of
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.replay.chunks import Chunks, Packet, Root
 
-_ALIGNMENT = 64  # bytes, that of a new tensor
+_ALIGNMENT = 64  # the alignment of a newly allocated tensor, in bytes
 _Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
 
 
 class BitwiseChunks:
     def __init__(self, chunks: Chunks, homes: Mapping[str, int], root: nn.Module) -> None:
-        self.gradients: dict[str, Tensor] = {}  # of the latest backward's micro-batch, for the parameters at home there
+        self.gradients: dict[str, Tensor] = {}  # from the latest backward, for parameters whose home is its chunk
         self._chunks, self._homes = chunks, homes
         self._held = {name: p for name, p in root.named_parameters() if not isinstance(p, Placeholder)}
 
@@ -66,12 +66,12 @@ class BitwiseChunks:
 
 
 def casting_each_use() -> contextlib.AbstractContextManager[object]:
-    """Autocast would cast a weight once for all its uses in a pass, which depend on the cuts. Enter this inside it."""
+    """Enter this inside autocast to turn off its cache, since the cuts would decide which uses share a cast."""
     return switched(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, False)
 
 
 def _flattened(packet: Packet) -> Packet:
-    """Each tensor as the stretch of memory that it lies in, from an aligned address on."""
+    """Replace each tensor with the flat stretch of memory that it lies in, starting at an aligned address."""
     geometries: list[_Geometry | None] = []
     stretches = []
     for tensor in packet.tensors:
@@ -88,10 +88,10 @@ def _flattened(packet: Packet) -> Packet:
 
 
 def _restored(packet: Packet) -> Packet:
-    """The tensors as they were, each in memory of its own."""
+    """Undo `_flattened`, and give each tensor memory of its own."""
     (header, geometries), tensors = packet.header, []
     for geometry, stretch in zip(geometries, packet.tensors, strict=True):
         own = stretch.clone()
-        # `set_`, since the step could not write to a view that an autograd Function has returned.
+        # Use `set_`, since the step could not write to a view that an autograd Function has returned.
         tensors.append(own if geometry is None else own.new_empty(0).set_(own.untyped_storage(), *geometry))
     return Packet(header, tensors)

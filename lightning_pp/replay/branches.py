@@ -1,4 +1,4 @@
-"""Note the Python numbers that a layer takes from its tensors, since it may branch on them."""
+"""Record the Python numbers that a layer reads from its tensors, since it may branch on them."""
 
 from collections import defaultdict
 from typing import Any
@@ -12,7 +12,7 @@ from lightning_pp.utilities.torch_functions import READS
 class ReadWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.reads: dict[str, set[Any]] = defaultdict(set)  # by line
+        self.reads: dict[str, set[Any]] = defaultdict(set)  # by call site
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})

@@ -1,4 +1,8 @@
-"""Run chunks forward and backward, from the packets that they receive to the packets that they send."""
+"""Run chunks forward and backward, from the packets that they receive to the packets that they send.
+
+A chunk is the part of a step between two cuts. The schedule interleaves the chunks of many micro-batches, so each
+forward must keep what its backward will need. Nothing here communicates: the caller delivers the packets.
+"""
 
 import contextlib
 import functools
@@ -28,32 +32,32 @@ from lightning_pp.utilities.trees import fresh_copy
 
 
 class Packet(NamedTuple):
-    """The content of a message. The header seldom changes, so the transport seldom sends it."""
+    """A packet is the content of a message. Its header seldom changes, so the transport seldom sends it."""
 
     header: Any
     tensors: Sequence[Tensor]
 
 
 Root = tuple[Tensor, Tensor]  # a tensor, and a gradient for it that comes from no message
-_Ending = tuple[Handover | None, Any, Share | None]  # of a pass; in the middle stands the step's output
+_Ending = tuple[Handover | None, Any, Share | None]  # a pass's handover, the step's output, and its share
 
 
 class Start(NamedTuple):
-    """How a micro-batch's backward begins: with `run(loss)`."""
+    """A micro-batch's backward begins by calling `run` on the result of `loss()`."""
 
     loss: Callable[[], Tensor | None]  # it may not be known until the other micro-batches' forwards have run
     run: Callable[[Tensor], None]
 
 
 class _Manifest(NamedTuple):
-    """The header of activations. The values come first among the tensors, and the random stream's position last."""
+    """This is the header of a forward packet, whose tensors are the labelled values followed by the RNG state."""
 
-    labels: tuple[tuple[ValueKey, int, bool], ...]  # key, as of which chunk, whether it needs a gradient
+    labels: tuple[tuple[ValueKey, int, bool], ...]  # each value's key, `Offer.as_of` and `requires_grad`
     tape: Tape | None  # only the next chunk gets it
 
 
 class Work(Protocol):
-    """The micro-batches of a batch, and what to do with them."""
+    """This interface supplies a batch's micro-batches and the step to run on them."""
 
     @property
     def batch_seed(self) -> int: ...
@@ -65,7 +69,7 @@ class Work(Protocol):
 
 
 class Worker(Protocol):
-    """Chunks, or something round them."""
+    """This is the interface of a stage's forward and backward. `Chunks` and its wrappers implement it."""
 
     def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]: ...
     def backward(
@@ -77,7 +81,7 @@ class Worker(Protocol):
 
 @dataclass
 class _Pending:
-    """What a forward leaves for its backward."""
+    """A forward leaves this record for its backward."""
 
     receipts: dict[int, list[Receipt]] = field(default_factory=dict)  # by the chunk that sent them
     edges: dict[int, list[GradientEdge | None]] = field(default_factory=dict)  # by the chunk that they went to
@@ -86,7 +90,7 @@ class _Pending:
 
 
 class Chunks:
-    """One rank's share of one batch."""
+    """This worker runs one rank's chunks for one batch."""
 
     def __init__(self, route: Route, work: Work, interceptor: Interceptor, state: ModuleState, rng: RngState) -> None:
         self.notes: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk
@@ -106,7 +110,7 @@ class Chunks:
         else:
             notes = self.notes[index, chunk] = []
             run = functools.partial(self._run, chunk, index, tape, position, deliveries, notes)
-            if (joins := self._route.joins) and not joins.only_logs:  # each sees the module as the whole batch would
+            if (joins := self._route.joins) and not joins.only_logs:  # all micro-batches start from the same state
                 self._state.restart(chunk, like=chunk, within=joins.split_metrics)
             with self._state.view(chunk, self._carried(chunk)):
                 handover, output, share = (
@@ -151,7 +155,7 @@ class Chunks:
         return packets
 
     def weights(self, chunk: int, index: int) -> None:
-        """The second part of a split backward."""
+        """Compute the weight gradients that a split backward has deferred."""
         if deferral := self._deferrals.pop((chunk, index), None):
             deferral.finish()
 
@@ -202,7 +206,7 @@ class Chunks:
         return current.handover, output, current.share if self._route.joins else None
 
     def _forgetfully(self, run: Callable[[], _Ending], chunk: int, index: int, inbox: Mapping[int, Packet]) -> _Ending:
-        """Keep only the messages. The backward runs the pass again, on the module as it was, for what it needs."""
+        """Run the pass under a checkpoint. The backward repeats it from `inbox`, on the module as it was."""
         first, revisited = [run], self._state.moment()
 
         def each_time() -> Any:
@@ -241,7 +245,7 @@ class Chunks:
 
 
 def _start(loss: Tensor, start: Start, roots: Sequence[Root], run: Callable[[Any, Any], None]) -> None:
-    """The user may have overridden the module's `backward`. A plain `loss.backward()` in it is ours to `run`."""
+    """The user may have overridden the module's `backward`. Redirect a plain `loss.backward()` in it to `run`."""
     loss = sum(((root * gradient).sum() for root, gradient in roots), loss)
 
     def backward(*args: Any, **kwargs: Any) -> None:

@@ -16,16 +16,16 @@ _ANCHOR = torch.empty(0, requires_grad=True)
 
 
 class Receipt:
-    """A tensor that has arrived, and later the gradient to send back for it."""
+    """A receipt holds a tensor from an earlier chunk, and later the gradient to send back for it."""
 
     def __init__(self, data: Tensor, requires_grad: bool, copy: Callable[[Tensor], Tensor] | None) -> None:
-        """It takes a `copy` if `data` lies in a message, or in another chunk's memory."""
+        """Pass a `copy` function if `data` lies in a message, or in another chunk's memory."""
         self.gradient: Tensor | None = None
         self.data: Tensor | None = data
         self._requires_grad, self._copy = requires_grad, copy
 
     def unpack(self) -> Tensor:
-        """A tensor with memory of its own. It is no leaf, so the step may change it in place."""
+        """Return the tensor in memory of its own. It is not an autograd leaf, so the step may change it in place."""
         if not self._requires_grad:
             return self.take()
         with torch.enable_grad():
@@ -38,7 +38,7 @@ class Receipt:
 
 
 def copy_with_memory(tensor: Tensor) -> Tensor:
-    """A copy with the same offset and strides."""
+    """Copy the tensor with its whole storage, so that it keeps its offset and strides."""
     if tensor.layout is not torch.strided:
         return tensor.clone()
     return tensor.new_empty(0).set_(
@@ -62,7 +62,7 @@ class _Receive(torch.autograd.Function):
 
 
 def refuse_gradient_across_cut(function: Any, args: Any, kwargs: Any, made_here: Callable[[Tensor], bool]) -> None:
-    """A gradient that the step takes itself would stop at the cut, and so come out too small without a word."""
+    """Raise if the step itself differentiates through a cut, since that gradient would silently be too small."""
     if function is torch.autograd.grad and all(map(made_here, tensors_in(args[1:2], []))):
         return
     pending: list[Node | None] = [tensor.grad_fn for tensor in tensors_in(args[:1], [])]

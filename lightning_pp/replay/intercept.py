@@ -19,13 +19,13 @@ Call = Callable[..., Any]
 
 
 class Handler:
-    """Lets everything through: the uncut step."""
+    """The base handler lets every call through, which runs the step uncut."""
 
     def layer(self, path: str, forward: Call, args: Any, kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
     def function(self, name: str, apply: Call, args: Any, kwargs: Any) -> Any:
-        """An `autograd.Function`, or any other call that must run once and in one piece."""
+        """Handle an `autograd.Function`, or any other call that must run once and in one piece."""
         return apply(*args, **kwargs)
 
     def node(self, name: str) -> None:
@@ -38,7 +38,7 @@ class Handler:
         return contextlib.nullcontext(True)
 
     def note(self, content: Any) -> Any:
-        """What to keep of a note that the step makes, or None if another pass keeps it."""
+        """Return what to keep of something that the step reports, or None if another pass keeps it."""
         return fresh_copy(detached(content))
 
 
@@ -46,7 +46,7 @@ _TRANSPARENT = Handler()
 
 
 class Interceptor:
-    """The hooks are there only during a batch, so between batches the module copies and pickles as it always did."""
+    """The interceptor patches the module only during a batch, so between batches it copies and pickles as usual."""
 
     def __init__(self, root: nn.Module) -> None:
         self.root = root
@@ -57,7 +57,7 @@ class Interceptor:
         self._aliases = find_aliases(root)
 
     def look_for_aliases(self) -> None:
-        """A place that has held one may do so again."""
+        """Search for aliases again. Keep the known places too, since one that has held an alias may do so again."""
         places = {(id(owner), name): (owner, name) for owner, name in (*self._aliases, *find_aliases(self.root))}
         self._aliases = list(places.values())
 
@@ -65,10 +65,10 @@ class Interceptor:
     def installed(
         self, layers: Mapping[str, nn.Module], tap: Callable[[str, Any], None] | None = None
     ) -> Iterator[None]:
-        """`tap` is shown the result of each layer that really runs."""
+        """Send calls to `self.handler` within this context. `tap` gets the result of each layer that really runs."""
         replacements = []
         for path, module in layers.items():
-            # `forward`, not `__call__`: hooks then stay in the glue, where every pass sees them.
+            # Patch `forward`, not `__call__`, so that hooks stay outside the layer and every pass runs them.
             name = torch_internals.entry_point(module)
             forward = getattr(module, name)
             real = forward if tap is None else functools.partial(_tapped, tap, path, forward)
@@ -113,7 +113,7 @@ class Interceptor:
 
 
 class OpWatcher(torch_internals.TorchDispatchMode):
-    """Shows each operator to `run(op, inputs, args, kwargs)`, inside layers too."""
+    """This mode hands each operator to `run(op, inputs, args, kwargs)`, even inside layers."""
 
     supports_higher_order_operators = True
 

@@ -1,7 +1,7 @@
-"""What micro-batches hand over so that their step's last lines can run once, on the whole batch.
+"""Describe what micro-batches hand over so that a step's last lines can run once, on the whole batch.
 
 Most calls of a step treat each sample by itself, so micro-batches can make them. The *tail* is the rest: the calls
-that need all samples, such as a division by a token count. A *join* is a value that goes from the one to the other.
+that need all samples, such as a division by a token count. A *join* is a value that micro-batches hand to the tail.
 """
 
 from collections.abc import Hashable, Mapping
@@ -19,61 +19,61 @@ from lightning_pp.utilities.trees import tensors_in
 
 
 class Layout(NamedTuple):
-    """How the whole batch's value follows from those of its micro-batches."""
+    """A layout says how the whole batch's value follows from those of its micro-batches."""
 
     # "rows" are concatenated, a "total" is reduced again, and a "shared" value is the same in all micro-batches.
-    # An "average" only comes near a value that would take too much memory to get right.
+    # An "average" approximates a value that would take too much memory to compute exactly.
     kind: Literal["rows", "total", "shared", "average"]
     dim: int = 0
     blocks: int = 1  # as when two views of each sample are stacked: each block lists all samples
 
 
 class Timing(IntEnum):
-    """When the gradient of the loss with respect to the joins is known."""
+    """The timing says when the gradient of the loss with respect to the joins is known."""
 
     EARLY = 0  # before the first backward
-    UP_TO_A_FACTOR = 1  # likewise, but for one factor that follows the last forward
+    UP_TO_A_FACTOR = 1  # before the first backward, except for a factor that is known after the last forward
     LATE = 2  # after the last forward
 
 
 @dataclass(frozen=True)
 class Joins:
-    """How one kind of step is put together from micro-batches. The split check works this out."""
+    """This record says how one kind of step is put together from micro-batches. The split check produces it."""
 
     # The calls that only micro-batches make, with a layout for each of their results, by position.
     skipped: Mapping[CallKey, Mapping[int, Layout]] = field(default_factory=dict)
     joined: Mapping[CallKey, frozenset[int]] = field(default_factory=dict)  # the results that the tail needs
     repeated: frozenset[CallKey] = frozenset()  # the calls that are made again for the whole batch
-    mixing: frozenset[CallKey] = frozenset()  # those of them that mix samples
-    parameters: frozenset[str] = frozenset()  # that the tail reads, so that the last stage must hold them
+    mixing: frozenset[CallKey] = frozenset()  # the repeated calls that mix samples
+    parameters: frozenset[str] = frozenset()  # the tail reads these, so the last stage must hold them
     split_metrics: frozenset[str] = frozenset()  # metrics whose inputs are too large to join
     reading_layers: frozenset[str] = frozenset()  # closed layers that take Python numbers from tensors
-    checked: frozenset[Hashable] = frozenset()  # the ways of the step that a check has seen: see `Doubt`
+    checked: frozenset[Hashable] = frozenset()  # the step's paths that a split check has covered: see `Doubt`
     timing: Timing = Timing.EARLY
-    # With an AlignedDataModule's replicas: how their totals are pooled. See `Pool`.
+    # How the replicas' totals are pooled under an AlignedDataModule. See `Pool`.
     pooling: Literal["sums", "shares"] | None = None
     counts: frozenset[CallKey] = frozenset()  # the totals that depend on the batch alone
     only_logs: bool = False  # if so, gradients and side effects are those of the micro-batches
 
 
 class Kept(NamedTuple):
-    """One micro-batch's share of a join."""
+    """This is one micro-batch's contribution to a join."""
 
     tensors: dict[int, Tensor]  # by position among the call's results
     reduction: Reduction | None
-    size: Count  # of a mean: its count
+    size: Count  # the denominator of a mean, and otherwise 1
 
 
 @dataclass
 class Share:
-    """What is known of one micro-batch, or of the whole batch, when its step has returned."""
+    """A share holds what is known of one micro-batch, or of the whole batch, when its step has returned."""
 
     entries: dict[CallKey, Entry] = field(default_factory=dict)
     kept: dict[CallKey, Kept] = field(default_factory=dict)
     reads: dict[CallKey, Any] = field(default_factory=dict)  # Python numbers that the step took from tensors
     numbers: dict[CallKey, tuple[Any, ...]] = field(default_factory=dict)  # Python numbers that it gave to calls
-    inner_reads: dict[tuple[Any, str], set[Any]] = field(default_factory=dict)  # likewise, by layer call and line
-    path: set[tuple[Any, str]] = field(default_factory=set)  # the sites that it came to, with the layer call before
+    inner_reads: dict[tuple[Any, str], set[Any]] = field(default_factory=dict)  # reads inside layers, by call and line
+    path: set[tuple[Any, str]] = field(default_factory=set)  # sites reached, each with the layer call before it
 
     def note(self, key: CallKey, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         if tensors_in((args, kwargs), []):  # a checkpoint makes tensors from nothing, but not when it is replayed
@@ -84,7 +84,7 @@ class Share:
 
 
 def merged(old: Joins, new: Joins) -> Joins:
-    """Joins that serve the ways through the step of both."""
+    """Return joins that cover the paths through the step of both `old` and `new`."""
     repeated = old.repeated | new.repeated
     skipped = {key: {**old.skipped.get(key, {}), **new.skipped.get(key, {})} for key in (*old.skipped, *new.skipped)}
     skipped = {key: layouts for key, layouts in skipped.items() if key not in repeated}
@@ -106,7 +106,7 @@ def merged(old: Joins, new: Joins) -> Joins:
 
 
 def keep(joins: Joins, key: CallKey, function: Any, args: Any, kwargs: Any, result: Any) -> Kept:
-    """Copies, since the step may go on to change the results in place. A copy saves nothing for the backward."""
+    """Clone a call's joined results, which the step may later change in place. Cloning saves nothing for backward."""
     parts = split_result(result, [*args, *kwargs.values()])[1]
     tensors = {at: parts[at].clone() for at in joins.joined[key] if at < len(parts) and isinstance(parts[at], Tensor)}
     is_total = any(layout.kind == "total" for layout in joins.skipped[key].values())

@@ -1,7 +1,8 @@
-"""One pass: the user's step, run for one chunk and one micro-batch.
+"""Run a pass: one call of the user's step that computes one chunk, the part between two cuts, for one micro-batch.
 
-The step starts from its first line every time. Up to the chunk's first layer, calls that earlier chunks made are
-answered from the tape. From there they are real, and go on the tape. At a later chunk's layer the pass leaves.
+Python cannot enter a function in the middle, so every pass starts the step from its first line. Up to the chunk's first
+layer, calls are answered from the tape, which records what earlier chunks did. From there they really run, and are
+added to the tape. At the first layer of a later chunk, the pass leaves the step by raising an exception.
 """
 
 import contextlib
@@ -44,18 +45,18 @@ from lightning_pp.utilities.trees import detached, fresh_copy, reachable_tensors
 
 class Handover(NamedTuple):
     tape: Tape
-    position: list[Tensor]  # of the random stream
+    position: list[Tensor]  # the RNG state
     offers: dict[ValueKey, Offer]
-    wanted: set[ValueKey]  # what the call at the cut was given
+    wanted: set[ValueKey]  # the arguments of the call at the cut
 
 
 class _Leave(BaseException):
-    """Unwinds the user's step at a cut. It is no Exception, so that `except Exception` lets it by."""
+    """This signal unwinds the user's step at a cut. It is a BaseException so that `except Exception` misses it."""
 
 
 @dataclass
 class _Region:
-    """An autograd Function or a checkpoint. It runs again as a whole in the backward, so no cut may divide it."""
+    """A region is an autograd Function or a checkpoint. The backward treats it as a whole, so no cut may divide it."""
 
     key: CallKey
     inputs: Any
@@ -81,7 +82,7 @@ class Pass(TorchFunctionMode, Handler):
         self.values = Values(chunk, tape, deliveries, state.modules)
         self.on_read: Callable[[Tensor], None] = self.values.require
         self.handover: Handover | None = None
-        self.stray: str | None = None  # the first call that was given a stray tensor
+        self.stray: str | None = None  # the first call that was given a stray tensor: see `Values.is_stray`
         self.share = Share()  # it is complete only in the last chunk, and only if the route has joins
         self._route, self._chunk, self._tape, self._position = route, chunk, tape, position
         self._state, self._rng, self._seeding = state, rng, seeding
@@ -89,13 +90,13 @@ class Pass(TorchFunctionMode, Handler):
         self._replaying = chunk > 0
         self._replayed = 0
         self._keys = CallKeys()
-        self._inside: str | None = None  # the kind of taped call that is running; calls within it are its own affair
+        self._inside: str | None = None  # the kind of taped call that is running; calls within it are not taped
         self._region: _Region | None = None
         self._metric_arguments: list[Any] = []
         self._compiler = CompilerSwitch()
 
     def run(self, step: Callable[[Any], Any], micro_batch: Any) -> Any:
-        """The step's output, in the last chunk. Any other sets `handover`."""
+        """Run the step. The last chunk returns its output, and any other chunk sets `handover`."""
         self.values.add_free(reachable_tensors(micro_batch))
         if self._replaying:
             self._rng.move_to(self._position)
@@ -179,7 +180,7 @@ class Pass(TorchFunctionMode, Handler):
 
         def call() -> tuple[Any, Any]:
             kept = None if self._last or name.endswith(".compute") else fresh_copy(detached((args, kwargs)))
-            self._metric_arguments.append(kept)  # alive at the cut, and so on offer
+            self._metric_arguments.append(kept)  # keeps them alive at the cut, so that later chunks can get them
             return method(*args, **kwargs), kept
 
         def taped() -> Any:
@@ -220,7 +221,7 @@ class Pass(TorchFunctionMode, Handler):
         return result.result
 
     def _opaque(self, key: CallKey, kind: str, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        """A layer, an autograd Function or a metric: one entry of the tape, whatever happens inside."""
+        """Run or replay a layer, an autograd Function or a metric as one tape entry, whatever happens inside."""
         return self._call(key, kind, args, kwargs, lambda: self._taped(key, call, args, kwargs))
 
     def _call(self, key: CallKey, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
@@ -233,7 +234,7 @@ class Pass(TorchFunctionMode, Handler):
         share.note(key, function, args, kwargs, result)
         if key in joins.joined:
             join = key[0], f"the join of {key[1]}", key[2]
-            # The share holds it until the cut, so it is on offer to the last chunk.
+            # The share holds it until the cut, so that the last chunk can receive it.
             share.kept[key] = self._taped(join, lambda: keep(joins, key, function, args, kwargs, result), (), {})
         return result
 
@@ -269,7 +270,7 @@ class Pass(TorchFunctionMode, Handler):
         return self._record(key, inputs, [*args, *kwargs.values()], lambda: function(*args, **kwargs), writes)
 
     def _free_op(self, key: CallKey, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
-        """An op on the batch alone is every pass's own to compute, unless it turns out to draw random numbers."""
+        """Run an op that depends only on the batch. Every pass computes it, unless it is random and so gets taped."""
         position = self._rng.position()
         result = function(*args, **kwargs)
         if kwargs.get("generator") is None and all(map(torch.equal, position, self._rng.position())):
@@ -342,7 +343,7 @@ class Pass(TorchFunctionMode, Handler):
             self._rng.move_to(self._position)
 
     def _arrive(self, path: str, key: CallKey | None, inputs: Any) -> None:
-        """Return if the layer is this pass's to run or replay, and leave if it is a later chunk's."""
+        """Return if this pass must run or replay the layer. Raise `_Leave` if it belongs to a later chunk."""
         if self.handover:
             raise _Leave
         self._resume_if_due(key)

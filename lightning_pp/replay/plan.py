@@ -1,4 +1,4 @@
-"""What the survey decides, as plain data that every rank gets a copy of."""
+"""These classes hold the inputs and results of planning, as plain data that every rank gets a copy of."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from lightning_pp.state.views import Attribute, Outline
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for."""
+    """A request holds the user's options for planning."""
 
     stages: int
     chunks: int | None = None
@@ -40,7 +40,7 @@ class Request:
 
 
 class Forecast(NamedTuple):
-    """Of a training step, by the simulator."""
+    """A forecast holds the simulator's predictions for a training step."""
 
     time: float
     busy: tuple[float, ...]  # for each stage
@@ -56,7 +56,7 @@ class Forecast(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Where the model lives. The cuts divide its layers into segments, and each segment belongs to a stage."""
+    """A plan says where the model lives. The cuts divide its layers into segments, and each belongs to a stage."""
 
     placement: Placement  # segment -> stage
     schedule: str
@@ -66,7 +66,7 @@ class Plan:
     segment_of: Mapping[str, int | None]  # by layer; None for one without state, which runs wherever it is called
     # Parameter or buffer -> the stages that keep it current. Several make it tied. Unlisted ones are on every stage.
     holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    local_only: frozenset[str] = frozenset()  # those that are ghosts elsewhere: parameters, and buffers that change
+    local_only: frozenset[str] = frozenset()  # parameters and changing buffers: placeholders on other stages
 
     @property
     def stages(self) -> int:
@@ -78,26 +78,26 @@ class Plan:
 
 @dataclass(frozen=True)
 class Route:
-    """How one kind of step, such as `training_step`, runs over the plan."""
+    """A route says how one kind of step, such as `training_step`, runs over the plan."""
 
     segments: tuple[int, ...]  # chunk -> segment. A step that calls a layer twice visits its segment twice.
     placement: Placement
     opened: frozenset[str] = frozenset()
     layers: Mapping[str, int | None] = field(default_factory=dict)  # layer -> segment
-    probed: frozenset[str] = frozenset()  # the layers that a probe has seen at work
-    unprobed: frozenset[str] = frozenset()  # those of the others whose first call needs a new plan
+    probed: frozenset[str] = frozenset()  # the layers that a probe has seen called
+    unprobed: frozenset[str] = frozenset()  # the other layers, if their first call needs planning again
     # (chunk, a value that is alive at its cut) -> the chunks that read it
     readers: Mapping[tuple[int, ValueKey], frozenset[int]] = field(default_factory=dict)
     watched: frozenset[Attribute] = frozenset()  # attributes that the step changes
-    carried: frozenset[tuple[int, Attribute]] = frozenset()  # those that it has finished changing by a chunk's cut
-    glue_writes: frozenset[Address] = frozenset()  # tensors of the module that glue changes in place
-    layer_writes: frozenset[Address] = frozenset()  # and those that only their own layer touches
+    carried: frozenset[tuple[int, Attribute]] = frozenset()  # (chunk, an attribute that is final by that chunk's cut)
+    glue_writes: frozenset[Address] = frozenset()  # the module's tensors that code between layers changes in place
+    layer_writes: frozenset[Address] = frozenset()  # tensors changed in place that only their own layer touches
     # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
     not_before: Mapping[str, int] = field(default_factory=dict)
     bitwise: bool = False  # whether it runs as BitwiseChunks
     homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
     costs: tuple[Cost, ...] = field(default=(Cost(),), compare=False)  # by chunk
-    unshared: frozenset[str] = field(default=frozenset(), compare=False)  # parameters that one call of a layer uses
+    unshared: frozenset[str] = field(default=frozenset(), compare=False)  # parameters that only one layer call uses
     recomputed: frozenset[int] = frozenset()  # the chunks that run again for their backward
     defers: bool = False  # whether its backwards leave weight gradients for later
     has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made
@@ -118,18 +118,18 @@ class Route:
 
     @property
     def is_followed(self) -> bool:
-        """Whether its calls go on a tape."""
+        """Return whether the step's calls are recorded on a tape."""
         return self.is_cut or self.joins is not None
 
     @property
     def waits_for_all(self) -> bool:
-        """Whether every forward must come before the first backward."""
+        """Return whether every forward must come before the first backward."""
         return self.joins is not None and self.joins.timing is Timing.LATE
 
     def outline(self, root: nn.Module) -> Outline:
         return Outline(root, self.closed, self.watched, self.layer_writes)
 
     def sending_everything(self) -> "Route":
-        """The route on which each value that is alive at a cut goes to every later chunk."""
+        """Return a route on which each value that is alive at a cut goes to every later chunk."""
         later = [frozenset(range(chunk + 1, len(self.segments))) for chunk in range(len(self.segments))]
         return replace(self, readers={(chunk, key): later[chunk] for chunk, key in self.readers})

@@ -1,4 +1,4 @@
-"""Which torch calls reduce over samples in a way that can be put together from the micro-batches' results."""
+"""Recognise the torch calls that reduce over samples, and combine the micro-batches' results of such calls."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _WEIGHTED_BY_CLASS = (F.cross_entropy, F.nll_loss)
 
 
 def reduction_of(function: Any, args: Any, kwargs: Any) -> Reduction | None:
-    """How the results of micro-batches combine, if the call reduces over their samples."""
+    """Return how the results of micro-batches combine, if the call reduces over their samples."""
     if getattr(function, "__module__", None) == F.__name__ and "reduction" in kwargs:
         is_modern = kwargs.get("size_average") is None and kwargs.get("reduce") is None
         has_own_weights = kwargs.get("weight") is not None and function in (F.mse_loss, F.l1_loss, F.huber_loss)
@@ -41,12 +41,12 @@ def reduction_of(function: Any, args: Any, kwargs: Any) -> Reduction | None:
 
 
 def counted_labels(function: Any, args: Any) -> Tensor | None:
-    """The class indices on which a mean's denominator depends, if it is not a number of elements."""
+    """Return the class indices on which a mean's denominator depends, or None if it just counts elements."""
     return args[1] if function in _WEIGHTED_BY_CLASS and not args[1].is_floating_point() else None
 
 
 def count_of(function: Any, args: Any, kwargs: Any) -> Count:
-    """A mean's denominator, up to a factor that is the same for every part of a batch."""
+    """Return a mean's denominator, up to a factor that is the same for every part of a batch."""
     labels = counted_labels(function, args)
     if labels is None:
         return max(tensor.numel() for tensor in tensors_in(args[:2] or kwargs.values(), []))
@@ -55,7 +55,7 @@ def count_of(function: Any, args: Any, kwargs: Any) -> Count:
 
 
 def combine(reduction: Reduction, values: Sequence[Tensor], count: float) -> Tensor:
-    """The whole batch's result. The values of a mean are each micro-batch's mean times its count."""
+    """Return the whole batch's result. For a mean, each of `values` is a micro-batch's mean times its count."""
     stacked = torch.stack(list(values))
     if reduction == "norm":
         return torch.linalg.vector_norm(stacked, dim=0)

@@ -1,4 +1,4 @@
-"""Split a backward in two: what the chunk before waits for, and the weight gradients of linear layers.
+"""Split a backward in two: the input gradients that earlier stages wait for, and the weight gradients of linear layers.
 
 Running the graph twice costs a third more than one backward. So autograd runs once, and is asked for every gradient
 but those of the weights in matrix products. Each such product's input and output gradient are kept, and multiplied
@@ -19,7 +19,7 @@ from lightning_pp.errors import PipelineError
 
 
 class _Term:
-    """What one product adds to its weight's gradient."""
+    """A term is what one matrix product adds to its weight's gradient."""
 
     def __init__(self, weight: Tensor, transposed: bool, x: Tensor) -> None:
         self._weight, self._transposed, self._x, self._x_version = weight, transposed, x, version_of(x)
@@ -27,7 +27,7 @@ class _Term:
         self._version, self._run = 0, math.inf
 
     def keep(self, gradients: tuple[Tensor | None, ...]) -> None:
-        # A hook may start a backward of its own through this product. That is a later run, and sees to itself.
+        # A hook may start a backward of its own through this product. That later run adds its own term.
         if (run := torch_internals.current_backward()) < self._run:
             self._gradient, self._run = gradients[0], run
             self._version = 0 if self._gradient is None else version_of(self._gradient)
@@ -52,7 +52,7 @@ class _Term:
 
 
 class Deferral:
-    """The backward of one pass."""
+    """A deferral runs one chunk's backward, and leaves the weight gradients of matrix products until `finish`."""
 
     def __init__(self) -> None:
         self._terms: list[_Term] = []
@@ -62,7 +62,7 @@ class Deferral:
         leaves, products = _read_graph(starts)
         hooks = []
         for node, accumulation, transposed, x in products:
-            if accumulation not in leaves:  # or autograd is asked for that gradient, and finds all of its terms
+            if accumulation not in leaves:  # otherwise autograd computes that weight's whole gradient
                 self._terms.append(term := _Term(accumulation.variable, transposed, x))
                 hooks.append(node.register_prehook(term.keep))
         del products
@@ -76,7 +76,7 @@ class Deferral:
 
 
 def _read_graph(starts: Sequence[Node]) -> tuple[dict[Node, None], list[tuple[Any, Any, bool, Tensor]]]:
-    """The leaves that are needed at once, and the products whose weights could wait."""
+    """Return the leaves whose gradients are needed at once, and the products whose weight gradients could wait."""
     leaves: dict[Node, None] = {}
     products = []
     pending: list[Any] = list(dict.fromkeys(starts))
@@ -103,7 +103,7 @@ def _weight_behind(node: Any) -> tuple[Any, bool] | None:
     transposed = type(node) is TRANSPOSITION
     if transposed:
         node = node.next_functions[0][0]
-    if type(node) is CAST:  # autocast's
+    if type(node) is CAST:  # inserted by autocast
         node = node.next_functions[0][0]
     if type(node) is not ACCUMULATION or not torch_internals.takes_gradient_as_it_comes(node.variable):
         return None

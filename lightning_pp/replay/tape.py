@@ -1,4 +1,4 @@
-"""The record of what earlier chunks did for a micro-batch."""
+"""The tape records the calls that earlier chunks made for a micro-batch, so that later chunks can replay them."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ _COMPARISONS = frozenset(("lt", "gt", "le", "ge", "__lt__", "__gt__", "__le__", 
 
 
 class CallKeys:
-    """Gives the calls of one run of a step their keys."""
+    """This class assigns keys to the calls of one run of a step."""
 
     def __init__(self) -> None:
         self._anchor: Any = None
@@ -45,7 +45,7 @@ class CallKeys:
 
 
 class Made(NamedTuple):
-    """A new tensor. Tensors that share memory have one `family`: the key of the first of them."""
+    """The call made a new tensor. Tensors that share memory have one `family`: the key of the first of them."""
 
     spec: Spec
     family: ValueKey
@@ -53,7 +53,7 @@ class Made(NamedTuple):
 
 
 class Known(NamedTuple):
-    """Something that the replaying pass has already."""
+    """The call returned something that the replaying pass already has."""
 
     among: str  # "inputs", "arguments", "values" or "modules"
     address: Any
@@ -76,7 +76,7 @@ class Tape(NamedTuple):
 
 
 def split_result(result: Any, arguments: list[Any]) -> tuple[bytes | None, list[Any]]:
-    """A call's result as a skeleton, and the tensors, modules and passed-in objects that it holds."""
+    """Split a call's result into a pickled skeleton and the tensors, modules and passed-in objects that it holds."""
     if isinstance(result, Tensor):
         return None, [result]
     passed = {id(argument) for argument in arguments if hasattr(argument, "__dict__") and not callable(argument)}

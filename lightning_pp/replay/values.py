@@ -1,4 +1,4 @@
-"""Which tensor of a pass is which value on the tape, and whether its contents are current.
+"""Match a running step's tensors to the tape, the record of its calls, and track whether their contents are current.
 
 A tensor is one of three things. It is *free* if it depends on the batch alone, so that every pass computes it for
 itself. It is a *value* if a taped call made it. Anything else, such as a parameter, comes from outside. A taped call
@@ -27,14 +27,14 @@ from lightning_pp.utilities.pickling import UNPICKLABLE, put_together
 
 
 class Offer(NamedTuple):
-    """A value for a later chunk."""
+    """An offer is a value that this chunk can send to a later one."""
 
     tensor: Tensor
     as_of: int  # the chunk at whose cut it had these contents
 
 
 class Delivery(NamedTuple):
-    """A value from an earlier chunk."""
+    """A delivery is a value that an earlier chunk has sent."""
 
     unpack: Callable[[], Tensor]
     as_of: int
@@ -66,7 +66,7 @@ class Values:
         self._free: dict[int, Tensor] = {}  # by storage: the first tensor that had it
         self._adopted: dict[int, _Value] = {}  # by storage
         self._stale: dict[int, tuple[ValueKey, Tensor]] = {}  # by storage
-        self._packed: dict[int, ValueKey] = {}  # by storage: slices that have arrived dense
+        self._packed: dict[int, ValueKey] = {}  # by storage: slices that lost their strides at a cut
         self._kept: dict[ValueKey, Tensor] = {}
         self._versions: list[tuple[_Value, Tensor, int]] = []
 
@@ -88,7 +88,7 @@ class Values:
         return storage_of(tensor) not in self._free if value is None else value.family[1] < 0
 
     def is_stray(self, tensor: Tensor) -> bool:
-        """Whether autograd made the tensor where no call on the tape, and no op on the batch, accounts for it."""
+        """Return whether the tensor has a `grad_fn` although no taped call and no op on the batch made it."""
         return tensor.grad_fn is not None and not self.any_taped([tensor]) and storage_of(tensor) not in self._free
 
     def made_earlier(self, tensor: Tensor) -> bool:
@@ -162,7 +162,7 @@ class Values:
         return result, written
 
     def replay(self, entry: Entry, inputs: list[Tensor], arguments: list[Any]) -> Any:
-        """The result of a call that an earlier chunk made."""
+        """Rebuild the result of a call that an earlier chunk made."""
         if isinstance(entry.skeleton, str):
             raise CutError(
                 f"{entry.key[1]} returns {entry.skeleton}, so later chunks cannot have it. Return tensors and plain "
@@ -185,11 +185,11 @@ class Values:
         return parts[0] if entry.skeleton is None else put_together(entry.skeleton, parts)
 
     def stop_replaying(self) -> None:
-        """Received tensors now look as they should. Only ghosts still need their stand-ins."""
+        """Drop the stand-ins of received tensors, whose shapes are now right. Placeholders still need theirs."""
         self.stand_ins = {key: pair for key, pair in self.stand_ins.items() if isinstance(pair[0], Placeholder)}
 
     def offers(self, relaying: bool) -> dict[ValueKey, Offer]:
-        """The live values that this chunk made or changed and, if it is `relaying`, those that it received."""
+        """Return the live values that this chunk made or changed and, if it is `relaying`, those that it received."""
         relayed = set(self.received.values()) if relaying else ()
         for value, received, version in self._versions:
             if version_of(received) != version and storage_of(received) not in self._stale:
@@ -211,7 +211,7 @@ class Values:
         return offers
 
     def results(self) -> list[Callable[[], Tensor | None]]:
-        """Weak references to what the calls have made."""
+        """Return weak references to the tensors that the taped calls have made."""
         return [value.tensor for value in self._by_id.values() if value.key[1] >= 0]
 
     def _find(self, tensor: Tensor) -> _Value | None:
@@ -230,7 +230,7 @@ class Values:
         return value
 
     def _write(self, value: _Value, tensor: Tensor) -> None:
-        """Relatives that crossed a cut separately no longer share the memory, and so miss this write."""
+        """Record an in-place write. Views that crossed a cut separately miss it, so mark them as stale."""
         if packed := self._packed.get(storage_of(tensor)):
             raise UncuttableError(
                 f"{call_site()} writes to {describe_origin(packed)} or to a copy of it. The two cannot be told apart, "
