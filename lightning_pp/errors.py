@@ -1,4 +1,4 @@
-"""The errors that the package raises, and help with wording them."""
+"""This module defines the package's errors, and helpers that word their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -18,13 +18,13 @@ class NoRoomError(PipelineError):
 
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(message)
-        self.detail = detail  # a clause with the figures
+        self.detail = detail  # a clause that gives the memory figures
 
 
 class CutError(PipelineError):
-    """The cut step would not do what the uncut step does."""
+    """Once it is cut into stages, the step would not do what it does on one device."""
 
-    # These are raised inside the user's code, which may swallow them. A pass looks here when it ends.
+    # The user's code may swallow these errors, so each run of the step checks this attribute when it ends.
     latest: ClassVar["CutError | None"] = None
 
     def __init__(self, message: str) -> None:
@@ -33,11 +33,11 @@ class CutError(PipelineError):
 
 
 class UnplannedError(CutError):
-    """A micro-batch took a path that the plan does not cover. A survey of that micro-batch may repair it."""
+    """A micro-batch took a path that the plan does not cover. Planning with that micro-batch may repair it."""
 
 
 class LeakError(UnplannedError):
-    """A closed layer has done more than return a result. Opening it would make that visible."""
+    """A layer that is replayed as one unit had a side effect. Opening it, to follow its code, would show that."""
 
     def __init__(self, message: str, layer: str = "") -> None:
         super().__init__(message)
@@ -45,15 +45,15 @@ class LeakError(UnplannedError):
 
 
 class StateError(UnplannedError):
-    """The step has changed state that no probe has seen it change."""
+    """The step changed state that it did not change during planning."""
 
 
 class UncheckedError(UnplannedError):
-    """A layer works in a way that no split check has seen."""
+    """A layer behaves in a way that no split check (a comparison of a batch with its micro-batches) has seen."""
 
 
 class UncuttableError(CutError):
-    """No other cuts would help."""
+    """The step cannot be cut into stages, wherever the cuts are placed."""
 
 
 def require_whole_number(name: str, value: object, least: int = 1, or_none: bool = False) -> None:
@@ -62,6 +62,6 @@ def require_whole_number(name: str, value: object, least: int = 1, or_none: bool
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known name, or nothing."""
+    """Return a sentence that suggests the closest known name, or an empty string."""
     matches = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,4 +1,4 @@
-"""The strategy: a list of Lightning's hooks, each handed on to the part that does the work."""
+"""`PPAlignStrategy` implements Lightning's strategy hooks, and hands each to the part that does the work."""
 
 import contextlib
 import dataclasses
@@ -50,20 +50,20 @@ class PPAlignStrategy(DDPStrategy):
     """Pipeline parallelism for an unchanged LightningModule, with data-parallel replicas.
 
     Args:
-        stages: Ranks in a pipeline. By default all of them; the rest of the world becomes replicas.
-        micro_batches: Pieces that a batch is cut into. By default 8, or twice the stages if that is more.
-        micro_batch_size: Samples in a piece, in place of ``micro_batches``.
-        evaluation_micro_batches: Pieces of a validation, test or prediction batch. By default as in training, where
-            that gives the whole batch's results.
+        stages: The number of ranks in one pipeline, by default all. With fewer, the ranks form several replicas.
+        micro_batches: How many pieces a batch is split into. The default is 8, or twice the stages if that is more.
+        micro_batch_size: The number of samples in a micro-batch. Give this or ``micro_batches``.
+        evaluation_micro_batches: How many pieces a validation, test or prediction batch is split into. By default it is
+            split as in training, where that gives the whole batch's results.
         whole_batch: Whether a step gives its whole batch's loss, logs and side effects. With ``False`` each
             micro-batch is a batch of its own, as under gradient accumulation.
         schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``, or ``"auto"``
             for the fastest in a simulation.
-        chunks: Pieces of the model on each stage.
-        cuts: Paths of the modules at which chunks begin. By default they are balanced by cost.
+        chunks: The number of pieces of the model on each stage.
+        cuts: The paths of the modules at which chunks begin. By default the chunks are balanced by cost.
         backward_loss: The name of the loss to train on, or a factor for each of several names.
         log_micro_batch_losses: Whether the loggers get the loss of each micro-batch.
-        delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, and not each loss.
+        delay_loss_scaling: Whether to divide the gradients once, before the optimizer's step, instead of each loss.
         bitwise: Whether losses and weights are to have the same bits in every layout, given the same micro-batches.
         digest: ``"losses"`` to log a hash of each step's losses, ``"all"`` for its gradients and weights too.
         recompute: Whether chunks keep only their inputs, and run again for the backward; or a list of those that do.
@@ -152,15 +152,15 @@ class PPAlignStrategy(DDPStrategy):
         self.backward_loss = backward_loss
         self._ranks: Ranks | None = None
         self._run: Run | None = None  # outlives the run, for checkpoints that are saved after it
-        self._adjustments = contextlib.ExitStack()  # to the Trainer and the module, until teardown
+        self._adjustments = contextlib.ExitStack()  # undoes our changes to the Trainer and the module at teardown
         self._supervisor: Supervisor | None = None
         self._request: Request | None = None
         self._syncs_backward = True
-        self._left_spread: tuple[Any, Plan] | None = None  # a module, and the plan by which the last run left it
+        self._left_spread: tuple[Any, Plan] | None = None  # a module that the last run left sharded, and its plan
 
     @property
     def backward_loss(self) -> str | dict[str, float]:
-        """The loss to train on. It may be changed between batches, alike on every rank."""
+        """The loss to train on. You may change it between batches, in the same way on every rank."""
         return self._backward_loss
 
     @backward_loss.setter
@@ -170,20 +170,20 @@ class PPAlignStrategy(DDPStrategy):
 
     @property
     def takes_empty_batches(self) -> bool:
-        """If so, a data module need not pad a last batch that leaves a replica no samples."""
+        """Whether a replica may get an empty batch, so that a data module need not pad the last one."""
         return self.lightning_module is None or self.lightning_module.automatic_optimization
 
     @property
     @override
     def global_rank(self) -> int:
-        """In a step, the replica."""
+        """Return the replica's index inside a step, and the process's rank elsewhere."""
         in_step = self._counting is not None and self._counting.in_step
         return super().global_rank % self._replicas if in_step else super().global_rank
 
     @property
     @override
     def world_size(self) -> int:
-        """In a step, the number of replicas."""
+        """Return the number of replicas inside a step, and the number of processes elsewhere."""
         if self._counting is not None and self._counting.in_step:
             return self._replicas
         if self._counting is not None:
@@ -191,7 +191,7 @@ class PPAlignStrategy(DDPStrategy):
         return super().world_size
 
     def gradient_norm(self) -> Tensor:
-        """The 2-norm of the whole model's gradient. Call it on every rank, as from ``on_before_optimizer_step``."""
+        """Return the 2-norm of the whole model's gradient. Call it on every rank, as in `on_before_optimizer_step`."""
         assert self.lightning_module is not None
         return self._current.pipeline.gradients.norm(self.lightning_module.parameters())
 
@@ -207,7 +207,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @property
     def _is_torn(self) -> bool:
-        """Whether parts of the model are out of reach."""
+        """Whether the run broke off while other ranks held parts of the model, which can no longer be fetched."""
         return self._out_of_step and self._run is not None and not self._run.pipeline.weights.is_whole
 
     @property
@@ -248,7 +248,7 @@ class PPAlignStrategy(DDPStrategy):
         count_replicas(self.num_nodes * self.num_processes, self._stages)  # refuses before any rank connects
         self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises
         assert self.lightning_module is not None
-        # DDP starts the random stream anew from the seed. A step that is never replayed can go on with one device's.
+        # DDP reseeds the RNG here. A step that is never replayed can keep the RNG state, as on a single device.
         keeps_stream = self._replicas == 1 and not self.lightning_module.automatic_optimization
         with isolate_rng(self.root_device.type == "cuda") if keeps_stream else contextlib.nullcontext():
             super().setup_environment()
@@ -276,7 +276,7 @@ class PPAlignStrategy(DDPStrategy):
         self._current.steps.predict([], (), loader)
 
     def _save_if_whole(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """An error in a callback's `on_exception` would hide the one that ended the run."""
+        """Save a checkpoint. If the run broke off, only warn: raising in `on_exception` would hide the first error."""
         if self._is_torn:
             warnings.warn("No checkpoint is saved: the run broke off, and other ranks hold part of it.", stacklevel=2)
         elif self._counting is None or not self._counting.in_step:
@@ -316,7 +316,7 @@ class PPAlignStrategy(DDPStrategy):
             self._counting.on_optimizer_state(sys._getframe(1))
 
     def _make_pipeline(self, trainer: Trainer, plan: Plan | None) -> Pipeline:
-        """And put the weights where it expects them. `plan` is the one by which an earlier run has left them."""
+        """Build the pipeline and place the weights. `plan` says where an earlier run left them, if one did."""
         module, ranks, request = trainer.lightning_module, self._ranks, self._request
         assert ranks is not None
         assert request is not None
@@ -339,7 +339,7 @@ class PPAlignStrategy(DDPStrategy):
     @override
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Weights take no memory until they are needed, so there is no reason to leave any of them empty."""
+        """Defer the weights' initialisation. They take no memory until they are needed, so `empty_init` is ignored."""
         with self.precision_plugin.tensor_init_context(), construction.sparing_memory():
             yield
 
@@ -357,7 +357,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:
-        """Only `manual_backward` comes here."""
+        """Average the gradients over the replicas. Only `manual_backward` reaches this hook."""
         if self._replicas > 1 and self._syncs_backward:
             self._collectives.meet()
             self._current.pipeline.lockstep.average_gradients()
@@ -448,7 +448,7 @@ class PPAlignStrategy(DDPStrategy):
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         module, ranks = self.lightning_module, self._ranks
-        if ranks is None or self._run is not None:  # not at the start of a run, but as the Tuner does it
+        if ranks is None or self._run is not None:  # a load after the start of a run, such as the Tuner's
             return files.awake(save_and_load.read_file(self.checkpoint_io, checkpoint_path, weights_only))
         assert module is not None
         assert self._request is not None
@@ -480,10 +480,10 @@ class PPAlignStrategy(DDPStrategy):
 
 
 def seed_every_batch(strategy: PPAlignStrategy) -> None:
-    """For `verify`: let a batch in lockstep have a random stream that one process can repeat."""
+    """Seed each batch that runs in lockstep, so that `verify` can repeat its random draws in one process."""
     strategy._options = dataclasses.replace(strategy._options, is_seeded=True)
 
 
 def standing_of(strategy: PPAlignStrategy, step: str) -> Standing:
-    """For `verify`: the rung on which the strategy runs a step."""
+    """Tell `verify` how a step runs: on which rung of the ladder from micro-batches to a whole batch."""
     return strategy._current.pipeline.router.standings[step]

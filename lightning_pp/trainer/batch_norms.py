@@ -1,4 +1,4 @@
-"""Put OrderedSyncBatchNorm where Lightning would put torch's, which would synchronise stages and not replicas."""
+"""Use OrderedSyncBatchNorm in place of torch's SyncBatchNorm, which would synchronise stages as well as replicas."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from torch import nn
 
-from lightning_pp.batchnorm.conversion import convert_layers
+from lightning_pp.batchnorm.layer import convert_layers
 from lightning_pp.errors import PipelineError
 
 
 @contextlib.contextmanager
 def batch_norm_converted(module: nn.Module, layer_sync: LayerSync | None) -> Iterator[None]:
-    """As under DDP, the module gets its own layers back afterwards."""
+    """Convert the batch norm layers for the duration of the block. As under DDP, they are restored afterwards."""
     if layer_sync is not None and type(layer_sync) is not TorchSyncBatchNorm:
         raise PipelineError(
             f"`PPAlignStrategy` does not support the plugin {type(layer_sync).__name__}, which would synchronise "

@@ -1,4 +1,4 @@
-"""Fit those of Lightning's callbacks that walk the whole model, or count on the world's size, to a pipeline."""
+"""Adapt the Lightning callbacks that walk the whole model, or that rely on the world size, to a pipeline."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def callbacks_adapted(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
 
 
 def _averaging_by_stage(callback: Any, trainer: Trainer, pipeline: Pipeline) -> list[tuple[Any, str, Any]]:
-    """The average is spread like the model, and each stage keeps up its own part."""
+    """Return patches that shard the averaged model like the model, so that each stage updates its own part."""
     holder, average = lightning_internals.average_of(callback, pipeline.ranks.device)
     if average is None:
         return []
@@ -81,7 +81,7 @@ def _present(walk: Callable[..., Iterable[Tensor]], *args: Any, **kwargs: Any) -
 
 @contextlib.contextmanager
 def _parameters_told_by_identity() -> Iterator[None]:
-    """BaseFinetuning compares values to find out whether the optimizer has a parameter."""
+    """Make BaseFinetuning find an optimizer's parameters by identity. It compares values, which a stage may lack."""
 
     def filter_on_optimizer(optimizer: Optimizer, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
         known, given = {id(p) for group in optimizer.param_groups for p in group["params"]}, list(params)

@@ -1,4 +1,4 @@
-"""What a run puts into a checkpoint, and takes from one. It is DDP's checkpoint, with one entry of ours."""
+"""Save and restore a run's state. The checkpoint has DDP's format, with one entry of ours."""
 
 import contextlib
 import sys
@@ -43,7 +43,7 @@ class Checkpoints:
         self._waiting: Sequence[Mapping[str, Any]] = ()  # optimizer states on rank 0, until there is a plan
 
     def showing_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Around `state_dict`."""
+        """Enter this around `state_dict`. Unless the checkpoint is sharded, rank 0 then sees all the weights."""
         return contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._pipeline)
 
     def optimizer_state(self, own: dict[str, Any], number: int) -> dict[str, Any]:
@@ -53,7 +53,7 @@ class Checkpoints:
         return own if self._sharded or self._ranks.replica else self._pipeline.weights.merge_optimizer_state(own)
 
     def save(self, io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any, alone: bool) -> None:
-        """`alone` says that the run broke off with the model whole, and that no other rank can be counted on."""
+        """Write the checkpoint. `alone` means that the run broke off with the model whole, so use no collectives."""
         ranks, entry = self._ranks, dict[str, Any](version=versions.VERSION)
         if not alone:
             ranks.fetch_requests.settle()
@@ -91,7 +91,7 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
-    """Other stages' weights arrive in host memory, and a `state_dict` taken meanwhile keeps them."""
+    """Fetch the other stages' weights into rank 0's host memory. A `state_dict` taken in the block keeps them."""
     ranks, fetcher = pipeline.ranks, pipeline.fetcher
     ranks.fetch_requests.settle()
     fetcher.return_all()

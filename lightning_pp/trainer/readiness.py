@@ -1,4 +1,4 @@
-"""Bring a module into a state in which a checkpoint can be loaded into it, and a pipeline set up."""
+"""Prepare a module so that a checkpoint can be loaded into it and a pipeline can be set up."""
 
 import os
 
@@ -13,7 +13,7 @@ from lightning_pp.placeholders.tensors import fill, materialize, source_of
 
 
 def device_memory(ranks: Ranks, ranks_on_node: int) -> float:
-    """In bytes, of the rank that has least. Collective over the world."""
+    """Return the memory, in bytes, of the rank that has least. Collective over the world."""
     own = float("inf")
     if ranks.device.type == "cuda":
         own = torch.cuda.get_device_properties(ranks.device).total_memory
@@ -23,7 +23,7 @@ def device_memory(ranks: Ranks, ranks_on_node: int) -> float:
 
 
 def announce_random_weights(module: nn.Module) -> None:
-    """We cannot tell whether weights have been loaded in vain, since torch copies nothing to the meta device."""
+    """Report parameters on the meta device. Loading weights into them does nothing, and we cannot detect it."""
     if count := sum(parameter.numel() for parameter in module.parameters() if parameter.is_meta):
         rank_zero_info(
             f"{count:,} parameters are on the meta device, so they start from their modules' initialisers. To start "
@@ -37,13 +37,13 @@ def prepare(module: nn.Module, precision: Precision, ranks: Ranks, memory: float
         if any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
             meta.leave_meta_device(precision.convert_module(module))
     parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
-    # A survey of a whole model needs it, its gradient and some room.
+    # Planning on one rank needs memory for the whole model, its gradients and some headroom.
     is_large = any(map(source_of, parameters)) or 4 * sum(parameter.nbytes for parameter in parameters) > memory
     return any(ranks.exchange(is_large)) and ranks.stages > 1
 
 
 def give_values(module: nn.Module, ranks: Ranks, is_large: bool) -> None:
-    """To all but a large model's big parameters. Rank 0's count. Collective over the world."""
+    """Materialize all but a large model's big parameters: on rank 0, with zeros elsewhere. Every rank must call it."""
     with ranks.all_or_none("while initialising the model"):
         if ranks.rank == 0:
             meta.require_values(module)

@@ -1,4 +1,4 @@
-"""What the pipeline cannot do is refused at start-up, by name, with the way round."""
+"""Refuse at start-up what the pipeline cannot do. Each error names the feature and a workaround."""
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging

@@ -1,4 +1,4 @@
-"""The parts that one call of `fit`, `validate`, `test` or `predict` works with, and how they are put together."""
+"""Put together the parts that one call of `fit`, `validate`, `test` or `predict` works with."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Run:
 
     @contextlib.contextmanager
     def attached(self, fitting: bool) -> Iterator[None]:
-        """To the Trainer."""
+        """Patch the Trainer's hooks and metrics for the run and, when fitting, its optimization loop and clipping."""
         trainer, pipeline, digest = self._trainer, self.pipeline, self._options.digest
         with contextlib.ExitStack() as stack:
             stack.enter_context(weights_lent_to_hooks(trainer, pipeline, self._counting, self._supervisor.settle))

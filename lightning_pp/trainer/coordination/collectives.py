@@ -1,4 +1,4 @@
-"""The collectives that users call, over the ranks that hold the same stage: one rank of each replica."""
+"""Run the user's collectives over the ranks that hold the same stage, which is one rank of each replica."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,12 +18,12 @@ from lightning_pp.utilities.call_sites import call_site
 
 class Collectives:
     def __init__(self, ranks: Ranks, counting: Counting, pipeline: Pipeline | None) -> None:
-        """There is no pipeline yet in the `setup` hooks."""
+        """`pipeline` is None during the `setup` hooks, which run before it is built."""
         self._ranks, self._counting, self._pipeline = ranks, counting, pipeline
 
     @property
     def _alone(self) -> bool:
-        """A survey runs on one rank, so there every replica is taken to have what this one has."""
+        """Whether to skip communication. Planning runs on one rank, and assumes that all replicas have its values."""
         return self._ranks.replicas == 1 or bool(self._pipeline and self._pipeline.router.is_planning)
 
     def reduce(self, tensor: Tensor, operation: Any, stock: Callable[[Tensor, Any, Any], Tensor]) -> Tensor:

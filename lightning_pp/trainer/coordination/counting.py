@@ -1,4 +1,9 @@
-"""Inside a step, ranks are replicas, as under DDP. In hooks they are processes, and code that may mix them is told."""
+"""Decide whether ranks and collectives count replicas or processes.
+
+Code written for DDP assumes that each rank has its own data, but the stages of a replica share theirs. So inside a step
+the rank, the world size and the default group count replicas. In hooks they count processes, and user code that may
+confuse the two gets a warning.
+"""
 
 import contextlib
 import sys
@@ -31,7 +36,7 @@ class Counting:
         return self._set(in_lockstep, self._ranks.of_steps)
 
     def as_in_hooks(self) -> contextlib.AbstractContextManager[None]:
-        """Around our own collectives within a step."""
+        """Count processes again. Enter this around our own collectives within a step."""
         return self._set(None, self._ranks.everyone)
 
     def before_collective(self, group: Any, name: str) -> None:

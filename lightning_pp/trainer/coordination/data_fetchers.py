@@ -1,4 +1,8 @@
-"""Make sure that all ranks have a batch, or none has, before any of them starts on it."""
+"""Make sure that all ranks have a batch, or none has, before any of them starts on it.
+
+Each rank reads its own loader. If one loader ended early or raised, the other ranks would wait for that rank in the
+schedule. So the ranks compare what they fetched, and raise the same error if they disagree.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
@@ -39,7 +43,7 @@ class AgreeingFetcher(lightning_internals.DataFetcher):
 
     @override
     def __iter__(self) -> Self:
-        """This reads a stream's first batch, but is not called on all ranks alike, so its error must wait."""
+        """Defer any error to `__next__`: this reads an iterable's first batch, but not all ranks call it together."""
         self._error_at_start = None
         try:
             super().__iter__()
@@ -83,7 +87,7 @@ class AgreeingFetcher(lightning_internals.DataFetcher):
 
 
 class AgreeingIteratorFetcher(lightning_internals.IteratorFetcher):
-    """For a step that takes `dataloader_iter`."""
+    """This fetcher serves a step that takes `dataloader_iter`."""
 
     def __init__(self, ranks: Ranks, between_batches: Callable[[], None]) -> None:
         super().__init__()
@@ -98,7 +102,7 @@ class AgreeingIteratorFetcher(lightning_internals.IteratorFetcher):
 
 
 class SharedIterator(lightning_internals.BatchIterator):
-    """Gives every stage the batches of the last stage's loader."""
+    """This iterator gives every stage the batches of the last stage's loader."""
 
     def __init__(self, own: lightning_internals.BatchIterator, lockstep: Lockstep) -> None:
         super().__init__(own.data_fetcher)

@@ -1,4 +1,9 @@
-"""Let hooks call a model that is spread out: in lockstep if every rank makes the call, or else on borrowed weights."""
+"""Let the user's hooks call a model whose weights are sharded over the stages.
+
+A hook may use the whole model, on all ranks or on only one. If every rank makes the same call and it needs no
+gradients, it runs in lockstep: all stages run the same Python, and each operator runs on one of them. Otherwise the
+calling rank fetches the weights that it lacks, and the other ranks serve them at their next exchange.
+"""
 
 import contextlib
 import functools
@@ -28,14 +33,14 @@ from lightning_pp.utilities.outermost_calls import generate_methods, outermost_c
 from lightning_pp.utilities.trees import reachable_tensors
 
 _LOOPS = ("train", "validation", "test", "predict")
-# The next thing that all ranks do together after these is to agree on a batch, and they can lend weights there.
+# After these hooks all ranks agree on the next batch, and they can serve fetch requests there.
 _BATCH_ENDS = frozenset(f"on_{loop}_batch_end" for loop in _LOOPS)
 _SELDOM = frozenset(
     f"on_{span}_{end}"
     for span in (*_LOOPS, *(f"{loop}_epoch" for loop in _LOOPS), "sanity_check")
     for end in ("start", "end")
 ) | {"on_fit_start"}
-# These end in an exchange of their own, so they lend only if the user has written them.
+# Fetching in these hooks costs an extra exchange, so it is allowed only if the user has written them.
 _WITHIN_A_BATCH = (
     *(f"on_{loop}_batch_start" for loop in _LOOPS),
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
@@ -73,7 +78,7 @@ def weights_lent_to_hooks(
         if group is ranks.of_steps and threading.get_ident() == main_thread:
             pipeline.lockstep.muster()
         counting.before_collective(group, name)
-        # As in a hook that samples from the model on rank 0, and then calls `torch.distributed.barrier`.
+        # Serve fetches first: a hook may sample from the model on rank 0, and then call `torch.distributed.barrier`.
         if group.size() == ranks.size and not is_our_group(group) and threading.get_ident() == main_thread:
             settle()
 
@@ -82,7 +87,7 @@ def weights_lent_to_hooks(
 
 
 def users_hooks(trainer: Trainer, ranks: Ranks) -> set[str]:
-    """The hooks within a batch that the user has written, on any rank. Collective over the world."""
+    """Return the hooks within a batch that the user has written, on any rank. Collective over the world."""
     owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
     written = {name for name in _WITHIN_A_BATCH if any(_is_users(owner, name) for owner in owners)}
     return set().union(*ranks.exchange(written))
@@ -94,7 +99,7 @@ def _is_users(owner: Any, name: str) -> bool:
 
 
 def _call(pipeline: Pipeline, module: nn.Module, call: Any, arguments: tuple[Any, ...]) -> Any:
-    """A call whose backward may follow it must leave the weights where its graph can read them, so it borrows them."""
+    """Run a hook's call of a module. If a backward may follow, fetch the weights so that the graph can read them."""
     weights, edits = pipeline.weights, pipeline.fetcher.edits
     has_graph = torch.is_grad_enabled() and call.func.__name__ != "generate"
     fetchable = set(map(id, weights.fetchable()))
@@ -116,7 +121,7 @@ def _call(pipeline: Pipeline, module: nn.Module, call: Any, arguments: tuple[Any
 
 @waits_for("the other ranks to call the model too, or to end their hooks")
 def _is_made_by_all(pipeline: Pipeline, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
-    """With the same arguments on all stages of each replica."""
+    """Return whether every rank makes this call, with the same arguments on all stages of each replica."""
     ranks, tensors, note = pipeline.ranks, reachable_tensors(arguments), None
     if not pipeline.fetcher.has_borrowed and all(
         t.layout is torch.strided and not isinstance(t, Placeholder) for t in tensors
@@ -137,6 +142,6 @@ def _is_made_by_all(pipeline: Pipeline, module: nn.Module, arguments: tuple[Any,
 
 def _settle_edits(edits: Edits, ranks: Ranks) -> None:
     everyone = ranks.fetch_requests.serve(edits.made())
-    all_here = all(type(other) is FetchRequest for other in everyone)  # if not, the next exchange says so
+    all_here = all(type(other) is FetchRequest for other in everyone)  # if not, the next exchange reports it
     if all_here and (lost_edit := edits.compare([other.note or set() for other in everyone])):
         raise ranks.agree_on(lost_edit.as_error(None))

@@ -1,4 +1,8 @@
-"""In lockstep all stages must read a tensor together, but only rank 0 prints and has loggers that work."""
+"""Let a step print and log tensors in lockstep, where every stage runs the step but only one may hold a value.
+
+All stages must read such a tensor together, but only rank 0 prints and has working loggers. So these wrappers read
+their arguments on every rank before they make the call.
+"""
 
 import contextlib
 import functools
@@ -16,7 +20,7 @@ Read = Callable[..., None]
 
 @contextlib.contextmanager
 def output_on_rank_zero(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
-    """Around a step in lockstep."""
+    """Enter this around a step that runs in lockstep."""
     module, read = trainer.lightning_module, pipeline.lockstep.read
     printing = module.print if pipeline.ranks.rank == 0 else lambda *args, **kwargs: None
     methods = [
@@ -38,7 +42,7 @@ def _experiment(read: Read, stock: property, logger: Any) -> Any:
 
 
 class _Experiment:
-    """Stands for a logger's `experiment`, such as a SummaryWriter."""
+    """This proxy wraps a logger's `experiment`, such as a SummaryWriter, and reads the arguments of its calls."""
 
     def __init__(self, real: Any, read: Read) -> None:
         vars(self).update(real=real, read=read)

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SLURM's requeue signal reach any rank at any point. All ranks act on them between two batches."""
+"""Defer Ctrl-C, SIGTERM and SLURM's requeue signal, so that all ranks act on them together between two batches."""
 
 import contextlib
 import logging
@@ -30,7 +30,7 @@ class Signals:
         return tuple(self._received)
 
     def replacements(self) -> list[tuple[Any, str, Any]]:
-        """Lightning's own handlers run collectives, in the middle of whatever the rank is doing."""
+        """Return patches that replace Lightning's handlers, which would run collectives in the middle of a batch."""
         return lightning_internals.signals_redirected(self._trainer, self._receive)
 
     @contextlib.contextmanager
@@ -46,14 +46,14 @@ class Signals:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def agree(self, by_rank: Iterable[tuple[int, ...]]) -> None:
-        """Take what every rank has `received`."""
+        """Record the signals that any rank has `received`."""
         for numbers in by_rank:
             self._agreed.update(numbers)
         if signal.SIGTERM in self._agreed:
             lightning_internals.set_received_sigterm(self._trainer)
 
     def obey(self, at_the_end: bool = False) -> None:
-        """Call it on every rank, between batches."""
+        """Act on the agreed signals. Call this on every rank, between batches."""
         if not self._agreed:
             return
         for number in self._agreed - {signal.SIGINT, signal.SIGTERM}:

@@ -1,4 +1,4 @@
-"""See that a run ends on every rank, and find out whether they can still work together afterwards."""
+"""Make sure that a run ends on every rank, and find out whether the ranks can still communicate afterwards."""
 
 import atexit
 import contextlib
@@ -21,13 +21,13 @@ from lightning_pp.trainer.coordination.signals import Signals
 class Supervisor:
     def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
         self.signals = Signals(trainer, ranks)
-        self.out_of_step = False  # if so, no collective may be begun
+        self.out_of_step = False  # if true, no collective may be started
         self._trainer, self._ranks = trainer, ranks
         self._watchdog: Watchdog | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Collective over the world."""
+        """Run the watchdog and defer signals during the block. Collective over the world."""
         self._watchdog = Watchdog(self._ranks) if self._ranks.size > 1 else None
         try:
             with shadowed(
@@ -38,7 +38,7 @@ class Supervisor:
             self._stop_watching()
 
     def settle(self) -> None:
-        """Before a collective that is not the pipeline's. A rank that waits for weights could not come to it."""
+        """Serve fetch requests before a collective of the user's or Lightning's, which a waiting rank would miss."""
         if not self.out_of_step and not self._ranks.in_batch:
             self._ranks.fetch_requests.settle()
 
@@ -57,7 +57,7 @@ class Supervisor:
         self._stop_watching()
 
     def _run_loop(self, loop: Callable[[], Any]) -> Any:
-        """The strategy's `on_exception` comes after the callbacks', which may save, and never in a spawned rank."""
+        """Handle errors here: `Strategy.on_exception` runs after callbacks that may save, and never under spawn."""
         try:
             with self.signals.deferring_ctrl_c():
                 results = loop()

@@ -1,4 +1,4 @@
-"""Lightning's optimization loop, for a step that runs its own backward passes."""
+"""Replace Lightning's automatic optimization loop with one for a step that runs its own backward passes."""
 
 import contextlib
 from collections import OrderedDict
@@ -26,7 +26,7 @@ from lightning_pp.utilities.rng_state import RngState
 
 
 class PipelineLoop(lightning_internals.AutomaticOptimization):
-    """The stock order is step, zero, backward. Ours runs step and backward in one schedule."""
+    """Lightning calls the step, `zero_grad`, then backward. This loop runs step and backward in one schedule."""
 
     def __init__(self, trainer: Trainer, pipeline: Pipeline, window: Window, digests: Digests | None) -> None:
         super().__init__(trainer)

@@ -1,4 +1,8 @@
-"""Let an optimizer that may read all gradients together, as for a global norm, make its update in lockstep."""
+"""Support optimizers that read all gradients together, as for a global norm.
+
+Each stage holds only its own gradients, so such an optimizer would compute a different update on each. Its step
+therefore runs in lockstep: every stage runs the same Python, and each operator runs on one of them.
+"""
 
 import ast
 import contextlib
@@ -20,7 +24,7 @@ _WITH_OWN_KERNELS = ("apex", "bitsandbytes", "deepspeed", "transformer_engine")
 
 @functools.cache
 def repeats_closure(kind: type[Optimizer]) -> bool:
-    """Whether its `step` requires a closure, calls it in two places or calls it in a loop."""
+    """Return whether the optimizer's `step` requires a closure, calls it in two places or calls it in a loop."""
     step = inspect.unwrap(kind.step)
     closure = inspect.signature(step).parameters.get("closure")
     if closure is None or closure.default is inspect.Parameter.empty:
@@ -37,7 +41,7 @@ def repeats_closure(kind: type[Optimizer]) -> bool:
 
 
 def has_own_kernels(optimizer: Optimizer) -> bool:
-    """Such kernels go round torch's dispatcher, so lockstep cannot follow them."""
+    """Return whether the optimizer's kernels bypass torch's dispatcher, so that lockstep cannot follow them."""
     return any(kind.__module__.partition(".")[0] in _WITH_OWN_KERNELS for kind in type(optimizer).__mro__)
 
 
@@ -49,7 +53,7 @@ def may_couple_parameters(optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, pipeline: Pipeline) -> Iterator[None]:
-    """If the optimizer needs that. Its closure runs as any batch does, so the micro-batches still overlap."""
+    """Run the update in lockstep if the optimizer needs it. The closure stays outside, so micro-batches overlap."""
     step = optimizer.step
 
     def throughout(closure: Callable[[], Any], **kwargs: Any) -> Any:
@@ -92,7 +96,7 @@ def _update(optimizer: Optimizer, lockstep: Lockstep, ranks: Ranks) -> Iterator[
         ranks.in_batch = True  # the update is half made, so no checkpoint may be saved
         raise stopped.failure.as_error(None) from None
     except Exception as error:
-        if error is not ranks.agreed:  # as a failure of the closure is
+        if error is not ranks.agreed:  # the ranks have already agreed on an error from the closure
             ranks.in_batch = True
             error.add_note(f"This happened on rank {ranks.rank}, stage {ranks.stage}, {place}.")
         raise

@@ -18,7 +18,7 @@ from lightning_pp.runtime.gradients import Gradients
 
 @contextlib.contextmanager
 def clipping_by_whole_norm(plugin: Precision, gradients: Gradients) -> Iterator[None]:
-    """Shadowed on the instance, since the plugin's class name is the loss scale's key in checkpoints."""
+    """Clip by the whole model's norm. This patches the instance, as checkpoints key the loss scale by class name."""
 
     def clip_grad_by_norm(optimizer: Optimizer, clip_val: float) -> None:
         parameters = list(plugin.main_params(optimizer))
@@ -29,7 +29,7 @@ def clipping_by_whole_norm(plugin: Precision, gradients: Gradients) -> Iterator[
             nn.utils.clip_grad_value_(parameters, clip_val)
 
     def total_norm(tensors: list[Tensor], order: float, *rest: Any) -> Tensor:
-        """For `clip_grad_norm_` in the user's own hooks, which would see one stage's share."""
+        """Give `clip_grad_norm_` in the user's hooks the whole model's norm, instead of one stage's."""
         if gradients.are_the_models(tensors):
             tensors = [gradients.norms(tensors, float(order))]
         return nn.utils.get_total_norm(tensors, order, *rest)
@@ -56,7 +56,7 @@ def overflow_shared(plugin: Precision, optimizer: Optimizer, device: torch.devic
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in dense]
     finite = torch.stack([torch.tensor(True, device=device), *(g.isfinite().all() for g in dense)]).all().float()
     dist.all_reduce(finite, dist.ReduceOp.MIN)
-    # The witness also serves a stage with no gradient of its own, on which the scaler would fail.
+    # This dummy's gradient is infinite if any rank overflowed. The scaler also needs it on a stage with no gradients.
     witness = nn.Parameter(torch.zeros(1, device=device))
     witness.grad = finite.log().reshape(1)
     parameters = optimizer.param_groups[0]["params"]
@@ -68,7 +68,7 @@ def overflow_shared(plugin: Precision, optimizer: Optimizer, device: torch.devic
 
     @functools.wraps(step)
     def step_unwitnessed(*args: Any, **kwargs: Any) -> Any:
-        dismiss()  # it is for the scaler alone: an optimizer may refuse its shape, or miss its state
+        dismiss()  # only the scaler may see the dummy: an optimizer may refuse its shape, or lack its state
         return step(*args, **kwargs)
 
     @contextlib.contextmanager

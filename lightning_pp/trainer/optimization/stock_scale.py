@@ -38,7 +38,7 @@ def weights_gradients_times(factor: float, weights: list[Tensor]) -> Iterator[No
 
 @contextlib.contextmanager
 def own_backwards(factor: float, weights: Callable[[], list[Tensor]]) -> Iterator[list[None]]:
-    """Multiply the gradients of the backwards that a step runs by itself. Yields a list with an entry for each."""
+    """Multiply the gradients of the backward passes that a step runs itself. Yield a list with an entry for each."""
     stock, calls = torch.autograd.backward, list[None]()
 
     @functools.wraps(stock)

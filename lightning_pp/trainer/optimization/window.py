@@ -1,4 +1,4 @@
-"""The accounts of one optimizer step: what its micro-batches weighed, and what their losses were."""
+"""Track the weights and losses of a window: all the micro-batches of one optimizer step, on all replicas."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class Window:
 
 
 def position_of(index: int, replica: int, replicas: int) -> int:
-    """Of a replica's micro-batch among those of all replicas."""
+    """Return the position of a replica's micro-batch among those of all replicas."""
     return index * replicas + replica
 
 

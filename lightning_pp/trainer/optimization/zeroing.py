@@ -17,7 +17,7 @@ from lightning_pp.placeholders.tensors import Placeholder
 
 @contextlib.contextmanager
 def zeroed_afterwards(optimizer: Optimizer, zero_grad: Callable[[], None], edits: Edits) -> Iterator[None]:
-    """Around the first batch of a window. `zero_grad` calls the hooks."""
+    """Enter this around the first batch of an accumulation window. `zero_grad` calls the user's hooks."""
     earlier = _take_gradients(optimizer)
     yield
     fresh = _take_gradients(optimizer)

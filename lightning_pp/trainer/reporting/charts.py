@@ -16,7 +16,7 @@ _SHADES = {
 
 
 def trace(stages: Sequence[Measurement]) -> dict[str, Any]:
-    """In Chrome's trace event format."""
+    """Return the measurements in Chrome's trace event format."""
     events: list[dict[str, Any]] = []
     for number, stage in enumerate(stages):
         events.append(

@@ -1,4 +1,4 @@
-"""Hashes of an optimizer step that no layout changes, so that two runs are compared by comparing strings."""
+"""Hash an optimizer step independently of the layout, so that two runs can be compared by comparing strings."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,7 +30,7 @@ class Digests:
             self._found["gradients"] = self._of_all_stages({name: p.grad for name, p in parameters if self._owns(name)})
 
     def after_update(self) -> dict[str, str]:
-        """Log the step's digests and return them. There are none in the middle of a window."""
+        """Log the step's digests and return them. There are none while gradients are still accumulating."""
         trainer, found, self._found = self._trainer, self._found, {}
         if found and self._of_tensors:
             parameters = trainer.lightning_module.named_parameters()

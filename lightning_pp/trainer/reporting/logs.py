@@ -1,4 +1,9 @@
-"""`self.log` inside a step: note each call during the schedule, then make one real call for each key on every rank."""
+"""Make `self.log` work inside a pipelined step.
+
+The step runs for each micro-batch and on several stages, but Lightning expects the calls of one whole batch on every
+rank. So the calls are only recorded during the schedule. Afterwards every rank merges them by key and makes the real
+calls.
+"""
 
 import functools
 import inspect
@@ -17,7 +22,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.trainer.reporting.losses import weighted_mean
 
-# Stands for a process group in a value that is merged over the replicas already, so that `reduce` leaves it alone.
+# This is passed as the process group of a value that is already merged over the replicas, so that `reduce` skips it.
 MERGED = "merged over the replicas"
 _POSITIONAL = list(inspect.signature(LightningModule.log).parameters)[3:]
 _REDUCTIONS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "max": max, "min": min}
@@ -45,7 +50,7 @@ class Recorder:
         return [(module, "log", functools.partial(self._note, path)) for path, module in self._owners.items()]
 
     def direct(self) -> list[tuple[Any, str, Any]]:
-        """In place of the `replacements`. With one replica, Lightning must not advise `sync_dist`."""
+        """Return the patches for a step that logs for itself. With one replica, they mute the `sync_dist` advice."""
         merged = {"sync_dist": True, "sync_dist_group": MERGED}
         owners = self._owners.values() if self._replicas == 1 else ()
         return [(m, "log", lambda *args, log=m.log, **options: log(*args, **(options | merged))) for m in owners]
@@ -54,7 +59,7 @@ class Recorder:
         """Make the real calls, given those of every replica."""
         by_key: dict[tuple[str, str, int], list[LogCall]] = defaultdict(list)
         for source, own in enumerate(calls):
-            repeats: Counter[tuple[str, str]] = Counter()  # of a key in a whole batch's step, where each call counts
+            repeats: Counter[tuple[str, str]] = Counter()  # an unsplit step's calls with one key stay separate
             for call in sorted(own, key=lambda call: call.order):
                 repeats[call.owner, call.name] += call.is_whole
                 shared = call.options.get("sync_dist") and not call.options.get("rank_zero_only")
@@ -91,7 +96,7 @@ class Recorder:
 
 
 def merged(calls: list[LogCall]) -> tuple[float, float]:
-    """The value and the weight of plain calls with one name."""
+    """Return the merged value and the weight of calls that log a number under one name."""
     weights = [call.samples if (size := call.options.get("batch_size")) is None else size for call in calls]
     mean, weight = weighted_mean(zip((call.value for call in calls), weights, strict=True))
     reduction = _reduction_of(calls[0])
@@ -103,7 +108,7 @@ def _reduction_of(call: LogCall) -> Callable[[list[float]], float] | None:
 
 
 def to_plain(notes: dict[tuple[int, int], list[LogCall]], samples: list[int]) -> list[LogCall]:
-    """The calls with floats for tensors. This waits for the device, so it is done after the schedule."""
+    """Return the calls with floats for tensors. This waits for the device, so call it after the schedule."""
     plain = []
     for order, calls in notes.items():
         for call in calls:

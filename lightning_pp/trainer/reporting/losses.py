@@ -15,12 +15,12 @@ WEIGHT = "loss_weight"
 
 
 class Score(NamedTuple):
-    """The raw losses of one micro-batch. Where micro-batches are joined, `trained` is the whole batch's."""
+    """This holds one micro-batch's raw losses. If the loss is computed on the whole batch, `trained` is that loss."""
 
     weight: float
     losses: dict[str, Any]  # detached tensors until the batch ends, then floats
     trained: Any = None  # the loss that was trained on
-    of_batch: dict[str, Any] | None = None  # the whole batch's losses, where micro-batches are joined
+    of_batch: dict[str, Any] | None = None  # the whole batch's losses, if the step computed them
 
     @property
     def counting(self) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def is_loss(value: Any) -> bool:
 
 
 def losses_in(output: Any, chosen: Iterable[str] = ()) -> dict[str, Any]:
-    """Every floating-point scalar. A chosen loss may also have the shape (1,), as `backward` allows."""
+    """Return every floating-point scalar. A chosen loss may also have the shape (1,), as `backward` allows."""
     entries = output if isinstance(output, Mapping) else {"loss": output}
     losses = {name: value for name, value in entries.items() if isinstance(name, str) and is_loss(value)}
     for name in chosen:
@@ -77,13 +77,13 @@ def stated_weight(output: Any) -> float | None:
 
 
 def with_total_weight(merged: Any, outputs: Iterable[Any]) -> Any:
-    """Weights add up, where merging would average those that are floats."""
+    """Set the merged output's `loss_weight` to the sum of the parts. Merging alone would average floats."""
     weights = [weight for o in outputs if isinstance(o, Mapping) and (weight := o.get(WEIGHT)) is not None]
     return {**merged, WEIGHT: sum(weights)} if weights and isinstance(merged, Mapping) else merged
 
 
 def to_floats(scores: list[Score | None]) -> tuple[list[Score | None], torch.dtype]:
-    """Also the type in which to report them: at least float32."""
+    """Return the scores with floats for tensors, and the dtype in which to report them (at least float32)."""
     tensors = [v for s in scores if s for v in (*s.counting.values(), s.trained) if isinstance(v, Tensor)]
     dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
     plain = [
@@ -100,14 +100,14 @@ def to_floats(scores: list[Score | None]) -> tuple[list[Score | None], torch.dty
 
 
 def weighted_mean(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
-    """The mean and the total weight of (value, weight) pairs. What has no weight adds nothing, even if it is NaN."""
+    """Return the mean and total weight of (value, weight) pairs. A value of weight 0 is ignored, even a NaN."""
     counted = sorted(pair for pair in pairs if pair[1])  # so that the sum is the same in every layout
     total = sum(weight for _, weight in counted)
     return (sum(value * weight for value, weight in counted) / total if total else math.nan), total
 
 
 def means(scores: Iterable[Score | None]) -> dict[str, tuple[float, float]]:
-    """Each loss's mean and total weight, over the micro-batches that have it."""
+    """Return each loss's mean and total weight, over the micro-batches that have it."""
     present = [score for score in scores if score]
     names = dict.fromkeys(name for score in present for name in score.counting)
     return {name: weighted_mean((s.counting[name], s.weight) for s in present if name in s.counting) for name in names}

@@ -1,4 +1,4 @@
-"""torchmetrics: sync over replicas and not over stages, and show the whole batch's value as the step's."""
+"""Make torchmetrics sync over replicas instead of all ranks, and report the whole batch's value for a step."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ Gather = Callable[[Callable[..., list[Tensor]] | None, Tensor], list[Tensor]]
 
 @contextlib.contextmanager
 def synced_over_replicas(trainer: Trainer, gather: Gather) -> Iterator[None]:
-    """Metrics that we can find stay so after the run. The default covers the others until then."""
+    """Make metrics sync over replicas: those that we can find also after the run, and all others until it ends."""
     module = trainer.lightning_module
     held = [value for callback in trainer.callbacks for value in vars(callback).values()]  # type: ignore[attr-defined]
     for owner in (module, *(value for value in held if isinstance(value, nn.Module))):
@@ -35,7 +35,7 @@ def synced_over_replicas(trainer: Trainer, gather: Gather) -> Iterator[None]:
 
 
 class _Sync:
-    """A `dist_sync_fn` that stands back once another Trainer has the module, and is left out of copies and pickles."""
+    """This `dist_sync_fn` syncs as usual once another Trainer has the module. Copies and pickles leave it out."""
 
     __slots__ = ("_gather", "_module", "_trainer", "own")  # so that the search for side effects does not enter it
 
@@ -52,7 +52,7 @@ class _Sync:
 
 
 class StepValues:
-    """A metric remembers the value of its last call, which is one micro-batch's. A twin finds the batch's."""
+    """A metric caches the value of its last call, which is one micro-batch's. A clone of it computes the batch's."""
 
     def __init__(self, metrics: Mapping[str, Any]) -> None:
         self._metrics = [metric for metric in metrics.values() if isinstance(metric, Metric)]
@@ -73,7 +73,7 @@ class StepValues:
         self._calls = []
 
     def count_pass(self, within: Collection[str] | None = None) -> None:
-        """Take the calls of a last chunk's pass, which makes every call once: all, or those of the metrics `within`."""
+        """Update the clones from the last chunk's run of the step, which makes every call. `within` selects metrics."""
         for metric, args, kwargs in self._calls:
             if within is not None and not any(path in within for path in lineage(self._paths[id(metric)])):
                 continue

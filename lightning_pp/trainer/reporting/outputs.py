@@ -12,7 +12,7 @@ from lightning_pp.utilities.trees import data_children, rebuild
 
 
 class Positions:
-    """Tell a count from a position in the run: a whole number that has moved along with one of the Trainer's."""
+    """Recognise integer outputs that track the batch index, step or epoch, so that they are not summed as counts."""
 
     def __init__(self) -> None:
         self.now: dict[str, int] = {}  # such as the batch's index
@@ -30,7 +30,7 @@ class Positions:
 def merge(
     outputs: Sequence[Any], samples: Sequence[int], positions: Positions | None = None, place: tuple[Any, ...] = ()
 ) -> Any:
-    """Rows are joined, fractions averaged by samples, and counts added. What cannot be merged comes as a list."""
+    """Concatenate rows, average floats by samples, and add counts. Return what cannot be merged as a list."""
     present = [(output, count) for output, count in zip(outputs, samples, strict=True) if output is not None]
     if len(present) <= 1:
         return present[0][0] if present else None
@@ -55,7 +55,7 @@ def merge(
 
 
 def lists_samples(values: list[Any], samples: Sequence[int]) -> bool:
-    """Whether each list has an item for each sample, and is not `[predictions, targets]` of the same length."""
+    """Return whether each list has an item per sample, and is not `[predictions, targets]` of the same length."""
     if any(len(value) != count for value, count in zip(values, samples, strict=True)):
         return False
     batched = all(np.shape(item)[:1] == (len(value),) for value in values for item in value if hasattr(item, "shape"))

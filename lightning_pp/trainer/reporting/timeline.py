@@ -23,7 +23,7 @@ class Timeline:
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
-        """Around a training batch. Collective over the world."""
+        """Enter this around a training batch. Collective over the world."""
         pipeline, ranks = self._pipeline, self._pipeline.ranks
         if not lightning_internals.logs_this_batch(self._trainer):
             yield
@@ -46,7 +46,7 @@ class Timeline:
             scalars[f"timeline/peak_memory_mib/stage_{number}"] = stage.peak_memory / 2**20
         step = lightning_internals.write_to_loggers(self._trainer, scalars)
         self._measured += 1
-        if self._measured & (self._measured - 1):  # drawing is slow, so it is done ever more seldom
+        if self._measured & (self._measured - 1):  # drawing is slow, so draw only when the count is a power of two
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / f"step-{step}.json").write_text(json.dumps(trace(stages)))

@@ -30,13 +30,13 @@ class BatchLosses:
         self._dtype = functools.reduce(torch.promote_types, (summary.dtype for summary in summaries))
 
     def add_to(self, output: Mapping[str, Any] | None) -> dict[str, Any]:
-        """The step's merged output, with each loss as its mean over the batch."""
+        """Return the step's merged output, with each loss replaced by its mean over the batch."""
         losses = {name: self._tensor(mean) for name, (mean, _) in self._means.items()}
         raw = {
             name: self._tensor([score.losses.get(name, math.nan) if score else math.nan for score in self._own.scores])
             for name in losses
         }
-        # Entries of the user's by these two names are not overwritten.
+        # If the user's output has entries with these two names, they are kept.
         return {"losses": losses, "micro_batch_losses": raw, **(output or {}), **losses}
 
     def trained(self) -> Tensor | None:
@@ -48,7 +48,7 @@ class BatchLosses:
         self._log(prefix, self._means, on_step=False)
 
     def log_training(self, window: Sequence[Score | None], each_micro_batch: bool) -> None:
-        """Loggers are written once an optimizer step, so they get the window's losses and not its last batch's."""
+        """Log the losses of the whole accumulation window, because loggers are written once per optimizer step."""
         overall = means(window)
         lightning_internals.withdraw_our_step_values(self._trainer)
         self._log("train", overall, on_step=True)
@@ -93,7 +93,7 @@ class BatchLosses:
 
 
 def _histogram(values: list[float]) -> dict[str, Any]:
-    """Even bins over the values. The default ones are 10% wide, which hides a window's spread, and end at 1e20."""
+    """Bin the values evenly. TensorBoard's default bins are 10% wide, which hides their spread, and end at 1e20."""
     low, high = min(values), max(values)
     limits = [min(high, low + (high / _BINS - low / _BINS) * index) for index in range(1, _BINS) if low < high] + [high]
     counts = Counter(bisect.bisect_left(limits, value) for value in values)

@@ -1,4 +1,4 @@
-"""Prediction steps. Micro-batches that stay apart are used only if their outputs join into the whole batch's."""
+"""Run prediction steps. Independent micro-batches are used only if their outputs concatenate into the batch's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class UnjoinableError(PipelineError):
 
 @dataclass
 class Experience:
-    """What a loader's earlier batches have shown, where micro-batches stay apart."""
+    """This records what a loader's earlier batches have shown about concatenating the micro-batches' outputs."""
 
     has_been_uneven: bool = False
     is_unjoinable: bool = False
@@ -33,7 +33,7 @@ class Prediction(Evaluation):
     experience: Experience
 
     def split(self, batch: Any) -> list[MicroBatch]:
-        """With equal micro-batches an output may have their length by chance. So the first ones are unequal."""
+        """Split unevenly the first time, because an output may match the length of equal micro-batches by chance."""
         experience, splitter = self.experience, self.splitter
         micro_batches = splitter.split_in_one(batch) if experience.is_unjoinable else splitter.split(batch)
         if self.policy is Policy.FREE or experience.has_been_uneven or len(micro_batches) <= 1:

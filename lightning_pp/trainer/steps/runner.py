@@ -1,4 +1,9 @@
-"""The training, validation, test and prediction steps of one run of the Trainer."""
+"""Run the training, validation, test and prediction steps of one Trainer run through the pipeline.
+
+Lightning expects one call of a step for each batch, with one output and one set of logs. The pipeline may call it many
+times: for each micro-batch, and for each chunk (a piece of the model on one stage). `Steps` wraps each batch in a task
+for the pipeline, and turns the results into the output, losses and logs that Lightning expects.
+"""
 
 import contextlib
 from collections import defaultdict
@@ -66,7 +71,7 @@ class Steps:
         self._generators = generate_methods(module for module in modules if hasattr(module, "generation_config"))
 
     def optimize(self, batch: Any, rest: tuple[Any, ...]) -> Any:
-        """A training step under manual optimization."""
+        """Run a training step under manual optimization."""
         trainer = self._trainer
         step = self._step("training_step", rest, trainer.precision_plugin.train_step_context)
         task = ManualTraining(*self._common("training_step", step, trainer.fit_loop.total_batch_idx))
@@ -123,7 +128,7 @@ class Steps:
         losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
         losses.warn_if_not_finite(f"batch {batch_index} of `{name}` at step {trainer.global_step}")
         losses.log_evaluation(prefix)
-        # A replica that returned nothing still learns the losses of the others.
+        # A replica that returned nothing still gets the losses of the others.
         deciding = outcome.summaries if outcome.output is None else [outcome.summaries[ranks.replica]]
         return losses.add_to(outcome.output) if any(summary.returns_dict for summary in deciding) else outcome.output
 
@@ -139,7 +144,7 @@ class Steps:
 
     def predict(self, batch: Any, rest: tuple[Any, ...], loader: int | None = None) -> Any:
         trainer = self._trainer
-        if self._ranks.replicas > 1:  # one that sits this batch out has not been through the others' hooks
+        if self._ranks.replicas > 1:  # a replica with no batch has skipped the hooks that the others ran
             self._ranks.exchange(None)
         batch_index, own_loader = lightning_internals.evaluation_position(trainer)
         loader = own_loader if loader is None else loader
@@ -153,7 +158,7 @@ class Steps:
         return self._run(task, batch).output
 
     def _common(self, name: str, step: Callable[[Any, bool], Any], batch_index: int) -> tuple[Any, ...]:
-        """The fields that the tasks of evaluation and prediction share."""
+        """Return the fields that the tasks of evaluation, prediction and manual training share."""
         ranks, batch = self._ranks, (self.seed, name, self._trainer.global_step, batch_index)
 
         def seed(index: int) -> int:
@@ -177,7 +182,7 @@ class Steps:
         unregistered = self._pipeline.gradients.unregistered() if hook == "training_step" else []
 
         def step(data: Any, muted: bool) -> Any:
-            # Loggers do nothing on other ranks than 0.
+            # Loggers do nothing outside rank 0, so a muted step pretends to be on rank 1.
             with (
                 context(),
                 casting_each_use() if self._options.bitwise else contextlib.nullcontext(),
@@ -204,7 +209,7 @@ class Steps:
                 stack.enter_context(patched(kind, name, _refuse_generation))
             stack.enter_context(self._counting.step(in_lockstep=False))
             yield
-        if unregistered:  # only now, so that a probe has seen the layers
+        if unregistered:  # raised after the step, so that planning has seen the layers
             raise UncuttableError(
                 f"The optimizer trains a tensor of shape {tuple(unregistered[0].shape)} that is no parameter of the "
                 "module. Make it an `nn.Parameter` of the module."
@@ -235,7 +240,7 @@ class Steps:
                 f"`{task.name}` logs {key!r} as a mean over micro-batches, which may not be the whole batch's value."
             )
             self._pipeline.router.warn(task, message)
-        # A replica with no samples shows another's values, or a callback that monitors one would fail there alone.
+        # A replica with no samples logs another's values. Otherwise a callback that monitors one would fail only there.
         candidates = [self._ranks.replica, *range(self._ranks.replicas)]
         self._recorder.log(calls, next((r for r in candidates if outcome.summaries[r].scores), 0))
         everyone = [report for reports in outcome.reports for report in reports]

@@ -1,4 +1,9 @@
-"""Find and undo what a replayed step does outside the module: to optimizers, schedulers, datasets and callbacks."""
+"""Find and undo what a replayed step does outside the module: to optimizers, schedulers, datasets and callbacks.
+
+The pipeline calls the step many times for one batch, so a side effect that is meant to happen once would be repeated.
+This module takes a snapshot of those objects and restores it after each call. A change is only noted during a trial run
+(one made for planning), and raises an error in a real run.
+"""
 
 import contextlib
 import functools
@@ -28,7 +33,7 @@ _OPENED = (Optimizer, LRScheduler, Dataset, Sampler)
 
 
 class Surroundings:
-    """For one batch."""
+    """An instance watches the objects outside the module for one batch."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.effect: str | None = None  # a clause that names the first thing that a run has changed
@@ -39,8 +44,8 @@ class Surroundings:
 
     @contextlib.contextmanager
     def kept(self, on_trial: bool) -> Iterator[None]:
-        """Around a run of the step. Trials are few, so there it copies more, and only notes an `effect`."""
-        # A gradient hook may keep its books in a callback.
+        """Enter this around a run of the step. A trial run is rare, so it copies more, and only notes an `effect`."""
+        # A gradient hook may have changed a callback's state since the last run.
         if on_trial is not self._is_deep or not self._snapshot.is_current():
             self._take_snapshot(on_trial)
         copies = self._copies if on_trial else {}
@@ -80,7 +85,7 @@ class Surroundings:
 
     @functools.cached_property
     def _copies(self) -> dict[int, tuple[str, Any, Any]]:
-        """By id. Of the long containers, and of as many tensors and large arrays as there is room for."""
+        """Copy the long containers, and as many tensors and large arrays as there is room for. The keys are ids."""
         copies = {id(cell): (name, cell, cells.read(cell)) for name, cell in self._parts if is_long(cell)}
         room = _COPIED
         with unobserved(), no_overrides():
@@ -115,7 +120,7 @@ class Surroundings:
 
 
 def _parts_of(trainer: Trainer, is_deep: bool) -> Iterator[tuple[str, Any]]:
-    """Cells, tensors and arrays, each with a name. Unless it `is_deep`, the search leaves out what lies in lists."""
+    """Yield containers, tensors and arrays, each with a name. Lists are searched only if `is_deep`."""
     module, seen, visited = trainer.lightning_module, set[int](), set[int]()
     callbacks = [c for c in trainer.callbacks if cells.is_users_module(type(c).__module__)]  # type: ignore[attr-defined]
     loaders = [loader for loader in lightning_internals.loaders_of(trainer) if isinstance(loader, DataLoader)]
@@ -147,7 +152,7 @@ def _parts_of(trainer: Trainer, is_deep: bool) -> Iterator[tuple[str, Any]]:
 
 
 def _walk(owner: Any, key: str, value: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
-    """An optimizer's state and its lists of parameters are left out."""
+    """Walk one attribute of `owner`, but skip an optimizer's state and its lists of parameters."""
     if isinstance(owner, Optimizer):
         if key != "param_groups":
             return iter(())

@@ -1,4 +1,4 @@
-"""One batch of a LightningModule's step, as a task for the pipeline."""
+"""Describe one batch of a LightningModule's step as a task for the pipeline. `runtime/task.py` has the protocol."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class ReplicaSummary(NamedTuple):
 
 class StageReport(NamedTuple):
     calls: list[logs.LogCall]
-    is_whole: bool  # whether they are those of a whole pass
+    is_whole: bool  # whether the calls come from a run of the step on the whole batch
     should_stop: bool
     signals: tuple[int, ...]
 
@@ -51,7 +51,7 @@ class Evaluation:
     batch_seed: int
     step_values: StepValues
     signals: Signals
-    surroundings: Callable[[], Surroundings | None]  # as trial runs have found them
+    surroundings: Callable[[], Surroundings | None]  # returns the current batch's watcher of side effects
     is_seeded: bool = False
     why_lockstep: str | None = None
     precedes_plan: bool = False
@@ -147,7 +147,7 @@ class Evaluation:
         return output, [self._scores[index] for index in order]
 
     def _joined(self, joined: JoinedBatch) -> tuple[Any, list[Score | None]]:
-        """Each micro-batch keeps its own losses to show, and counts with the whole batch's."""
+        """Return the output and scores. Each micro-batch shows its own losses, but means use the whole batch's."""
         assert joined.whole is not None
         output = joined.whole.output
         counting = output if joined.pooled_output is None else joined.pooled_output
@@ -166,11 +166,11 @@ class Evaluation:
         return losses.losses_in(output) if isinstance(output, Mapping) else None
 
     def _rest_of(self, output: Any) -> Any:
-        """What the hooks get beside the losses."""
+        """Return what the hooks get besides the losses."""
         return output
 
     def _keep(self, index: int, output: Any, named: dict[str, Any] | None, trained: Tensor | None = None) -> float:
-        """Return the micro-batch's weight."""
+        """Store a micro-batch's score and output, and return its weight."""
         if len(self._samples) > 1:
             self.step_values.count_pass()
         stated = losses.stated_weight(output)
@@ -181,7 +181,7 @@ class Evaluation:
 
 
 class ManualTraining(Evaluation):
-    """Under manual optimization. What the step returns is only for hooks."""
+    """This task runs a training step under manual optimization. Only the hooks use what the step returns."""
 
     training = optimizes = True
 
@@ -221,7 +221,7 @@ class Training(Evaluation):
 
     @property
     def _factor(self) -> float:
-        """By which a whole batch's gradient exceeds the stock Trainer's until the window ends."""
+        """The factor by which a whole batch's gradient exceeds the stock Trainer's, until the optimizer's step."""
         assert self.window.unit is not None
         return self._samples[0] * self.trainer.accumulate_grad_batches / self.window.unit if self.delayed else 1.0
 
