@@ -160,3 +160,10 @@ def assert_as_one_process(make_module, batches=None, stages=2, replicas=1, obser
     batches = batches or labelled(3 * replicas)
     expected = one_process(make_module, batches, options.get("micro_batches", 4) or 1, replicas, observe)
     assert_same(pipelined(make_module, batches, stages, replicas, observe=observe, **options), expected)
+
+
+class DoubledNorm(nn.BatchNorm1d):
+    """Released pickles name this class."""
+
+    def forward(self, hidden):
+        return 2 * super().forward(hidden)

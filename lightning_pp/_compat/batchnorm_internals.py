@@ -1,4 +1,4 @@
-"""Every private name of torch's that batch norm relies on. A test fails when one of them changes."""
+"""These are the private names of torch's that batch norm relies on. A test fails when one of them changes."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -22,14 +22,14 @@ unobserved = _disable_current_modes
 
 
 class Region(NamedTuple):
-    """A checkpoint whose forward is running. Its backward will call `getattr(owner, attribute)` to recompute it."""
+    """The backward of this running checkpoint will call `getattr(owner, attribute)` to recompute it."""
 
     owner: Any
     attribute: str
 
 
 class FunctionCall(NamedTuple):
-    """An autograd Function whose forward is running."""
+    """The forward of this autograd Function is running."""
 
     node: Any
     frame: FrameType
@@ -40,17 +40,17 @@ class FunctionCall(NamedTuple):
 
     @property
     def region(self) -> Region | None:
-        """None unless the Function is torch's reentrant checkpoint."""
+        """This is None unless the Function is torch's reentrant checkpoint."""
         return Region(self.node, "run_function") if self.frame.f_code is CheckpointFunction.forward.__code__ else None
 
     def outputs(self) -> list[Tensor]:
-        """Of a reentrant checkpoint that has returned. Only these lead to its node, and only its frame knows them."""
+        """Return the outputs of a finished reentrant checkpoint. Only these lead to its node."""
         outputs = self.frame.f_locals.get("outputs")
         return [item for item in (outputs if isinstance(outputs, tuple) else (outputs,)) if isinstance(item, Tensor)]
 
 
 def enclosing_functions() -> list[FunctionCall]:
-    """From the outermost inwards."""
+    """List the running autograd Functions, from the outermost inwards."""
     found: list[FunctionCall] = []
     if not torch.is_grad_enabled():
         for frame in _stack():
@@ -63,7 +63,7 @@ def enclosing_functions() -> list[FunctionCall]:
 
 
 def enclosing_checkpoints() -> list[Region]:
-    """The non-reentrant ones. Each has put hooks for saved tensors on a stack that shows only its top."""
+    """List the running non-reentrant checkpoints, by the hooks that each has put on autograd's stack."""
     autograd: Any = torch._C._autograd
     stack = []
     while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
@@ -76,7 +76,7 @@ def enclosing_checkpoints() -> list[Region]:
 
 
 def module_calls() -> Iterator[FrameType]:
-    """The frames of the calls of modules that are running, from the innermost outwards."""
+    """Yield the frames of the calls of modules that are running, from the innermost outwards."""
     return (frame for frame in _stack() if frame.f_code is nn.Module._call_impl.__code__)
 
 
@@ -89,7 +89,7 @@ def in_backward() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call when the running backward has no node left."""
+    """Have autograd call it when the running backward has no node left."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

@@ -1,4 +1,4 @@
-"""Every private name of Lightning's and torchmetrics' that the package relies on. A test fails when one changes."""
+"""These are the private names of Lightning's and torchmetrics' that the package relies on. Tests watch each."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ def closes_window(trainer: Trainer) -> bool:
 
 
 def batch_size_of(batch: Any) -> int | None:
-    """The weight that `self.log` would give a value, without its warning about an ambiguous batch."""
+    """Return the weight that `self.log` would give a value, without its warning about an ambiguous batch."""
     with contextlib.suppress(RecursionError):
         return next(filter(None, _extract_batch_size(batch)), None)
     return None
@@ -85,7 +85,7 @@ def withdraw_our_step_values(trainer: Trainer) -> None:
 
 
 def set_step_value(metric: Metric, value: Any) -> None:
-    """What `self.log(name, metric, on_step=True)` shows."""
+    """Set what `self.log(name, metric, on_step=True)` shows."""
     metric._forward_cache = value
 
 
@@ -134,7 +134,7 @@ def resuming_from(trainer: Trainer, choose: Callable[[Any], Any]) -> tuple[Any, 
 
 
 def checkpoint_folders(trainer: Trainer) -> list[Any]:
-    """Where `ckpt_path="last"` looks. The callbacks themselves settle that only later."""
+    """Return the folders in which `ckpt_path="last"` looks. The callbacks themselves settle that only later."""
     savers: list[Any] = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
     return [saver._ModelCheckpoint__resolve_ckpt_dir(trainer) for saver in savers]
 
@@ -161,10 +161,10 @@ def set_received_sigterm(trainer: Trainer) -> None:
 
 
 def average_of(callback: Any, device: torch.device) -> tuple[Any, nn.Module | None]:
-    """The module that an averaging callback keeps, and the copy of the LightningModule in it."""
+    """Return the module that an averaging callback keeps, and the copy of the LightningModule in it."""
     kept = callback._average_model
     if isinstance(kept, LightningModule):
-        return kept, kept.to(callback._device or device)  # SWA would move it later, when it has ghosts
+        return kept, kept.to(callback._device or device)  # SWA would move it later, when it has placeholders
     return kept, None if kept is None else kept.module
 
 
@@ -194,7 +194,7 @@ def is_compiled_whole(module: LightningModule) -> bool:
 
 
 def evaluation_position(trainer: Trainer) -> tuple[int, int]:
-    """The indices of the current batch and of its loader."""
+    """Return the indices of the current batch and of its loader."""
     if trainer.predicting:
         fetcher: Any = trainer.predict_loop._data_fetcher
         return trainer.predict_loop.batch_progress.current.ready - 1, fetcher.iterator._iterator._iterator_idx

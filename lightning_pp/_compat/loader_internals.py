@@ -1,4 +1,4 @@
-"""Every private name of Lightning's and torch's that the data module relies on. Tests fail when one changes."""
+"""These are the private names of Lightning's and torch's that the data module relies on. Tests watch each."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 
 class Progress(NamedTuple):
-    """Where the fit loop stands."""
+    """This says where the fit loop stands."""
 
     epoch: int = 0
     trained: int = 0  # batches, in all epochs
@@ -68,7 +68,7 @@ class _Batches(list[list[int]]):
 
 
 class OwnsWorkers:
-    """Lets Lightning end persistent workers at teardown, as it does a DataLoader's."""
+    """This mixin lets Lightning end persistent workers at teardown, as it does a DataLoader's."""
 
     _inner: DataLoader[Any]
 

@@ -36,7 +36,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def switched(read: Callable[[], Any], write: Callable[[Any], None], value: Any) -> Iterator[Any]:
-    """For a global setting behind a getter and a setter. Yields what it was."""
+    """Change a global setting that has a getter and a setter. Yield what it was."""
     before = read()
     write(value)
     try:

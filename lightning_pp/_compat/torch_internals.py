@@ -1,4 +1,4 @@
-"""Every private name of torch's that the package relies on. A test fails when one of them changes."""
+"""These are the private names of torch's that the package relies on. A test fails when one of them changes."""
 
 import contextlib
 import functools
@@ -66,7 +66,7 @@ _EAGER = eval_frame.DynamoStance("force_eager")
 
 
 class EagerDispatchMode(TorchDispatchMode):
-    """For use while the compiler is off. It spares each operator the wrapper that keeps the compiler out."""
+    """Use this mode while the compiler is off. It spares each operator the wrapper that keeps the compiler out."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -74,7 +74,7 @@ class EagerDispatchMode(TorchDispatchMode):
 
 
 def unobserved() -> AbstractContextManager[Any]:
-    """By dispatch modes."""
+    """Switch all dispatch modes off."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
@@ -91,7 +91,7 @@ def in_backward() -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    """A counter that in-place writes advance."""
+    """Return a counter that in-place writes advance."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -105,7 +105,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def storage_of(tensor: Tensor) -> int:
-    """A number that tensors share if they share memory. It is valid while one of them lives."""
+    """Return a number that tensors share if they share memory. It is valid while one of them lives."""
     try:
         with no_subclass_overrides():
             return tensor.untyped_storage()._cdata
@@ -114,12 +114,12 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def storage_at(address: int, device: torch.device, size: int) -> torch.UntypedStorage:
-    """Over memory that it does not own."""
+    """Return a storage over memory that it does not own."""
     return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
 
 
 def address_of(tensor: Tensor) -> int:
-    """Beneath any replacement of `Tensor.data_ptr`."""
+    """Return `tensor.data_ptr()`, even while lockstep has replaced that method."""
     return torch._C.TensorBase.data_ptr(tensor)
 
 
@@ -137,7 +137,7 @@ def is_sole_user_of_storage(tensor: Tensor) -> bool:
 
 
 def is_held_by_torch(tensor: Tensor) -> bool:
-    """By a graph or a view. All of those together count as one reference to the Python object."""
+    """Tell whether a graph or a view holds it. All of those count as one reference to the Python object."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
@@ -155,7 +155,7 @@ def any_gradient_hooks(modules: list[nn.Module], parameters: list[nn.Parameter])
 
 
 def remove_hooks_since(first_id: int, root: nn.Module) -> list[str]:
-    """From the parameters, whose names it returns. `first_id` is what `RemovableHandle.next_id` was."""
+    """Remove the hooks put on parameters since `RemovableHandle.next_id` was `first_id`. Return their names."""
     names = []
     with no_overrides():
         for name, parameter in root.named_parameters() if RemovableHandle.next_id != first_id else ():
@@ -169,7 +169,7 @@ def has_gradient_hooks(part: Tensor | nn.Module) -> bool:
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
-    """As setting `.data`, which cannot go to or from the meta device."""
+    """Do what setting `.data` does, also to or from the meta device."""
     twin = data.requires_grad_(tensor.requires_grad)
     torch._C._swap_tensor_impl(tensor, twin)  # type: ignore[attr-defined]
 
@@ -179,12 +179,12 @@ def has_late_hooks(parameter: Tensor) -> bool:
 
 
 def takes_gradient_as_it_comes(leaf: Tensor) -> bool:
-    """Whether it is an ordinary weight, with no hook that must see its whole gradient at once."""
+    """Tell whether it is an ordinary weight, with no hook that must see its whole gradient at once."""
     return type(leaf) is nn.Parameter and not leaf._backward_hooks and leaf.layout is torch.strided
 
 
 def plain_left_factor(product: Any) -> Tensor | None:
-    """What a product's node has saved, unless it is special, or is to be recomputed or fetched back."""
+    """Return what a product's node has saved, unless it is special, or is to be recomputed or fetched back."""
     raw, saved = PRODUCTS[type(product)]
     if getattr(product, raw).unpack_hook is not None or getattr(product, "_saved_alpha", 1) != 1:
         return None
@@ -193,7 +193,7 @@ def plain_left_factor(product: Any) -> Tensor | None:
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an aten operator declares that it writes to."""
+    """Return the arguments that an aten operator declares that it writes to."""
     declared = op._schema.arguments if hasattr(op, "_schema") and op._schema.is_mutable else ()
     return [
         args[index] if index < len(args) else kwargs.get(argument.name)
@@ -216,7 +216,7 @@ def has_results(op: Any) -> bool:
 
 
 def is_composite(op: Any) -> bool:
-    """Whether it is made of other operators."""
+    """Tell whether it is made of other operators."""
     return torch._C._dispatch_has_kernel(op.name()) and (
         torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
     )
@@ -227,7 +227,7 @@ def decomposed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def has_no_dropout(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether it is an attention operator, which counts as random, with a rate of 0."""
+    """Tell whether it is an attention operator, which counts as random, with a rate of 0."""
     position = _position_of_dropout(op)
     return position is not None and not (args[position] if position < len(args) else kwargs.get("dropout_p"))
 
@@ -238,7 +238,7 @@ def _position_of_dropout(op: Any) -> int | None:
 
 
 def without_dropout(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    """The arguments that switch an operator's own dropout off, as in attention, if it has any."""
+    """Return the arguments that switch an operator's own dropout off, as in attention, if it has any."""
     names = [argument.name for argument in op._schema.arguments]
     rates = {"p"} if op is torch.ops.aten.native_dropout.default else {"dropout_p", "dropout"}
     if not rates.intersection(names):
@@ -248,7 +248,7 @@ def without_dropout(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
 
 
 def entry_point(module: nn.Module) -> str:
-    """Where to intercept a call of the module: before the compiler, and before backward hooks are set up around it."""
+    """Name the method at which to intercept the module: before the compiler, and before its backward hooks."""
     if module._compiled_call_impl is not None:
         return "_compiled_call_impl"
     return "_call_impl" if module._backward_hooks or module._backward_pre_hooks else "forward"
@@ -259,7 +259,7 @@ def forward_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
 
 
 def inner_forward_hooks(module: nn.Module) -> list[dict[Any, Any]]:
-    """The dicts of the hooks that would run within the module's `forward`."""
+    """Return the dicts of the hooks that would run within the module's `forward`."""
     own = [hooks for inner in module.modules() if inner is not module for hooks in forward_hooks(inner)]
     return [*own, nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
 
@@ -310,17 +310,17 @@ def without_dispatch_mode(mode: TorchDispatchMode) -> AbstractContextManager[Any
 
 
 def raw_apply(function: Any) -> Callable[..., Any]:
-    """An autograd Function's `apply`, beneath `intercept_functions`."""
+    """Return an autograd Function's `apply`, beneath `intercept_functions`."""
     return super(_SingleLevelFunction, function).apply  # type: ignore[misc]
 
 
 def function_of(node: Any) -> type:
-    """The autograd Function that has made the node."""
+    """Return the autograd Function that has made the node."""
     return node._forward_cls
 
 
 def function_behind(value: Any) -> Any:
-    """The autograd Function, if `value` is its `apply` in C."""
+    """Return the autograd Function, if `value` is its `apply` in C."""
     is_apply = type(value) is types.BuiltinMethodType and value.__name__ == "apply"
     return value.__self__ if is_apply and isinstance(value.__self__, FunctionMeta) else None
 
@@ -409,6 +409,6 @@ def intercept_collectives(before: Callable[[Any, str], None]) -> Iterator[None]:
 
 
 def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:
-    """From the group's first rank, packed into large messages as DDP does it."""
+    """Broadcast from the group's first rank, packed into large messages as DDP does it."""
     if tensors:
         torch.distributed._broadcast_coalesced(group, tensors, 250 * 2**20, 0)

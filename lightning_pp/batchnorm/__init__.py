@@ -1,4 +1,4 @@
-"""Synchronised batch norm whose collectives keep one order on every rank. It works with or without the strategy."""
+"""This batch norm keeps its collectives in one order on every rank. It also works without the strategy."""
 
 from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
 

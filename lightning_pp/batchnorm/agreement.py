@@ -1,4 +1,4 @@
-"""The forward rounds of a pass: the ranks agree on one sequence of calls, though each may skip some.
+"""In the forward, the ranks agree on one sequence of calls, though each may skip some. A round is one all-gather.
 
     replica 0 comes with   A  B  C  close
     replica 1 comes with   A  C  C  close
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from lightning_pp.batchnorm import kernels
 from lightning_pp.batchnorm.channel import Header, Kind
-from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm, count_batch
 from lightning_pp.batchnorm.pending_collectives import Call, PendingCollectives
+from lightning_pp.batchnorm.synced_norm import SyncedNorm, count_batch
 
 
 class Agreement:
@@ -28,7 +28,7 @@ class Agreement:
         # By rank and a layer that it sat out: the layer that it was waiting with, and a rank that did not wait.
         self._passed: dict[tuple[int, int], tuple[int, int]] = {}
 
-    def call(self, layer: OrderedSyncBatchNorm, x: Tensor, needs_gradient: bool) -> Call:
+    def call(self, layer: SyncedNorm, x: Tensor, needs_gradient: bool) -> Call:
         number, width = self._registry.number_of(layer), layer.num_features
         if x.shape[1] != width:
             raise ValueError(f"`{self._registry.names[number]}` has {width} channels, but its input has {x.shape[1]}.")
@@ -47,12 +47,12 @@ class Agreement:
         self._collectives.is_closed = True
         self._registry.order.learn(self._registry.names[number] for number in self._sequence)
 
-    def skipped(self) -> list[OrderedSyncBatchNorm]:
-        """The layers that only other ranks called."""
+    def skipped(self) -> list[SyncedNorm]:
+        """Return the layers that only other ranks called."""
         return [self._registry.layers[number] for number in self._counts if number not in self._called_here]
 
     def attendance(self) -> tuple[set[str], set[str]]:
-        """The names of the layers that this rank called, and of those of which it sat out a call."""
+        """Return the names of the layers that this rank called, and of those that others called more often."""
         names = self._registry.names
         return {names[n] for n in self._called_here}, {names[n] for n in self._counts - self._called_here}
 
@@ -98,7 +98,7 @@ class Agreement:
 
 
 @torch.no_grad()
-def _track(layer: OrderedSyncBatchNorm, statistics: kernels.Statistics) -> None:
+def _track(layer: SyncedNorm, statistics: kernels.Statistics) -> None:
     if not layer.training or not layer.track_running_stats:
         return
     share, samples = count_batch(layer), statistics.samples

@@ -19,8 +19,8 @@ from torch import Tensor
 from lightning_pp._compat.batchnorm_internals import FunctionCall
 from lightning_pp.batchnorm import kernels
 from lightning_pp.batchnorm.errors import BatchNormError
-from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
 from lightning_pp.batchnorm.pending_collectives import Call, PendingCollectives
+from lightning_pp.batchnorm.synced_norm import SyncedNorm
 
 
 class Chain:
@@ -30,7 +30,7 @@ class Chain:
 
     def add(
         self,
-        layer: OrderedSyncBatchNorm,
+        layer: SyncedNorm,
         x: Tensor,
         call: Call,
         collectives: PendingCollectives,
@@ -56,13 +56,13 @@ class Chain:
                 self._token = _Link.apply(self._token, *tensors)
 
     def link_checkpoint(self) -> None:
-        """For a reentrant checkpoint that has returned since the last call."""
+        """Link a reentrant checkpoint that has returned since the last call."""
         if self._checkpoint is not None:
             self.link(self._checkpoint.outputs())
             self._checkpoint = None
 
     def tie(self, result: Any, collectives: PendingCollectives | None) -> Any:
-        """A copy of `result`, whose tensors share its memory and lead to the chain. None if it has no such tensor."""
+        """Return a copy of `result` whose tensors share its memory and lead to the chain, or None if it has none."""
         tied: dict[int, Tensor] = {}
         for is_suitable in (lambda tensor: tensor.requires_grad), Tensor.is_floating_point:
 

@@ -1,4 +1,4 @@
-"""The round: the one collective that batch norm uses, whatever a rank has to say.
+"""Batch norm uses one kind of collective, called a round, whatever a rank has to say.
 
 Every round gathers messages of one size, so any two ranks' rounds fit together, and a disagreement can be read from
 the headers. Whatever the ranks decide, they decide from the gathered headers, and so they decide alike.
@@ -37,7 +37,7 @@ _FIELDS = len(Header._fields)
 
 
 class Channel:
-    """What the ranks of one group keep in step."""
+    """The ranks of one process group keep these counts alike."""
 
     def __init__(self) -> None:
         self.passes = 0
@@ -47,7 +47,7 @@ class Channel:
     def round(
         self, group: Any, device: torch.device, header: Header, rows: Tensor | None
     ) -> tuple[list[Header], Tensor]:
-        """Every rank's header and two rows, padded with zeros. A layer wider than all before it takes a second try."""
+        """Gather every rank's header and two rows. A layer that is wider than all before it takes a second try."""
         while True:
             mine = torch.zeros(_FIELDS + 2 * self._capacity, dtype=torch.float64, device=device)
             with unobserved():  # stages count their passes differently, which lockstep would take for a disagreement

@@ -1,4 +1,4 @@
-"""The errors of synchronised batch norm."""
+"""These are the errors of synchronised batch norm."""
 
 
 class BatchNormError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Batch norm's arithmetic, taken apart where the ranks must talk. No communication and no autograd.
+"""This is batch norm's arithmetic, taken apart where the ranks must talk. It has no communication or autograd.
 
 torch's kernels for this purpose exist only on CUDA. On other devices its whole-layer kernels do the same jobs: in eval
 mode the forward is any per-channel affine map, and the backward without an input gradient is the two sums.
@@ -14,7 +14,7 @@ _OFF_CENTRE = 1e4
 
 
 class Statistics(NamedTuple):
-    """Of all ranks' samples, in double precision."""
+    """They cover all ranks' samples, in double precision."""
 
     samples: int  # values in each channel
     mean: Tensor
@@ -27,7 +27,7 @@ class Statistics(NamedTuple):
 
 
 def moments(x: Tensor, eps: float) -> Tensor:
-    """This rank's mean and biased variance, as two rows."""
+    """Return this rank's mean and biased variance, as two rows."""
     if not x.numel():
         return x.new_zeros((2, x.shape[1]), dtype=torch.float64)
     mean, variance = _moments(_dense(x))
@@ -38,7 +38,7 @@ def moments(x: Tensor, eps: float) -> Tensor:
 
 
 def combine(counts: list[int], rows: Tensor, eps: float) -> Statistics:
-    """From each rank's `moments`. Only differences of means are squared, so a large mean costs no precision."""
+    """Combine the ranks' `moments`. Only differences of means are squared, so a large mean costs no precision."""
     total = sum(counts)
     shares = rows.new_tensor(counts)[:, None] / max(total, 1)
     means, variances = rows.unbind(1)
@@ -60,7 +60,7 @@ def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics:
 
 
 def gradient_sums(gradient: Tensor, x: Tensor, statistics: Statistics) -> Tensor:
-    """This rank's gradients of the weight and the bias, as two rows."""
+    """Return this rank's gradients of the weight and the bias, as two rows."""
     dtype = _working_type(x)
     if not x.numel():
         return x.new_zeros((2, x.shape[1]), dtype=dtype)
@@ -104,7 +104,7 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _centred(x: Tensor, statistics: Statistics) -> tuple[Tensor, Tensor]:
-    """The input, shifted if it lies far from zero, and the mean that is left in it."""
+    """Return the input, shifted if it lies far from zero, and the mean that is left in it."""
     mean = statistics.mean.to(_working_type(x))
     if not _is_off_centre(statistics.mean, statistics.variance + statistics.eps):
         return x, mean

@@ -1,20 +1,29 @@
-"""The layer itself."""
+"""This is the public layer, and the conversion of a model's batch norms into it.
 
+A converted layer changes its class and stays the same object. So it keeps its parameters, hooks and mode, and every
+module that shares it still does.
+"""
+
+import functools
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
 
-from lightning_pp._compat.batchnorm_internals import BatchNormBase, in_backward, never_compiled, unobserved
-from lightning_pp.batchnorm import scope
+from lightning_pp._compat.batchnorm_internals import BatchNormBase, never_compiled
+from lightning_pp.batchnorm import root
 from lightning_pp.batchnorm.errors import BatchNormError
+from lightning_pp.batchnorm.synced_norm import SyncedNorm, train_on
 
 Model = TypeVar("Model", bound=nn.Module)
+_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_REWRITE = "Derive it from `OrderedSyncBatchNorm`, and have its `forward` call `super().forward`."
 
 
-class OrderedSyncBatchNorm(BatchNormBase):
+class OrderedSyncBatchNorm(SyncedNorm):
     """Batch norm over the samples of all replicas, on CPU or CUDA, for inputs of shape (N, C, ...).
 
     It takes the arguments of `torch.nn.SyncBatchNorm`, and has its `state_dict`. Every rank runs the backward of every
@@ -47,51 +56,113 @@ class OrderedSyncBatchNorm(BatchNormBase):
         Parameters, buffers, hooks and modes stay as they are, and a subclass keeps what it adds. `module` gets hooks
         that tie its layers' backward to what it returns, so it should be the module that DDP wraps.
         """
-        from lightning_pp.batchnorm import conversion, root
-
-        conversion.convert_layers(module)
+        convert_layers(module)
         root.install_hooks(module)
         return module
 
-    def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        if self.training:
-            return train_on(self, input)
-        untracked = self.running_mean is None and self.running_var is None
-        return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, untracked, 0, self.eps)
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+def convert_layers(model: nn.Module) -> None:
+    """Convert all batch norms of the model, or none if one is refused."""
+    layers = {
+        name or type(model).__name__: module
+        for name, module in model.named_modules()
+        if isinstance(module, BatchNormBase) and not isinstance(module, OrderedSyncBatchNorm)
+    }
+    classes = [_class_for(name, layer) for name, layer in layers.items()]
+    for layer, converted in zip(layers.values(), classes, strict=True):
+        vars(layer).setdefault("process_group", None)
+        layer.__class__ = converted
+
+
+def _class_for(name: str, layer: nn.Module) -> type:
+    original: type = type(layer)
+    if "forward" in vars(layer):
+        raise BatchNormError(f"`{name}` has had its `forward` replaced. Convert the model before you wrap its layers.")
+    if original in _STOCK:
+        return OrderedSyncBatchNorm
+    if isinstance(layer, LazyModuleMixin):
+        raise BatchNormError(f"`{name}` is a {original.__name__}. Call the model once before you convert it.")
+    if isinstance(layer, nn.SyncBatchNorm):
+        raise BatchNormError(
+            f"`{name}` is a {original.__name__}, which adds to torch's SyncBatchNorm and cannot be parted from it. "
+            f"Convert the model while it still has its plain batch norms. Or: {_REWRITE}"
+        )
+    return _derive(original)
+
+
+@functools.cache
+def _derive(original: Any) -> type:
+    """Return a class that is both `original` and ours, and that pickles though no module holds it."""
+
+    def reduce(layer: nn.Module, protocol: int) -> Any:
+        return _blank, (original,), layer.__getstate__()
+
+    def forward(layer: OrderedSyncBatchNorm, *args: Any, **kwargs: Any) -> Any:
+        if not layer.training:
+            return original.forward(layer, *args, **kwargs)
+        return _redirected_forward(original, layer, args, kwargs)
+
+    members: dict[str, Any] = {"__reduce_ex__": reduce, "__module__": __name__}
+    name = f"OrderedSync{original.__name__}"
+    if original.forward is BatchNormBase.forward:
+        return type(name, (original, OrderedSyncBatchNorm), members)
+    return type(name, (original, _WithStockForward), {**members, "forward": forward})
+
+
+class _WithStockForward(OrderedSyncBatchNorm):
+    """With this base, a subclass comes to `F.batch_norm` whether it calls that or `super().forward`."""
+
+    forward = BatchNormBase.forward
+
+
+def _blank(original: Any) -> Any:
+    return object.__new__(_derive(original))
 
 
 @never_compiled
-def train_on(layer: OrderedSyncBatchNorm, x: Tensor) -> Tensor:
-    if (current := scope.current()) is not None:
-        if (output := current(layer, x)) is not None:
-            return output
-    elif has_replicas(layer):
+def _redirected_forward(original: Any, layer: OrderedSyncBatchNorm, args: Any, kwargs: Any) -> Any:
+    with _Redirect(original, layer) as redirect:
+        output = original.forward(layer, *args, **kwargs)
+    if not redirect.has_seen_a_norm:
         raise BatchNormError(
-            f"{layer} is called in training mode outside a call of a converted model, so nothing ties its backward to "
-            "the loss. Pass the whole model to `OrderedSyncBatchNorm.convert`, even if it was built with this class, "
-            "and call it as `model(...)`, not through `forward` or one of its parts. Or put the layer in eval mode."
+            f"{original.__name__} calls neither `super().forward` nor `F.batch_norm`, so it cannot be synchronised. "
+            + _REWRITE
         )
-    mean, variance = (layer.running_mean, layer.running_var) if layer.track_running_stats else (None, None)
-    if not in_backward():
-        return F.batch_norm(x, mean, variance, layer.weight, layer.bias, True, count_batch(layer), layer.eps)
-    # A recomputation must save as many tensors as the forward did, and move none of ours.
-    with unobserved():
-        mean, variance = (None if tensor is None else tensor.clone() for tensor in (mean, variance))
-    return F.batch_norm(x, mean, variance, layer.weight, layer.bias, True, 0.0, layer.eps)
+    return output
 
 
-def has_replicas(layer: OrderedSyncBatchNorm) -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size(layer.process_group) > 1
+class _Redirect(TorchFunctionMode):
+    """This mode answers the `F.batch_norm` in a subclass's own forward, such as that of timm's BatchNormAct2d."""
 
+    def __init__(self, original: type, layer: OrderedSyncBatchNorm) -> None:
+        super().__init__()
+        self.has_seen_a_norm = False
+        self._original, self._layer = original, layer
+        counter = layer.num_batches_tracked
+        self._batches = None if counter is None else counter.clone()
 
-def count_batch(layer: OrderedSyncBatchNorm) -> float:
-    """Return the share that this batch has in the running statistics."""
-    if not layer.track_running_stats or layer.num_batches_tracked is None:
-        return layer.momentum or 0.0
-    layer.num_batches_tracked.add_(1)
-    return 1 / float(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.batch_norm:
+            self.has_seen_a_norm = True
+            if kwargs["training"]:
+                return self._answer(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _answer(self, x: Tensor, mean: Tensor | None, variance: Tensor | None, **options: Any) -> Tensor:
+        layer = self._layer
+        tracked = (layer.running_mean, layer.running_var) if layer.track_running_stats else (None, None)
+        given, own = (mean, variance, options["weight"], options["bias"]), (*tracked, layer.weight, layer.bias)
+        same_numbers = options["eps"] == layer.eps and layer.momentum in (None, options["momentum"])
+        if not same_numbers or any(one is not other for one, other in zip(given, own, strict=True)):
+            raise BatchNormError(
+                f"{self._original.__name__} calls `F.batch_norm` with other arguments than its own parameters, "
+                f"buffers and options, so it cannot be synchronised. {_REWRITE}"
+            )
+        # The subclass has counted the batch, as it also would in a recomputation. We count it with the peers.
+        if layer.num_batches_tracked is not None and self._batches is not None:
+            layer.num_batches_tracked.copy_(self._batches)
+        output = train_on(layer, x)
+        if layer.num_batches_tracked is not None:
+            self._batches = layer.num_batches_tracked.clone()
+        return output

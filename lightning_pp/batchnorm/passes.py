@@ -1,4 +1,4 @@
-"""One forward and its backward, as a driver runs them: the pipeline for a chunk, or the hooks for a whole model.
+"""A pass is one forward and its backward. The pipeline drives one for each chunk, and hooks do for a whole model.
 
     synced = SyncedPass(roster, group, device)
     with synced.forward():            # or synced.abandon_forward()
@@ -23,10 +23,10 @@ from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.agreement import Agreement
 from lightning_pp.batchnorm.chain import Chain
 from lightning_pp.batchnorm.errors import BatchNormError
-from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
 from lightning_pp.batchnorm.pending_collectives import PendingCollectives
 from lightning_pp.batchnorm.recomputation import EnclosingCheckpoints
 from lightning_pp.batchnorm.registry import Registry
+from lightning_pp.batchnorm.synced_norm import SyncedNorm
 
 _FAILURES = (Exception, KeyboardInterrupt, SystemExit)  # any other BaseException is a way to end the pass early
 
@@ -43,7 +43,7 @@ class SyncedPass:
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        """Ends in a closing round. If a peer fails, a layer or that round raises `PeerFailedError`."""
+        """Enter this around the forward. If a peer fails, a layer or that round raises `PeerFailedError`."""
         if self._collectives is not None:
             self._collectives.open()
         try:
@@ -63,7 +63,7 @@ class SyncedPass:
         return (set(), set()) if self._collectives is None else self._agreement.attendance()
 
     def tie(self, result: Any) -> Any:
-        """`result`, a tensor or containers with tensors, such that a backward from any of them runs the whole chain."""
+        """Return `result` such that a backward from any of its tensors reaches every batch norm of the pass."""
         if self._collectives is None or not self._collectives.calls or not torch.is_grad_enabled():
             return result
         if (tied := self._chain.tie(result, self._collectives)) is None:
@@ -74,14 +74,14 @@ class SyncedPass:
         return tied
 
     def tail(self) -> Tensor | None:
-        """A scalar to add to the roots of the backward, with any gradient. None if the backward has no round."""
+        """Return a scalar to add to the backward's roots, with any gradient, or None if the backward has no round."""
         if self._collectives is None or not self._collectives.calls:
             return None
         with torch.enable_grad():
             return self.tie(torch.zeros((), device=self._collectives.device))
 
     def leave_to_user(self) -> None:
-        """Before `tie`, if the backward will be run outside `backward`, and perhaps under DDP."""
+        """Call this before `tie` if the backward will be run outside `backward`, and perhaps under DDP."""
         if self._collectives is not None and self._collectives.calls:
             self._collectives.leave_to_user()
             # DDP waits for the backward to visit every parameter, even if it brings no gradient.
@@ -101,16 +101,16 @@ class SyncedPass:
             raise
 
     def abandon_forward(self) -> None:
-        """In place of a forward that cannot be run. It does nothing once `forward` has been left, in whatever way."""
+        """Call this in place of a forward that cannot be run. It does nothing once `forward` has been left."""
         if self._collectives is not None and not self._collectives.is_closed:
             self._collectives.give_up()
 
     def abandon_backward(self) -> None:
-        """In place of a backward that cannot be run. It does nothing if the peers expect no round of this pass."""
+        """Call this in place of a backward that cannot be run. It does nothing if the peers expect no round."""
         if self._collectives is not None:
             self._collectives.give_up_backward()
 
-    def _call(self, layer: OrderedSyncBatchNorm, x: Tensor) -> Tensor:
+    def _call(self, layer: SyncedNorm, x: Tensor) -> Tensor:
         if self._collectives is None:
             raise BatchNormError(
                 f"{layer} is in training mode, but no batch norm of the model was when the step began. Call "

@@ -1,6 +1,7 @@
-"""A pass's rounds as one rank sees them: whether the pass is still sound, and which backward rounds it owes.
+"""Every call in a forward needs a collective in the backward, on every rank, even one that never uses its output.
 
-Graph nodes hold the ledger, so it must hold no tensor of the graph: such a cycle would never be collected.
+`PendingCollectives` records which of those this rank still owes for one forward, and whether that forward has failed.
+Graph nodes hold the record, so it must hold no tensor of the graph: such a cycle would never be collected.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from lightning_pp.batchnorm.registry import Registry
 
 
 class Reach(IntEnum):
-    """What a rank's backward made of a call."""
+    """This says how far a rank's backward came with a call."""
 
     NO_PART = 0  # the rank gave no samples, or gave them without autograd
     MISSED = 1
@@ -28,7 +29,7 @@ class Reach(IntEnum):
 
 @dataclass
 class Call:
-    """One call of a layer, by one rank at least."""
+    """At least one rank has made this call of a layer."""
 
     layer: int
     statistics: Statistics
@@ -52,9 +53,7 @@ class PendingCollectives:
 
     def open(self) -> None:
         self._number = self._channel.passes + 1
-        _in_backward[:] = [
-            collectives for collectives in _in_backward if collectives.group is not self.group
-        ]  # these raised
+        _in_backward[:] = [other for other in _in_backward if other.group is not self.group]  # these raised
 
     def round(self, header: Header, rows: Tensor | None = None) -> tuple[list[Header], Tensor]:
         self.raise_if_failed()
@@ -80,7 +79,7 @@ class PendingCollectives:
         return headers, gathered
 
     def stop(self, message: str, kind: type[Exception] = BatchNormError) -> NoReturn:
-        """For what all ranks have read from one round. None of them comes to another round of this pass."""
+        """Raise an error that all ranks have read from one round. None of them comes to another round of this pass."""
         self._fail(kind, message)
         raise kind(message)
 
@@ -103,7 +102,7 @@ class PendingCollectives:
         self._channel.loose.add(self._number)
 
     def begin_backward(self) -> None:
-        """From any node. The rounds that no node asks for are held before the next that one does, or at the end."""
+        """Any node may call this. Rounds that no node asks for are held before the next one, or at the end."""
         self.raise_if_failed()
         if not self.is_closed:
             raise BatchNormError(
@@ -117,7 +116,7 @@ class PendingCollectives:
             after_backward(self._after_backward)
 
     def share(self, turn: int, sums: Tensor | None) -> Tensor | None:
-        """All ranks' gradient sums for a call, or None if no rank has used its output."""
+        """Return all ranks' gradient sums for a call, or None if no rank has used its output."""
         self.begin_backward()
         if turn >= self._owed:
             self.give_up_backward()
@@ -141,7 +140,7 @@ class PendingCollectives:
             self._agreed_round(Header(Kind.BACKWARD, turn=_END), None)
 
     def _running(self) -> list["PendingCollectives"]:
-        """The group's passes that this backward has reached, the latest first."""
+        """Return the group's passes that this backward has reached, the latest first."""
         sound = [
             collectives
             for collectives in _in_backward

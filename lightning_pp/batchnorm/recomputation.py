@@ -1,4 +1,4 @@
-"""Calls inside activation checkpoints.
+"""Make batch norm work inside activation checkpoints.
 
 A recomputation cannot talk to the other ranks, which recompute at other moments or not at all. So each checkpoint
 is told which calls were made in it, and runs them again with the statistics that they had.
@@ -13,12 +13,12 @@ from lightning_pp._compat import batchnorm_internals
 from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.chain import Chain
 from lightning_pp.batchnorm.errors import BatchNormError
-from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
 from lightning_pp.batchnorm.pending_collectives import Call, PendingCollectives
+from lightning_pp.batchnorm.synced_norm import SyncedNorm
 
 
 class EnclosingCheckpoints:
-    """Those around the running call of a layer."""
+    """These are the checkpoints around the running call of a layer."""
 
     def __init__(self) -> None:
         functions = batchnorm_internals.enclosing_functions()
@@ -34,7 +34,7 @@ class EnclosingCheckpoints:
             self._regions.append((function.region, True))
 
     def normalise(
-        self, chain: Chain, layer: OrderedSyncBatchNorm, x: Tensor, call: Call, collectives: PendingCollectives
+        self, chain: Chain, layer: SyncedNorm, x: Tensor, call: Call, collectives: PendingCollectives
     ) -> Tensor:
         for (owner, attribute), is_reentrant in self._regions:
             if not isinstance(getattr(owner, attribute), _Recomputation):
@@ -44,7 +44,7 @@ class EnclosingCheckpoints:
 
 
 class _Recomputation:
-    """Stands in for the function that a checkpoint calls in the backward."""
+    """This stands in for the function that a checkpoint calls in the backward."""
 
     def __init__(self, function: Callable[..., Any], is_reentrant: bool) -> None:
         self.calls: list[tuple[Call, PendingCollectives]] = []
@@ -53,7 +53,7 @@ class _Recomputation:
     def __call__(self, *args: Any) -> Any:
         chain, remaining = Chain(self.calls[0][1].device), self.calls[::-1]
 
-        def repeat(layer: OrderedSyncBatchNorm, x: Tensor) -> Tensor:
+        def repeat(layer: SyncedNorm, x: Tensor) -> Tensor:
             if remaining:
                 call, collectives = remaining.pop()
                 if collectives.registry.layers[call.layer] is layer:

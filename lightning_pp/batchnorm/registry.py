@@ -1,4 +1,4 @@
-"""The layers of a model under numbers that all ranks share, and the order in which they are expected to be called."""
+"""Give a model's batch norms numbers that all ranks share, and keep the order in which they are usually called."""
 
 import zlib
 from collections import Counter
@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from torch import nn
 
 from lightning_pp.batchnorm.errors import BatchNormError
-from lightning_pp.batchnorm.layer import OrderedSyncBatchNorm
+from lightning_pp.batchnorm.synced_norm import SyncedNorm
 
 _UNPLANNED = -(2**40)
 
 
 class Order:
-    """The planned order of calls. It only matters when ranks come to different layers: it says who has skipped."""
+    """When ranks come to different layers, this planned order of calls says which of them has skipped one."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._turns: dict[tuple[str, int], int] = {}  # by name and earlier calls of that layer
@@ -45,7 +45,7 @@ class Order:
 class Registry:
     def __init__(self, root: nn.Module, order: Order | None = None, label: str = "") -> None:
         """`label` tells apart models that are built alike."""
-        found = [(name, module) for name, module in root.named_modules() if isinstance(module, OrderedSyncBatchNorm)]
+        found = [(name, module) for name, module in root.named_modules() if isinstance(module, SyncedNorm)]
         self.names = [name or type(root).__name__ for name, _ in found]
         self.layers = [layer for _, layer in found]
         self.order = order or Order()
@@ -61,6 +61,6 @@ class Registry:
         return self._numbers[id(layer)]
 
     def turn(self, number: int, earlier_calls: int) -> int:
-        """The lowest goes first. A call that no plan knows is likely the optional one, so it goes before the rest."""
+        """Return the call's place in the order. One that is new is likely optional, so it goes before the rest."""
         turn = self.order.turn(self.names[number], earlier_calls)
         return _UNPLANNED + earlier_calls * len(self.layers) + number if turn is None else turn

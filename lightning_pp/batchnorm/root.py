@@ -18,14 +18,14 @@ from torch import nn
 from lightning_pp._compat import batchnorm_internals
 from lightning_pp.batchnorm import scope
 from lightning_pp.batchnorm.errors import BatchNormError
-from lightning_pp.batchnorm.layer import has_replicas
 from lightning_pp.batchnorm.passes import SyncedPass
 from lightning_pp.batchnorm.registry import Order, Registry
+from lightning_pp.batchnorm.synced_norm import has_replicas
 
 
 @dataclass
 class _Entry:
-    """A running call of a converted model."""
+    """This records a running call of a converted model."""
 
     model: nn.Module
     frame: FrameType | None
@@ -120,7 +120,7 @@ def _device_of(model: nn.Module) -> torch.device:
 
 
 def _group_for(registry: Registry, device: torch.device) -> Any:
-    """Never DDP's group: its all-reduces start when a bucket is full, which is at different moments on each rank."""
+    """Avoid DDP's group. Its all-reduces start when a bucket is full, which is at another moment on each rank."""
     world = dist.group.WORLD
     group, *others = {layer.process_group or world for layer in registry.layers}
     if others:

@@ -1,4 +1,4 @@
-"""What a layer in training mode does when it is called: that is up to the innermost open scope."""
+"""The innermost open scope decides what a layer in training mode does when it is called."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -23,13 +24,16 @@ from launching import launch
 from lightning_pp import AlignedDataModule, OrderedSyncBatchNorm, PPAlignStrategy
 from programs import ROOT, run_forked
 from toy import on_ranks
-from training import make_trainer
+from training import DoubledNorm, make_trainer
 
 FOLDER = Path(__file__).parent
 KINDS = ["full", "sharded"]
 SAMPLES = torch.arange(40.0 * 4).view(40, 4).sin()
 BATCH, SAVED_AT, STEPS, SEED = 8, 3, 7, 11
 each_release = pytest.mark.parametrize("release", sorted(FOLDER.glob("[0-9]*")), ids=lambda path: path.name)
+with_pickle_and_config = pytest.mark.parametrize(
+    "release", sorted(path.parent for path in FOLDER.glob("*/config.yaml")), ids=lambda path: path.name
+)
 
 
 class Net(L.LightningModule):
@@ -101,6 +105,25 @@ def test_a_released_folder_merges(release, tmp_path):
     assert_close(torch.load(tmp_path / "merged")["state_dict"], plain(SAVED_AT))
 
 
+@with_pickle_and_config
+def test_a_converted_model_that_was_pickled_whole_loads(release):
+    model, inputs = torch.load(release / "converted.pt", weights_only=False), SAMPLES[:, :2]
+    assert all(isinstance(layer, OrderedSyncBatchNorm) for layer in model)
+    assert_close(model(inputs), normed()(inputs))
+
+
+@with_pickle_and_config
+def test_a_config_that_the_cli_saved_trains(release, tmp_path):
+    flags = "--trainer.max_steps=2", "--trainer.limit_val_batches=0", "--trainer.devices=1"
+    arguments = "fit", f"--config={release / 'config.yaml'}", *flags, "--trainer.strategy.init_args.stages=1"
+    run_forked(tmp_path, ROOT / "examples" / "cli.py", *arguments)
+    assert torch.load(next(tmp_path.rglob("*.ckpt")))["global_step"] == 2
+
+
+def normed():
+    return nn.Sequential(nn.BatchNorm1d(2), DoubledNorm(2))
+
+
 def record_release(folder):
     def save(scratch):
         for kind in KINDS:
@@ -113,6 +136,9 @@ def record_release(folder):
     with contextlib.chdir(folder):  # a sharded checkpoint notes the path that it was given
         Path("signatures.json").write_text(json.dumps(signatures(), indent=1) + os.linesep)
         launch(2, save)
+        torch.save(OrderedSyncBatchNorm.convert(normed()), "converted.pt")
+    cli = sys.executable, ROOT / "examples" / "cli.py", "fit", f"--config={ROOT / 'examples' / 'cli.yaml'}"
+    (folder / "config.yaml").write_bytes(subprocess.check_output([*cli, "--print_config"]))
 
 
 if __name__ == "__main__":
