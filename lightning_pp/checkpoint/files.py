@@ -1,4 +1,4 @@
-"""Checkpoints on a local disk, of either kind: replace them atomically, and read them without filling memory."""
+"""Replace local checkpoints atomically, and read them without filling memory, whether they are files or sharded."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def _previous_of(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields the place to write to. Until that has succeeded, what was at `path` stays whole."""
+    """Yield a temporary path to write to. What is at `path` stays intact until the block has succeeded."""
     if path.is_dir() and not sharded.is_sharded(path) and any(path.iterdir()):
         raise IsADirectoryError(f"{path} is a folder, and no checkpoint. Choose another path.")
     partial, previous = partial_of(path), _previous_of(path)
@@ -47,7 +47,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def put_back(folder: Path) -> None:
-    """The checkpoints that a save had set aside when it was killed. Several ranks may do this at once."""
+    """Restore the checkpoints that a save had set aside when it was killed. Several ranks may do this at once."""
     for previous in folder.glob(".*.previous"):
         path = previous.with_name(previous.stem.removeprefix("."))
         if not os.path.lexists(path):

@@ -1,4 +1,4 @@
-"""Move checkpoints between the ranks and the disk. Only rank 0 needs to see one that is a single file."""
+"""Move checkpoints between the ranks and the disk. Only rank 0 needs access to a single-file checkpoint."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from lightning_pp.utilities.pickling import put_together, take_apart
 
 
 def write_file(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
-    """Lightning moves its file in from the temporary folder. Across file systems that is a copy, and can break off."""
+    """Save one file atomically. Lightning's own move from the temporary folder can break off across file systems."""
     if not _is_ours_to_handle(io, path):
         io.save_checkpoint(checkpoint, path, storage_options=storage_options)
         return
@@ -33,7 +33,7 @@ def write_file(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_
 
 
 def write_folder(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, ranks: Ranks) -> None:
-    """Collective over the world."""
+    """Save a sharded checkpoint. All ranks must call this."""
     if not _is_ours_to_handle(io, path := ranks.broadcast(path, 0)):
         raise ranks.agree_on(
             PipelineError(
@@ -60,7 +60,7 @@ def write_folder(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, ranks:
 
 
 def launch_with_last_put_back(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-    """The launch is all that a strategy sees before Lightning looks for `ckpt_path="last"`."""
+    """Restore set-aside checkpoints at launch, the strategy's only chance before Lightning finds `ckpt_path="last"`."""
     if any(isinstance(argument, str) and argument == "last" for argument in args):
         for folder in filter(lightning_internals.is_local_path, lightning_internals.checkpoint_folders(trainer)):
             files.put_back(Path(folder).expanduser())
@@ -79,7 +79,7 @@ def read_file(io: CheckpointIO, path: Any, weights_only: bool | None) -> dict[st
 def read(
     io: CheckpointIO, path: Any, weights_only: bool | None, ranks: Ranks, central: Collection[str]
 ) -> dict[str, Any]:
-    """Collective over the world. The optimizer's state stays on rank 0, and so do the big weights in `central`."""
+    """Read on rank 0 and broadcast, except optimizer state and big weights in `central`. All ranks must call this."""
     checkpoint: dict[str, Any] = {}
     with ranks.all_or_none("while reading the checkpoint"):
         if ranks.rank == 0:
@@ -108,7 +108,7 @@ def read(
 
 
 def hand_out_state(saved: Sequence[Mapping[str, Any]], optimizers: Sequence[Optimizer], pipeline: Pipeline) -> None:
-    """Give each rank the optimizer's state of the parameters that it holds. Collective over the world."""
+    """Give each rank the optimizer's state of the parameters that it holds. All ranks must call this."""
     ranks, weights = pipeline.ranks, pipeline.weights
     names = {id(tensor): name for name, tensor in weights.tensors()}
     for own_saved, optimizer in zip(saved, optimizers, strict=False):
@@ -143,5 +143,5 @@ def _copied(entry: Any) -> Any:
 
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """For a weight that rank 0 hands out once there is a plan."""
+    """Return a lazy tensor of NaNs in place of a weight that rank 0 hands out once there is a plan."""
     return lazy_tensor(shape, dtype, lambda: torch.full(shape, torch.nan).to(dtype))

@@ -1,4 +1,4 @@
-"""A checkpoint as a folder, to which each stage writes its own tensors.
+"""Write and read a sharded checkpoint: a folder to which each stage writes its own tensors.
 
 As with Lightning's FSDP strategy, `torch.distributed.checkpoint` holds "model" and "optimizer_0", and `meta.pt` the
 rest. Here `meta.pt` also has the sharded entries, with None for each tensor, and the places where the tensors belong.
@@ -28,7 +28,7 @@ from lightning_pp.utilities.trees import reachable_tensors
 
 META = "meta.pt"
 UNREADABLE = (OSError, EOFError, RuntimeError, KeyError, ValueError, pickle.UnpicklingError)
-_Place = tuple[Any, ...]  # keys, from the checkpoint down
+_Place = tuple[Any, ...]  # the keys that lead from the checkpoint's root to a value
 
 
 def is_sharded(path: Path) -> bool:
@@ -40,7 +40,7 @@ def damaged(path: Path, error: Exception) -> PipelineError:
 
 
 def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, Any]:
-    """Collective over the world. Return what rank 0 must save as META."""
+    """Write this rank's tensors, and return what rank 0 must save as META. All ranks must call this."""
     sharded = {key: checkpoint[key] for key in (*WEIGHTS, "optimizer_states") if key in checkpoint}
     own: dict[str, Any] = {}
     places = []
@@ -51,7 +51,7 @@ def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, A
             node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), parents, own)
             node[last] = values_of(weight)
             places.append(place)
-    planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # which is replica 0, whose buffers count
+    planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # so replica 0's buffers are the ones saved
     writer = _Writer(folder)
     try:
         dcp.save(own, storage_writer=writer, planner=planner, process_group=ranks.host, no_dist=ranks.host is None)
@@ -79,7 +79,7 @@ def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, A
 
 
 def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
-    """The whole checkpoint, with dormant tensors that are read when they are used."""
+    """Return the whole checkpoint, with lazy tensors that are read when they are used."""
     checkpoint = torch.load(folder / META, map_location="cpu", weights_only=weights_only)
     if "outline" not in checkpoint.get(KEY, ()):
         raise PipelineError(
@@ -108,7 +108,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _OpenFiles(FileSystem):
-    """A save may replace or remove the folder before its last tensor has been read."""
+    """Keep the files open, since a save may replace or remove the folder before its last tensor has been read."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._files = {path.name: path.open("rb") for path in paths}

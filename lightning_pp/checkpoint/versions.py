@@ -1,4 +1,4 @@
-"""What the strategy adds to Lightning's checkpoint: one entry of plain values, with a version."""
+"""Define the entry that the strategy adds to Lightning's checkpoint. It holds plain values and a format version."""
 
 import random
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def check_version(checkpoint: Mapping[str, Any]) -> None:
 
 
 def random_state() -> dict[str, Any]:
-    """Of the generators that loaders and hooks draw from. The steps have streams of their own."""
+    """Return the state of the generators that loaders and hooks draw from. Steps have their own RNG state."""
     numpy: Any = np.random.get_state(legacy=False)
     numpy["state"] = {key: np.asarray(value).tolist() for key, value in numpy["state"].items()}
     return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}

@@ -1,4 +1,4 @@
-"""Before a collective in the user's step, the replicas meet, so that none waits in it for one that will not come."""
+"""Put a barrier before each collective in the user's step, so that no replica waits for one that will not join."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class ReplicaBarrier:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Around a schedule."""
+        """Enter this around a schedule."""
         self._are_over = False
         yield
         self.leave()
@@ -29,7 +29,7 @@ class ReplicaBarrier:
 
     @waits_for("the other replicas to come to a collective of the step")
     def attend(self) -> bool:
-        """Whether every peer has come too."""
+        """Wait at the barrier, and return whether this stage of every other replica has reached it too."""
         if self._group is not None and not self._are_over:
             staying = torch.tensor(1)
             dist.all_reduce(staying, dist.ReduceOp.MIN, group=self._group)
@@ -37,7 +37,7 @@ class ReplicaBarrier:
         return not self._are_over
 
     def leave(self) -> None:
-        """Having failed or finished, answer the peers' next meeting."""
+        """Tell the other replicas, at their next barrier, that this one has failed or finished."""
         if self._group is not None and not self._are_over:
             self._farewell = dist.all_reduce(torch.tensor(0), dist.ReduceOp.MIN, self._group, async_op=True)
             self._are_over = True

@@ -16,7 +16,7 @@ class Failure(NamedTuple):
     place: str
     rank: int
     micro_batch: int
-    layer: str = ""  # that has leaked
+    layer: str = ""  # the layer that leaked state, if that was the cause
 
     @staticmethod
     def of(error: Exception, place: str, rank: int, micro_batch: int = 0) -> "Failure":
@@ -28,7 +28,7 @@ class Failure(NamedTuple):
         return self.kind is not None and issubclass(self.kind, kind)
 
     def as_error(self, own: Exception | None) -> Exception:
-        """The rank that failed raises its `own` exception, and the others retell it."""
+        """Return the exception to raise: `own` on the rank that failed, and one with the same text on the others."""
         error = own or (self.kind(self.text) if self.kind else PipelineError(f"Rank {self.rank} failed:\n{self.text}"))
         error.add_note(f"This happened on rank {self.rank}, {self.place}.")
         return error

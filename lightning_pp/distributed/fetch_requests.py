@@ -1,6 +1,7 @@
-"""How a rank that needs another's weights is heard, though the others are on their way to some other exchange.
+"""Let a rank fetch another rank's weights, although the others do not know that it needs them.
 
-An exchange is repeated until no rank wants anything. So whatever the others have come for, they serve first.
+The other ranks may be heading for any exchange, which is an all-gather of small objects. So the rank sends a
+`FetchRequest` as its object. The others serve it, and repeat their exchange until no request is left.
 """
 
 import contextlib
@@ -12,9 +13,9 @@ from lightning_pp.distributed.hang_report import waits_for
 
 
 class FetchRequest(NamedTuple):
-    """In an exchange: the weights that a rank wishes to borrow. With none, it only waits until no rank wants any.
+    """A rank sends this in an exchange to ask for the weights at `indices`. An empty request waits for all others.
 
-    A rank in a hook says how far it has come. The hindmost go first, whether to borrow or, with no indices, to edit.
+    The rank with the least `progress` through its hook goes first, whether to fetch or, with no indices, to edit.
     """
 
     indices: tuple[int, ...] = ()
@@ -25,13 +26,13 @@ class FetchRequest(NamedTuple):
 class FetchRequests:
     def __init__(self, rank: int, all_gather: Callable[[Any], list[Any]]) -> None:
         self.hand_over: Callable[[dict[int, FetchRequest]], None] | None = None
-        self.horizon: float = 0  # the progress that the other stages have made, and wait at until the next exchange
+        self.horizon: float = 0  # the progress at which the other stages wait until the next exchange
         self.are_allowed = False
         self._may_be_pending = False
         self._rank, self._all_gather = rank, all_gather
 
     def exchange(self, item: Any) -> list[Any]:
-        """Every rank's item. Ranks that come with a Want are served, and then awaited again."""
+        """Return every rank's item. A rank that sends a `FetchRequest` is served first, and then awaited again."""
         self.horizon = 0
         while True:
             everyone = self._all_gather(item)
@@ -53,7 +54,7 @@ class FetchRequests:
 
     @contextlib.contextmanager
     def allowed(self) -> Iterator[None]:
-        """Around code in which a rank may borrow. Until the next exchange after it, collectives `settle` first."""
+        """Enter this around code that may fetch. Until the next exchange after it, collectives must `settle` first."""
         self.are_allowed = self._may_be_pending = True
         try:
             yield

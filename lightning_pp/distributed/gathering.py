@@ -1,4 +1,4 @@
-"""Give every rank of a group each rank's small object."""
+"""All-gather small Python objects, with less overhead than `torch.distributed` has."""
 
 import pickle
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _START, _REST = 1, 2  # tags
 
 
 def all_gather_objects(item: Any, group: Any, capacity: int) -> tuple[list[Any], int]:
-    """Unlike torch's, it takes one collective if each object fits in `capacity` bytes. Also gives the largest size."""
+    """Return every rank's object and the largest size. One collective is enough if each fits in `capacity` bytes."""
     if group is None:
         return [item], 0
     content = pickle.dumps(item)
@@ -27,7 +27,7 @@ def all_gather_objects(item: Any, group: Any, capacity: int) -> tuple[list[Any],
 
 
 def begin_exchange(item: Any, group: Any, capacity: int) -> Callable[[], list[Any]]:
-    """Send an object to each other member of a gloo group. Call the result, before the next exchange, for everyone's.
+    """Start an all-gather on a gloo group. Call the result, before the next exchange, to get every rank's object.
 
     Gloo hands a collective to a worker thread, which takes twice as long as these sends from the calling thread.
     """

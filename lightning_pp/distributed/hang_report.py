@@ -30,7 +30,7 @@ def waits_for(template: str) -> Callable[[Function], Function]:
 
 
 def awaited(stack: Stack) -> str | None:
-    """What the rank waits for, if it does."""
+    """Describe what the rank is waiting for, or return None if it is not waiting."""
     own = [frame for frame, _ in stack if not frame.f_code.co_filename.startswith(_DISTRIBUTED)]
     for frame in own:
         if frame.f_code in _waits:
@@ -41,7 +41,7 @@ def awaited(stack: Stack) -> str | None:
 
 
 def position(stack: Stack) -> str:
-    """The innermost line of the user's code, and the action of the schedule that it belongs to."""
+    """Describe the innermost line of the user's code, and the action of the schedule that it belongs to."""
     frame, line = next((entry for entry in stack if not is_library(entry[0])), stack[0])
     text = f"{frame.f_code.co_filename}:{line} in `{frame.f_code.co_name}`"
     for frame, _ in stack:

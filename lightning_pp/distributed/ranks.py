@@ -1,4 +1,4 @@
-"""Small objects between all ranks, and agreement on whether one of them has failed."""
+"""Exchange small objects between all ranks, and let them agree on whether one of them has failed."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ Error = TypeVar("Error", bound=BaseException)
 
 
 class Ranks(World):
-    """Every method that communicates is collective over the world."""
+    """All ranks must call each method that communicates."""
 
     def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
         super().__init__(stages, device, timeout)
@@ -30,12 +30,12 @@ class Ranks(World):
         self._capacity = 2048
 
     def agree_on(self, error: Error) -> Error:
-        """Every rank is about to raise this, so they can still put the model together."""
+        """Record that every rank is about to raise this error, so that they can still reassemble the model."""
         self.agreed = error
         return error
 
     def exchange(self, item: Any) -> list[Any]:
-        """Every rank's small object. Ranks that want weights get them first."""
+        """Return every rank's small object. Pending fetch requests for weights are served first."""
         return self.fetch_requests.exchange(item)
 
     @contextlib.contextmanager
@@ -56,7 +56,7 @@ class Ranks(World):
 
     @waits_for("a message from every rank")
     def gather(self, item: Any) -> list[Any]:
-        """On rank 0 every rank's object, and elsewhere nothing."""
+        """Return every rank's object on rank 0, and an empty list elsewhere."""
         if self.host is None:
             return [item]
         everyone = [None] * self.size if self.rank == 0 else []

@@ -1,9 +1,9 @@
 """Move packets between the stages of a replica.
 
-Frames travel over gloo, into receives that were posted ahead. Both ends size those by the largest earlier frame on
-the same topic, so no handshake is needed; what does not fit follows in a second message. Under NCCL the frame holds
-the header alone, and the tensors follow on a communicator that only this sender and this receiver use, in this
-direction. The header is read on the host, so nothing waits for the device.
+A receive must be posted with a size, but only the sender knows how large a packet is. So each packet travels over gloo
+as a frame of bytes, and both ends size the receive by the largest earlier frame on the same topic; what does not fit
+follows in a second message. Under NCCL the device's tensors follow separately, on a communicator for this sender and
+receiver in this direction alone. The frame's header is read on the host, so nothing waits for the device.
 """
 
 from collections import defaultdict, deque
@@ -28,7 +28,7 @@ class Transport:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._channels: dict[tuple[int, int], Any] = {}
-        # By sending stage, receiving stage and topic. Both ends keep the same figures.
+        # The next three are keyed by sending stage, receiving stage and topic. Both ends keep the same values.
         self._packings: dict[Hashable, wire.Packing] = {}
         self._capacities: dict[Hashable, int] = defaultdict(lambda: _SMALLEST)
         self._largest: dict[Hashable, int] = defaultdict(int)
@@ -41,13 +41,13 @@ class Transport:
         return tensor.device.type != "cpu" and self._has_device_lane()
 
     def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Open the device's channels from one stage to another. Collective over the world."""
+        """Create a device communicator for each (sender, receiver) pair of stages. All ranks must call this."""
         ranks = self._ranks
         between_ranks = {(sender, receiver) for sender, receiver in pairs if sender != receiver}
         for pair in sorted(between_ranks - self._channels.keys()) if self._has_device_lane() else ():
             members = [[ranks.rank_of(stage, replica) for stage in pair] for replica in range(ranks.replicas)]
             channel = self._channels[pair] = [ranks.group(both, pair) for both in members][ranks.replica]
-            # NCCL's first send blocks the host until the receiver answers. Have that here, in one order.
+            # NCCL's first send blocks the host until the receiver answers. Do it here, in the same order everywhere.
             sender, receiver = members[ranks.replica]
             if ranks.rank == sender:
                 dist.send(torch.zeros(1, device=ranks.device), receiver, channel)
@@ -96,7 +96,7 @@ class Transport:
 
     @waits_for("rank {rank} to take weights or optimizer state")
     def send_object(self, item: Any, rank: int) -> None:
-        """For weights and optimizer state, which move seldom: through the host, and blocking."""
+        """Send an object through the host, and block. This is for weights and optimizer state, which seldom move."""
         packet = wire.wrap(item)
         frame, length, _ = wire.write(
             packet, wire.packing_of(packet, lambda tensor: False), False, 0, self._ranks.device

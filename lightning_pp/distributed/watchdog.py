@@ -1,7 +1,7 @@
 """End the job when a rank dies, stalls or raises outside a schedule, and say what every rank was doing.
 
-Process groups are of no use then, so a thread on each rank keeps in touch through the store. A rank whose main thread
-has met an exception sounds the alarm, each thread gives an account of its rank, and one verdict holds for all.
+Process groups are of no use then, so a thread on each rank communicates through the store. When a main thread raises,
+its rank sets an alarm key and each thread publishes its rank's state. All ranks adopt the first verdict that is stored.
 """
 
 import contextlib
@@ -22,9 +22,9 @@ import torch.distributed as dist
 from lightning_pp.distributed import hang_report
 from lightning_pp.distributed.ranks import Ranks
 
-# In seconds
+# These times are in seconds.
 _POLL, _QUICK_POLL = 0.5, 0.05
-_ROLL_CALL = 3  # for the others to answer, or to meet the same exception
+_ROLL_CALL = 3  # for the others to answer, or to raise the same exception
 _GRACE = 5  # for the main thread to notice the verdict
 _LOST_CONTACT = re.compile(r"gloo[/\\]transport|pair closure")
 
@@ -43,16 +43,16 @@ class _Account(NamedTuple):
 
 class Verdict(NamedTuple):
     report: str
-    all_failed: bool = False  # each by an exception of its own, so none is waiting and the groups still work
-    alike: bool = False  # and at the same point of the program
+    all_failed: bool = False  # every rank raised its own exception, so none is waiting and the groups still work
+    alike: bool = False  # every rank raised the same type of exception at the same point of the program
 
 
 class Watchdog:
     def __init__(self, ranks: Ranks) -> None:
-        """Collective over the world."""
+        """Start the watchdog thread. All ranks must call this."""
         self._ranks, self._main = ranks, threading.get_ident()
         assert dist.group.WORLD is not None
-        # A connection of its own, since the main thread may block on the usual one.
+        # The thread needs its own connection to the store, since the main thread may block on the usual one.
         shared: Any = dist.group.WORLD.get_group_store()
         self._store: Any = dist.PrefixStore(ranks.broadcast(uuid.uuid4().hex, 0), shared.clone())
         self._own: _Account | None = None
@@ -67,7 +67,7 @@ class Watchdog:
         self._thread.join(_POLL)
 
     def report(self, error: BaseException) -> Verdict:
-        """Tell the other ranks of the main thread's exception."""
+        """Tell the other ranks of the main thread's exception, and return the shared verdict."""
         stack = list(traceback.walk_tb(error.__traceback__))[::-1]
         if is_lost_contact(error):
             self._own = _Account(_State.CUT_OFF, f"waited for {hang_report.awaited(stack) or 'other ranks'}")
@@ -144,5 +144,5 @@ class Watchdog:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    """gloo raises plain RuntimeErrors."""
+    """Return whether communication has failed. gloo raises plain RuntimeErrors, so their text is checked."""
     return isinstance(error, dist.DistError) or (type(error) is RuntimeError and bool(_LOST_CONTACT.search(str(error))))

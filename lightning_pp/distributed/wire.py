@@ -55,7 +55,7 @@ def packing_of(packet: Packet, in_block: Callable[[Tensor], bool]) -> Packing:
 def write(
     packet: Packet, packing: Packing, repeats: bool, least: int, device: torch.device
 ) -> tuple[Tensor, int, Tensor | None]:
-    """The frame, padded to `least` bytes; its length without the padding; and the block."""
+    """Return the frame padded to `least` bytes, its length without the padding, and the block."""
     header = b"" if repeats else pickle.dumps(packing)
     start = _aligned(PREFIX + len(header))
     length = start + packing.frame_bytes
@@ -83,7 +83,7 @@ def read_packing(frame: Tensor, previous: Packing | None) -> Packing:
 
 
 def read(frame: Tensor, packing: Packing, block: Tensor | None) -> Packet:
-    """The tensors are views of the frame and the block."""
+    """Rebuild the packet. Its tensors are views of the frame and the block where possible."""
     tensors = []
     places = _places(packing, frame, length_of(frame) - packing.frame_bytes, block)
     for slot, place in zip(packing.slots, places, strict=True):
@@ -93,7 +93,7 @@ def read(frame: Tensor, packing: Packing, block: Tensor | None) -> Packet:
 
 
 def wrap(item: Any, names: Mapping[int, str] | None = None) -> Packet:
-    """Any object as a packet. Parts whose id is in `names` go by name: the receiver has its own."""
+    """Turn any object into a packet. Parts whose id is in `names` are sent by name, since the receiver has its own."""
     names = names or {}
     skeleton, parts = take_apart(item, lambda part: _is_plain_tensor(part) or id(part) in names)
     kinds = tuple(
@@ -117,7 +117,7 @@ def can_wrap(item: Any, names: Mapping[int, str]) -> bool:
 
 
 def _is_plain_tensor(part: Any) -> bool:
-    """Subclasses and sparse tensors pickle themselves, from plain ones."""
+    """Exclude subclasses and sparse tensors, which pickle themselves in terms of plain tensors."""
     return type(part) in (Tensor, nn.Parameter) and part.layout is torch.strided and not part.is_nested
 
 

@@ -1,4 +1,4 @@
-"""Which rank is which stage of which replica, and the process groups between them."""
+"""Map ranks to stages and replicas, and create the process groups between them."""
 
 import atexit
 import contextlib
@@ -41,7 +41,7 @@ def count_replicas(world_size: int, stages: int) -> int:
 class World:
     """Replica r's last stage is rank r, so rank 0 has the loss, and the ranks of one stage are neighbours.
 
-    Making this, and asking for a group for the first time, are collective over the world.
+    All ranks must call the constructor together, and likewise the first request for each group.
     """
 
     def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
@@ -55,7 +55,7 @@ class World:
         self.host = self.group(range(self.size), "host", "gloo")
         self.pipeline = self.pipeline_for("pipeline")
         self.peers = self.peers_for("users")
-        # The default group of a step. Unlike the others, it exists for a single replica too.
+        # This is the default group inside the user's step. Unlike the others, it exists for a single replica too.
         self.of_steps = [self._group(self.holding([stage]), "steps", None) for stage in range(stages)][self.stage]
 
     def rank_of(self, stage: int, replica: int | None = None) -> int:
@@ -69,16 +69,16 @@ class World:
         return [self.rank_of(stage, replica) for stage in stages for replica in range(self.replicas)]
 
     def pipeline_for(self, purpose: str, backend: str | None = None) -> Any:
-        """A group of the ranks of this replica."""
+        """Return a group of the ranks of this replica."""
         pipelines = [[self.rank_of(stage, replica) for stage in range(self.stages)] for replica in range(self.replicas)]
         return [self.group(members, purpose, backend) for members in pipelines][self.replica]
 
     def peers_for(self, purpose: str, backend: str | None = None) -> Any:
-        """A group of the ranks that hold the same stage."""
+        """Return a group of the ranks that hold this rank's stage."""
         return [self.group(self.holding([stage]), purpose, backend) for stage in range(self.stages)][self.stage]
 
     def group(self, members: Iterable[int], purpose: Any, backend: str | None = None) -> Any:
-        """A group for this purpose alone, so that no other traffic can come between. None for a single rank."""
+        """Return a group for this purpose alone, so that no other traffic interleaves, or None for a single rank."""
         members = list(members)
         return self._group(members, purpose, backend) if len(members) > 1 else None
 

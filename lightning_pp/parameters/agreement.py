@@ -1,12 +1,12 @@
-"""Let every stage of a replica run a step on the module as its last stage has it.
+"""Make every stage of a replica run a step with the last stage's state of the module.
 
-Each stage is a process, which builds the module and runs the hooks for itself. So they part where a tensor is drawn
-with no seed, or a hook sets something on rank 0 alone. With each batch, the last stage sends what has changed among
-its numbers and small tensors, and digests of the large ones that have.
+Each stage is a process that builds the module and runs the hooks for itself. So the stages diverge where a tensor is
+drawn with no seed, or a hook sets something only on rank 0. With each batch, the last stage therefore sends its changed
+numbers and small tensors, and digests of its changed large tensors.
 
-Another stage takes over the buffers, `requires_grad` and the optimizers' settings for good. Its own attributes give way
-only for the step, since hooks may keep their books there. What it has itself changed on a layer that only it holds
-stands, since only it sees that layer's gradients.
+The other stages adopt the buffers, `requires_grad` and the optimizers' settings permanently. Their attributes are
+overridden only during the step, since hooks may keep their own state there. A stage keeps its own changes to a layer
+that it holds and the last stage does not, since the last stage never sees that layer's gradients.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class News(NamedTuple):
 
 
 class _Small(NamedTuple):
-    """A tensor or an array, in a form that can be compared and sent as a number can."""
+    """This holds a small tensor or array as bytes, so that it can be compared and sent like a number."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -57,21 +57,21 @@ class _Small(NamedTuple):
 
 
 class Agreement:
-    """Every method is called alike on the stages of a replica."""
+    """All stages of a replica must call the same methods in the same order."""
 
     def __init__(self, weights: Weights, ranks: Ranks, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
         self._weights, self._ranks, self._optimizers = weights, ranks, optimizers
         self._modules: dict[Any, nn.Module] = {}
-        self._own: dict[Key, Any] = {}  # the numbers and small tensors
-        self._last_stages: dict[Key, Any] = {}  # likewise
+        self._own: dict[Key, Any] = {}  # this stage's numbers and small tensors
+        self._last_stages: dict[Key, Any] = {}  # the last stage's numbers and small tensors
         self._large: dict[Key, Any] = {}
         self._fetched: dict[Key, Any] = {}  # the last stage's large attributes, where they differ
-        self._marks: dict[Key, tuple[weakref.ref[Any], Any]] = {}  # of large tensors, as the latest batch left them
-        self._changed: set[Key] = set()  # here, since the batch before
-        self._standing: set[Key] = set()  # where this stage's own value counts
+        self._marks: dict[Key, tuple[weakref.ref[Any], Any]] = {}  # each large tensor's version after the latest batch
+        self._changed: set[Key] = set()  # what has changed on this stage since the previous batch
+        self._standing: set[Key] = set()  # the keys for which this stage keeps its own value
 
     def read(self) -> News | None:
-        """Before a batch. The last stage returns what to send with it."""
+        """Read the module's state before a batch. On the last stage, return the changes to send with the batch."""
         if self._ranks.stages == 1:
             return None
         self._modules = {n: m for n, m in self._weights.root.named_modules() if not isinstance(m, METRICS)}
@@ -87,7 +87,7 @@ class Agreement:
 
     @contextlib.contextmanager
     def following(self, news: News | None) -> Iterator[None]:
-        """Around the batch."""
+        """Enter this around a batch, to run it with the last stage's values."""
         if news is None:
             yield
             return
@@ -101,7 +101,7 @@ class Agreement:
         finally:
             for key, own, value, version in shadows:
                 space = vars(self._modules[key[0]])
-                if space.get(key[2]) is not value or _state_of(value) != version:  # the step has made them alike
+                if space.get(key[2]) is not value or _state_of(value) != version:  # the step has set it on every stage
                     self._fetched.pop(key, None)
                 elif own is _MISSING:
                     del space[key[2]]
@@ -122,7 +122,7 @@ class Agreement:
                 self._fetched.pop(key, None)
 
     def _holds_alone(self, owner: str | int) -> bool:
-        """Whether this stage has some of the module's parameters, and the last stage has none."""
+        """Return whether this stage has some of the module's parameters, and the last stage has none."""
         names = (
             [name for name, _ in self._modules[owner].named_parameters(str(owner))] if owner in self._modules else []
         )
@@ -130,7 +130,7 @@ class Agreement:
         return self._ranks.stage in stages and self._ranks.last_stage not in stages
 
     def _take_over(self) -> list[tuple[Key, Any, Any, Any]]:
-        """Return the attributes that have given way."""
+        """Apply the last stage's values. Return the overridden attributes, so that they can be restored."""
         own, theirs, shadows = self._own, self._last_stages, []
         keys = (
             [] if own == theirs else [k for k, v in theirs.items() if own.get(k, _MISSING if v is not None else v) != v]
@@ -188,7 +188,7 @@ class Agreement:
         return found
 
     def _read_tensors(self) -> tuple[dict[Key, Any], dict[Key, Any]]:
-        """The small and the large ones, without buffers that only one stage keeps."""
+        """Return the small and the large tensors and arrays, without the buffers that only their own stages keep."""
         small: dict[Key, Any] = {}
         large: dict[Key, Any] = {}
         for owner, module in self._modules.items():
@@ -216,7 +216,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _packed(values: dict[Key, Any]) -> dict[Key, _Small]:
-    """With one read of a device for all of its tensors."""
+    """Convert the values to bytes, with a single device-to-host copy for all of them."""
     on_device = {key: _memory(v) for key, v in values.items() if isinstance(v, Tensor) and not v.is_cpu}
     parts = torch.cat(list(on_device.values())).cpu().split(list(map(len, on_device.values()))) if on_device else ()
     read = dict(zip(on_device, parts, strict=True))
@@ -231,12 +231,12 @@ def _packed(values: dict[Key, Any]) -> dict[Key, _Small]:
 
 
 def _memory(tensor: Tensor) -> Tensor:
-    """A copy, since NumPy would keep the tensor's own memory from being resized."""
+    """Return a copy of the tensor's bytes, since NumPy would keep the tensor's own memory from being resized."""
     return tensor.resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _version(value: Any) -> Any:
-    """An array has no counter, so a few of its elements stand in."""
+    """Return a tensor's version counter. An array has none, so a sample of its elements is used."""
     return version_of(value) if isinstance(value, Tensor) else value.flat[:: value.size // 1024 + 1].tobytes()
 
 

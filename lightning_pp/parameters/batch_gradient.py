@@ -1,11 +1,11 @@
-"""Tell one batch's gradient from those of the window's earlier batches, so that it can be scaled or dropped."""
+"""Keep one batch's gradient apart from those accumulated before it, so that it can be scaled or dropped."""
 
 from torch import Tensor, nn
 
 
 class BatchGradient:
     def __init__(self, root: nn.Module, sets_aside: bool) -> None:
-        """Setting the earlier gradients aside takes the memory of a second set, unless the window has just begun."""
+        """With `sets_aside`, move any earlier gradients out of `.grad`, which takes the memory of a second set."""
         self._parameters = list(root.parameters())
         earlier = {parameter: parameter.grad for parameter in self._parameters if parameter.grad is not None}
         self.is_separate = sets_aside or not earlier
@@ -19,7 +19,7 @@ class BatchGradient:
             parameter.grad = self._aside.pop(parameter, None)
 
     def add(self, factor: float) -> None:
-        """Multiply it by the factor, and add it to the earlier ones."""
+        """Multiply this batch's gradient by `factor`, and add it to the earlier gradients."""
         for parameter in self._parameters:
             own, earlier = parameter.grad, self._aside.pop(parameter, None)
             if own is not None:

@@ -1,7 +1,8 @@
-"""Let autograd add up a window's gradients, and sum them over replicas and tied copies in its last batch.
+"""Let autograd accumulate gradients, and sum them over replicas and tied copies in an optimizer step's last batch.
 
-A bucket leaves as soon as it is complete, while the backward goes on. Buckets are copies and leave in one order, all of
-them, whatever happens. So the collectives always match, and a batch that must be run again only has to drop them.
+A bucket is all-reduced as soon as it is complete, while the backward goes on, but the batch may still fail on any
+rank. So buckets are copies, and all of them are reduced in one order, whatever happens. The collectives then always
+match, and a batch that must be run again only has to drop their results.
 """
 
 import contextlib
@@ -49,7 +50,7 @@ class BucketReducer(GradientReducer):
         self._sums: list[_Sum] = []
         self._start: dict[nn.Parameter, Tensor | None] | None = None
         self._final = False  # whether the running backward is its chunk's last
-        # How often each parameter's gradient grew during the last micro-batch: now, and in the window before.
+        # These count each gradient's accumulations in the last micro-batch, for this optimizer step and the one before.
         self._arrivals: Counter[int] = Counter()
         self._usual: Counter[int] | None = None
 
@@ -172,7 +173,7 @@ class BucketReducer(GradientReducer):
 
 
 def _sparse_sum(own: Tensor | None, total: Tensor, sparse_dims: int, group: Any) -> Tensor:
-    """`total` at the entries that any rank has, also where it is zero: a sparse optimizer updates just those."""
+    """Return `total` at the entries that any rank has, even zeros, since a sparse optimizer updates just those."""
     listed = torch.zeros(total.shape[:sparse_dims], dtype=torch.uint8, device=total.device)
     if own is not None:
         listed[tuple(own.coalesce().indices())] = 1

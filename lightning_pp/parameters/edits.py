@@ -1,7 +1,8 @@
-"""Keep a hook's edits of weights in order with the other stages' reading of them.
+"""Keep a hook's in-place edits of weights in order with the other stages' reads of them.
 
-Every stage runs the hook, at its own pace. An owner that ran ahead would lend a weight as it is after an edit that the
-borrower has not come to. So each stage counts the edits, and an owner makes one only when the others have got as far.
+Every stage runs the hook, at its own pace. If a weight's owner ran ahead, another stage could fetch the weight with an
+edit that it has not reached itself. So each stage counts the edits, and an owner makes one only when the others have
+got as far.
 """
 
 import contextlib
@@ -31,19 +32,19 @@ _MOST_EDITS = 2**24  # in a hook
 
 class Edits(TorchFunctionMode):
     def __init__(self, weights: Weights, ranks: Ranks, borrowed: Container[int]) -> None:
-        """`borrowed` has the ids of the weights that are on loan here."""
+        """`borrowed` has the ids of the weights that this rank has fetched for the time being."""
         super().__init__()
         self._borrowed = borrowed
         self.progress = math.inf
         self._weights, self._ranks = weights, ranks
         self._hooks = 0
         self._by_storage: dict[int, list[Tensor]] | None = None
-        self._edited: dict[int, Tensor] = {}  # by id
+        self._edited: dict[int, Tensor] = {}  # keyed by id
         self._noted: set[int] = set()
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
-        """Around a hook, on every rank."""
+        """Enter this around a hook, on every rank."""
         self._hooks += 1
         self.note_new_memory()
         with self._from(self._hooks * _MOST_EDITS), self:
@@ -56,13 +57,13 @@ class Edits(TorchFunctionMode):
         yield self._noted
 
     def made(self) -> set[str]:
-        """The names of the parameters that hooks have edited on this rank since the last comparison."""
+        """Return the names of the parameters that hooks have edited on this rank since the last comparison."""
         return (
             {name for name, weight in self._weights.placed() if id(weight) in self._edited} if self._edited else set()
         )
 
     def compare(self, by_rank: Sequence[Set[str]]) -> Failure | None:
-        """Take what every rank has `made`. An edit counts only where the weight is held."""
+        """Given each rank's result of `made`, return a failure if a stage that holds an edited weight has missed it."""
         ranks, self._edited = self._ranks, {}
         for rank, names in enumerate(by_rank):
             for name in sorted(names):
@@ -83,7 +84,7 @@ class Edits(TorchFunctionMode):
         return self.progress == math.inf
 
     def by_stage(self) -> contextlib.AbstractContextManager[None]:
-        """Around code that is known to read no other stage's weights."""
+        """Enter this around code that is known to read no other stage's weights."""
         return self._from(math.inf)
 
     @contextlib.contextmanager
@@ -104,7 +105,7 @@ class Edits(TorchFunctionMode):
             for alias in aliases_of(args[0]):
                 alias.alias_of = _borrowed(alias).detach()
             if isinstance(args[1], Placeholder) and not isinstance(args[0], Placeholder):
-                args = args[0], _borrowed(args[1]).detach()  # torch would take its memory unasked
+                args = args[0], _borrowed(args[1]).detach()  # torch would take its memory without a fetch
         elif function in COPIES and self._weights.is_unsharded and isinstance(args[0], Placeholder):
             args = _borrowed(args[0]), *args[1:]  # any rank may come to hold the weight, and then need its copy
         in_place = writes_first_argument(function) and function not in FREEZING
@@ -126,7 +127,7 @@ class Edits(TorchFunctionMode):
         return result
 
     def _is_compared(self, weight: Tensor) -> bool:
-        """Buffers are not, since a mere call of the model in training mode changes them."""
+        """Compare only parameters, since a mere call of the model in training mode changes buffers."""
         return self._weights.is_spread and isinstance(weight, nn.Parameter)
 
     def _weights_under(self, tensor: Tensor) -> list[Tensor]:
@@ -150,5 +151,5 @@ class Edits(TorchFunctionMode):
 
 
 def _borrowed(placeholder: Any) -> Tensor:
-    """Any read brings its values."""
+    """Return the placeholder's values. Any read, such as this indexing, fetches them."""
     return placeholder[...]

@@ -1,7 +1,8 @@
-"""Bring other ranks' weights to code that runs the whole model: a survey, or a hook.
+"""Fetch other ranks' weights for code that runs the whole model, such as planning or a hook.
 
-The borrower asks in an `exchange`, and the owners answer when they come to their next one. So no thread is needed, and
-a weight is never sent while it is being updated.
+A rank has only placeholders, without values, for the other stages' weights. It asks for the values in a
+`Ranks.exchange`, and the owners answer when they reach their next one. So no thread is needed, and a weight is never
+sent while it is being updated.
 """
 
 import contextlib
@@ -29,14 +30,14 @@ class WeightFetcher:
     def __init__(self, weights: Weights, ranks: Ranks, transport: Transport, memory: float) -> None:
         """`memory` is what a stage may use, in bytes."""
         self._weights, self._ranks, self._transport, self._memory = weights, ranks, transport, memory
-        self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, the oldest first
+        self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, oldest first
         self._arrivals: dict[int, Tensor] = {}
         self.edits = Edits(weights, ranks, self._borrowed)
         ranks.fetch_requests.hand_over = self._serve
 
     @property
     def has_room_for_all(self) -> bool:
-        """On the last stage. Every rank comes to the same answer."""
+        """Return whether the last stage has memory for the whole model. Every rank comes to the same answer."""
         plan, total = self._weights.plan, sum(tensor.nbytes for _, tensor in self._weights.tensors())
         return 2 * total + (max(plan.forecast.memory) if plan else 0) <= self._memory
 
@@ -46,7 +47,7 @@ class WeightFetcher:
 
     @contextlib.contextmanager
     def fetching(self) -> Iterator[None]:
-        """Ghost weights get their values when they are read. Other ranks must be on their way to an `exchange`."""
+        """Fetch placeholder weights when the block reads them. The other ranks must be heading for an `exchange`."""
         before, Placeholder.fetcher = Placeholder.fetcher, self._bring
         try:
             yield
@@ -56,7 +57,7 @@ class WeightFetcher:
 
     @contextlib.contextmanager
     def for_planning(self) -> Iterator[None]:
-        """Every weight looks real, to autograd too. Of a large model, few have memory at a time."""
+        """Make every weight look real in the block, to autograd too. A large model keeps few in memory at a time."""
         pager, tensors = paging.Pager(), self._weights.placed()
         absent = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Placeholder)}
         paged = {i for i, (_, t) in absent.items() if self._weights.is_large and paging.is_big_parameter(t)}
@@ -91,7 +92,7 @@ class WeightFetcher:
         self.edits.note_new_memory()
         indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.placed())}
         absent = [tensor for tensor in needed if isinstance(tensor, Placeholder)]
-        # A hook may go on to change a dormant weight, so there it wakes for good.
+        # A hook may go on to change a lazy weight, so that is materialized permanently instead.
         if not all(id(tensor) in indices and not source_of(tensor) for tensor in absent):
             return False
         if self.has_room_for_all and not self._weights.is_unsharded:
@@ -120,7 +121,7 @@ class WeightFetcher:
     def _fetch_one(self, index: int) -> Tensor:
         return self._fetch([index])[index]
 
-    @waits_for("the other ranks to end their hooks or call the strategy, so that they can lend it their weights")
+    @waits_for("the other ranks to end their hooks or call the strategy, so that it can fetch their weights")
     def _fetch(self, indices: list[int]) -> dict[int, Tensor]:
         if indices:
             self._ranks.exchange(FetchRequest(tuple(indices), self.edits.progress))
@@ -128,7 +129,7 @@ class WeightFetcher:
         return arrivals
 
     def _serve(self, fetch_requests: Mapping[int, Any]) -> None:
-        """All ranks go through the wants in one order, so each blocking send meets its receive."""
+        """Serve the requests in the same order on all ranks, so that each blocking send meets its receive."""
         ranks, tensors = self._ranks, self._weights.placed()
         for borrower, want in fetch_requests.items():
             for index in want.indices:

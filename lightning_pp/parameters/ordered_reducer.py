@@ -1,8 +1,9 @@
-"""Add up the gradients of a window's micro-batches one by one, in an order that no layout changes.
+"""Add up the gradients of an optimizer step's micro-batches one by one, in the same order on every layout.
 
-Micro-batch m of replica r comes at place m·D + r in its batch. After each backward the replicas trade slices, so that
-each adds all D terms for its own slice of the chunk's parameters. Every sum starts from +0 and so is never -0, which
-makes the zeros that stand for a missing term change no bit. Between batches the running sum rests in `.grad`.
+Floating-point sums depend on their order, so micro-batch m of replica r, out of D replicas, always comes at place
+m·D + r in its batch. After each backward the replicas exchange slices, so that each adds all D terms for its own slice
+of the parameters. Every sum starts from +0 and so is never -0, which makes the zeros that stand for a missing term
+change no bit. Between batches the running sum is kept in `.grad`.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from lightning_pp.schedule.actions import Action, Kind
 
 
 class _Sum:
-    """This replica's slice of the running sum, for the parameters of one type that are at home in one chunk."""
+    """This holds a replica's slice of the running sum, for the parameters of one dtype that one chunk uses first."""
 
     def __init__(
         self, parameters: dict[str, nn.Parameter], start: Mapping[str, Tensor], ranks: Ranks, group: Any
@@ -33,7 +34,7 @@ class _Sum:
         self._parameters, self._group = parameters, group
         self._sizes = [parameter.numel() for parameter in parameters.values()]
         self._length = -(-sum(self._sizes) // ranks.replicas)
-        # Made once for the batch: new buffers for each micro-batch would fragment the heap between the activations.
+        # Allocate once per batch: new buffers for each micro-batch would fragment the heap between the activations.
         self._own = next(iter(parameters.values())).new_empty(ranks.replicas, self._length)
         self._own.view(-1)[sum(self._sizes) :] = 0
         self._parts = self._split(self._own.view(-1))
@@ -90,7 +91,7 @@ class OrderedReducer(GradientReducer):
         self._closes_window = closes_window
         parameters = dict(self._root.named_parameters())
         stages = {name: route.placement[route.homes.get(name, 0)] for name in parameters}
-        if stages != self._resting:  # a survey may have moved a home in the middle of a window
+        if stages != self._resting:  # a new plan may have moved a running sum during gradient accumulation
             self._copy_to_holders()
         self._resting, self._start = stages, {}
         alike: dict[tuple[int, torch.dtype], dict[str, nn.Parameter]] = defaultdict(dict)

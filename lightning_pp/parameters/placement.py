@@ -1,7 +1,8 @@
 """Keep each parameter on the stages that hold it, and move it when another needs it.
 
-Until the first plan, every rank has the whole of a model that fits. A large model is *central* until then: rank 0 has
-a source for each big parameter, such as a recipe, a file or host memory, and the other ranks have ghosts.
+The stages that hold a parameter are not known until the first plan is made. Until then, every rank has the whole of a
+model that fits. A large model stays *unsharded* instead: only rank 0 has a source for each big parameter, such as a
+deferred initialisation, a file or host memory, and the other ranks have placeholders without values.
 """
 
 import functools
@@ -26,18 +27,18 @@ from lightning_pp.utilities.trees import named_tensors
 
 
 class Weights:
-    """Every method that moves something is collective over the world."""
+    """All ranks must call each method that moves something."""
 
     def __init__(self, root: nn.Module, ranks: Ranks, transport: Transport) -> None:
         self.plan: Plan | None = None
-        self.layout: Plan | None = None  # where the weights are: the plan or, until there is one, a stopgap
+        self.layout: Plan | None = None  # where the weights are: the plan or, until there is one, a split by size
         self.is_spread = False
-        self.is_large = False  # if so, no rank is ever given all of it to train with
-        self.copies: list[nn.Module] = []  # of the model, such as a running average. Their tensors go where its own do.
+        self.is_large = False  # if so, no rank is ever given the whole model to train with
+        self.copies: list[nn.Module] = []  # copies of the model, such as a running average, which are placed like it
         self.after_planning: Callable[[], None] | None = None
         self.root, self._ranks, self._transport = root, ranks, transport
         self._unsharded: set[str] = set()
-        self._placed: dict[tuple[int, str], Tensor] = {}  # by copy and name, as they were when they were placed
+        self._placed: dict[tuple[int, str], Tensor] = {}  # keyed by copy and by the name at the time of placing
 
     @property
     def is_unsharded(self) -> bool:
@@ -45,19 +46,19 @@ class Weights:
 
     @property
     def is_whole(self) -> bool:
-        """On every rank."""
+        """Return whether every rank has the whole model."""
         return not (self.is_spread or self._unsharded)
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         return [entry for m in (self.root, *self.copies) for entry in named_tensors(m)]
 
     def placed(self) -> list[tuple[str, Tensor]]:
-        """Those that some rank may lack. The list is the same on every rank, whatever a hook has added or renamed."""
+        """Return the tensors that some rank may lack. All ranks get the same list, whatever a hook added or renamed."""
         now = self._by_copy_and_name()
         return [(key[1], now.get(key, tensor)) for key, tensor in self._placed.items()]
 
     def fetchable(self) -> list[Tensor]:
-        """Those that may be ghosts on some rank."""
+        """Return the tensors that may be placeholders on some rank."""
         names = self._unsharded or (self.layout.local_only if self.layout else ())
         return [tensor for name, tensor in self.placed() if name in names]
 
@@ -76,9 +77,9 @@ class Weights:
                 )
 
     def keep_on_rank_zero(self) -> None:
-        """Before the module moves to the device, so that the big parameters stay behind."""
+        """Keep the big parameters only on rank 0, and off the device. Call this before the module moves there."""
         self.is_large = True
-        sharing = set().union(*self._ranks.exchange(set().union(*sharing_memory(self.root))))  # sending parts them
+        sharing = set().union(*self._ranks.exchange(set().union(*sharing_memory(self.root))))  # sending unties them
         for name, tensor in self.tensors():
             source = source_of(tensor)
             if paging.is_big_parameter(tensor) and name not in sharing:
@@ -90,7 +91,7 @@ class Weights:
         self._note_placed(self._unsharded)
 
     def take_over(self, plan: Plan) -> None:
-        """From a run that left the model spread out."""
+        """Adopt the plan of an earlier run that left the model spread over the stages."""
         self.plan, self.layout, self.is_spread, self.is_large = plan, plan, True, True
         self._note_placed(plan.holders)
 
@@ -102,7 +103,7 @@ class Weights:
             broadcast_coalesced(self._ranks.host, [tensor for tensor in tensors if tensor.is_cpu])
 
     def follow_first_replica(self) -> None:
-        """DDP's rule for buffers."""
+        """Give every replica the buffers of the first replica, as DDP does."""
         if self._ranks.replicas > 1:
             broadcast_coalesced(self._ranks.peers, [b for b in self.root.buffers() if not isinstance(b, Placeholder)])
 
@@ -114,11 +115,11 @@ class Weights:
         return self.is_spread and self.layout is not None and name in self.layout.local_only
 
     def owner_of(self, name: str, replica: int) -> int:
-        """The rank to ask for it."""
+        """Return the rank from which this replica fetches the tensor."""
         return 0 if name in self._unsharded else self._ranks.rank_of(self.holders_of(name)[0], replica)
 
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
-        """Follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
+        """Move the weights to follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
         self._move(plan, optimizers)
         self.plan, then, self.after_planning = plan, self.after_planning, None
         if then is not None:
@@ -127,7 +128,7 @@ class Weights:
             paging.trim_heap()
 
     def spread_by_size(self) -> None:
-        """Spread a central model by the size of its layers, for code that runs before there is a plan."""
+        """Spread an unsharded model by the size of its layers, for code that runs before there is a plan."""
         if self._unsharded:
             stopgap = plan_by_weights(self.root, Request(self._ranks.stages), is_training=False)
             self._move(holders_by_layer(self.root, stopgap, ()), ())
@@ -157,7 +158,7 @@ class Weights:
                 make_placeholder(tensor, name, ranks.device)
 
     def reassemble(self) -> None:
-        """Give every rank the whole model for good, on the host. Optimizer state and gradients stay where they are."""
+        """Give every rank the whole model permanently, on the host. Optimizer state and gradients do not move."""
         self._hand_out_unsharded(torch.device("cpu"))
         for name, tensor in self.placed() if self.is_spread else ():
             holders = self.holders_of(name)
@@ -166,7 +167,7 @@ class Weights:
         self.is_spread = False
 
     def hand_out(self, name: str, make: Callable[[], Any]) -> Any:
-        """What `make` gives on rank 0, on each rank that holds this parameter, and None elsewhere."""
+        """Call `make` on rank 0. Return its result on each rank that holds this parameter, and None elsewhere."""
         ranks = self._ranks
         targets = ranks.holding(self.holders_of(name))
         if ranks.rank != 0:
@@ -177,7 +178,7 @@ class Weights:
         return item if 0 in targets else None
 
     def merge_optimizer_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """On the last stage, the whole model's `state_dict` from each stage's. Collective over a replica."""
+        """Merge the stages' optimizer `state_dict`s on the last stage. All stages of a replica must call this."""
         ranks = self._ranks
         if not ranks.is_last:
             for entry in (*saved["state"].items(), None):
@@ -190,7 +191,7 @@ class Weights:
         return {**saved, "state": dict(sorted(merged.items(), key=lambda item: (isinstance(item[0], str), item[0])))}
 
     def pass_on(self, item: Any, source: int, target: int, on_host: bool = False) -> Any:
-        """The source stage's item on the target stage, and None elsewhere."""
+        """Send the source stage's item to the target stage. Return it there, and None elsewhere."""
         ranks = self._ranks
         if ranks.stage == source:
             self._transport.send_object(item, ranks.rank_of(target))
@@ -203,7 +204,7 @@ class Weights:
         self._placed = {key: tensor for key, tensor in self._by_copy_and_name().items() if key[1] in names}
 
     def _follow_last_stage(self) -> None:
-        """Since the start, a hook may have changed weights on rank 0 alone, or differently on each rank."""
+        """Broadcast the last stage's weights, since a hook may have changed them differently on each rank."""
         ranks = self._ranks
         if ranks.pipeline is None:
             return

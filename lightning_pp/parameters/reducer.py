@@ -1,4 +1,4 @@
-"""What the pipeline asks of a way to add up gradients over micro-batches, replicas and tied copies."""
+"""Define the interface for adding up gradients over micro-batches, replicas and the copies of tied parameters."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,14 @@ from lightning_pp.schedule.actions import Action
 
 
 class Tally(NamedTuple):
-    """What a rank tells the others about the gradients that it put into the sums."""
+    """A rank sends this to the others to describe the gradients that it has contributed."""
 
-    present: dict[Any, int | None]  # parameter -> sparse dimensions. Absent everywhere means None.
-    outdated: bool  # whether a gradient changed after its bucket had left
+    present: dict[Any, int | None]  # parameter -> sparse dimensions. If no rank lists it, its `.grad` stays None.
+    outdated: bool  # whether a gradient changed after its bucket's all-reduce had begun
 
 
 def sparse_everywhere(tallies: Sequence[Tally]) -> dict[Any, int | None]:
-    """The parameters that have a gradient on any rank, with its sparse dimensions if it is sparse on all."""
+    """Map each parameter with a gradient on any rank to its sparse dimensions, if it is sparse on all that have one."""
     present: dict[Any, int | None] = {}
     for tally in tallies:
         present.update({key: present.get(key, dims) and dims for key, dims in tally.present.items()})
@@ -25,25 +25,25 @@ def sparse_everywhere(tallies: Sequence[Tally]) -> dict[Any, int | None]:
 
 
 class GradientReducer:
-    """This base serves steps that have no gradients. All ranks call these methods alike."""
+    """This base class serves steps that have no gradients. All ranks must call the same methods in the same order."""
 
     @contextlib.contextmanager
     def adding(self, route: Route, closes_window: bool, must_undo: bool) -> Iterator[None]:
-        """Around an attempt at a batch. With `must_undo`, `drop` has to take back its backwards."""
+        """Enter this around an attempt at a batch. With `must_undo`, `drop` has to undo the attempt's backwards."""
         yield
 
     def before(self, action: Action, is_last_micro_batch: bool) -> None:
         pass
 
     def after(self, action: Action, worker: Worker) -> None:
-        """Also for an action that was skipped."""
+        """Call this after each action, even one that was skipped."""
 
     def tally(self) -> Tally | None:
         return None
 
     def drop(self) -> bool:
-        """The attempt has failed. Return whether the gradients are back at the start of the batch."""
+        """Discard a failed attempt. Return whether the gradients are as they were at the start of the batch."""
         return False
 
     def collect(self, tallies: Sequence[Tally]) -> None:
-        """The attempt has succeeded."""
+        """Finish the reduction after a successful attempt."""
