@@ -42,7 +42,7 @@ class FineTuner(L.LightningModule):
         self.print(f"step {self.global_step}: loss {outputs['loss']:.5f}")
 
     def on_validation_end(self):
-        if self.trainer.is_global_zero:  # the other stages lend it their weights
+        if self.trainer.is_global_zero:  # it fetches the other stages' weights
             prompt = self.tokenizer(PROMPT, return_tensors="pt").to(self.device)
             tokens = self.model.generate(**prompt, max_new_tokens=20, pad_token_id=self.tokenizer.eos_token_id)
             loss, text = self.trainer.callback_metrics["val_loss"], self.tokenizer.decode(tokens[0])

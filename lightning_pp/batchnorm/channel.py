@@ -24,7 +24,7 @@ class Kind(IntEnum):
 
 class Header(NamedTuple):
     kind: int
-    model: int = 0  # the roster's fingerprint
+    model: int = 0  # the registry's fingerprint
     number: int = 0  # of the pass
     layer: int = 0
     width: int = 0

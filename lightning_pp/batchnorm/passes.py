@@ -1,6 +1,6 @@
 """A pass is one forward and its backward. The pipeline drives one for each chunk, and hooks do for a whole model.
 
-    synced = SyncedPass(roster, group, device)
+    synced = SyncedPass(registry, group, device)
     with synced.forward():            # or synced.abandon_forward()
         loss = step()
     loss = synced.tie(loss)           # or take synced.tail() as one more root

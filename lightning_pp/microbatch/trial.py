@@ -79,6 +79,7 @@ class Trial:
                     yield
             finally:
                 del self._state
+                self._interceptor.leftovers.take_back()
 
     def run(self, part: int | None, rows: Callable[[ValueKey], bool] | None = None) -> Ran:
         """Trace a part, or the whole if `part` is None. With `rows`, test backwards on the outputs that it selects."""

@@ -7,6 +7,7 @@ lengths, counts and branches of the whole batch.
 """
 
 import contextlib
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -107,6 +108,9 @@ class WholePass(TorchFunctionMode, Handler):
     def note(self, content: Any) -> Any:
         self._within(lambda: self._require(reachable_tensors(content)))
         return self._within(Handler.note, self, content)
+
+    def results(self) -> list[Callable[[], Tensor | None]]:
+        return list(map(weakref.ref, self._mixers))
 
     def _within(self, function: Call, /, *args: Any) -> Any:
         outer, self._inside = self._inside, True

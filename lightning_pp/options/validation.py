@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,7 +73,7 @@ class Options:
             raise ValueError(f"`recompute` must be True, False or a list of chunks, such as [0, 1], not {chosen!r}.")
         if self.schedule == "1f1b" and self.chunks not in (None, 1):
             raise ValueError(f"'1f1b' has one chunk on a stage. For `chunks={self.chunks}` use 'interleaved'.")
-        is_listed = isinstance(self.cuts, Iterable) and not isinstance(self.cuts, str)
+        is_listed = isinstance(self.cuts, Collection) and not isinstance(self.cuts, str)
         if self.cuts is not None and not (is_listed and all(isinstance(cut, str) for cut in self.cuts)):
             raise ValueError(f"`cuts` must be a list of module paths, such as ['blocks.4'], not {self.cuts!r}.")
         if self.split_batch is not None and not callable(self.split_batch):

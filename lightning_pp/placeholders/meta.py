@@ -35,12 +35,12 @@ def leave_meta_device(root: nn.Module) -> None:
     modules = [m for m in _children_first(root) if any(id(t) in meta for t in (*m.parameters(), *m.buffers()))]
     # An initialiser overwrites all of its module's tensors, so set aside those that already have values.
     others = [(t, t.data) for t in named.values() if id(t) not in meta and not isinstance(t, Placeholder)]
-    lazy_tensor = [(t, source, t.device) for t in named.values() if (source := source_of(t))]
+    lazy = [(t, source, t.device) for t in named.values() if (source := source_of(t))]
     with torch.random.fork_rng(devices=[]), sparing_memory(), torch.no_grad():
         torch.default_generator.manual_seed(torch.initial_seed())
         for tensor, data in others:
             tensor.data = torch.zeros(data.shape, dtype=data.dtype, device=data.device)
-        for tensor, _, device in lazy_tensor:
+        for tensor, _, device in lazy:
             fill(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device=device))
         for tensor in empty.values():
             torch_internals.replace_data(
@@ -53,7 +53,7 @@ def leave_meta_device(root: nn.Module) -> None:
         finally:
             for tensor, data in others:
                 tensor.data = data
-            for tensor, source, device in lazy_tensor:
+            for tensor, source, device in lazy:
                 make_lazy(tensor, source, device)
         now = {
             **dict(root.named_parameters(remove_duplicate=False)),

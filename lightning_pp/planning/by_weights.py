@@ -7,18 +7,17 @@ from torch import nn
 
 from lightning_pp.errors import NoRoomError, PipelineError
 from lightning_pp.planning.balance import balance
+from lightning_pp.planning.costs import COPIES_IN_TRAINING
 from lightning_pp.planning.cuts import canonical_path
 from lightning_pp.replay.plan import Forecast, Plan, Request
 from lightning_pp.utilities.layers import find_layers, has_state, is_sealed, lineage
-
-_TRAINED_COPIES = 4  # a weight, its gradient and two optimizer moments
 
 
 def plan_by_weights(root: nn.Module, request: Request, is_training: bool) -> Plan:
     """Assign the layers to stages in order of registration. With too few layers, the first stages get none."""
     cuts = [canonical_path(root, cut) for cut in request.cuts or ()]
     opened = {parent for cut in cuts for parent in list(lineage(cut))[1:]}
-    copies = _TRAINED_COPIES if is_training else 1
+    copies = COPIES_IN_TRAINING if is_training else 1
     while True:
         layers = find_layers(root, opened)
         own = {path: list(layer.parameters(recurse=path not in opened)) for path, layer in layers.items()}

@@ -39,7 +39,7 @@ MACHINES = {
     "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 25e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
 }
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
-_COPIES_IN_TRAINING = 4  # a weight, its gradient and two optimizer moments
+COPIES_IN_TRAINING = 4  # a weight, its gradient and two optimizer moments
 
 
 @dataclass
@@ -191,7 +191,7 @@ class Profile:
         return trained_bytes * _UPDATE_TRAFFIC * self.machine.byte * self.has_backward
 
     def resting_bytes(self, all_bytes: Any, trained_bytes: Any) -> Any:
-        return all_bytes + trained_bytes * (_COPIES_IN_TRAINING - 1) * self.has_backward
+        return all_bytes + trained_bytes * (COPIES_IN_TRAINING - 1) * self.has_backward
 
 
 def _flops(packet: Any, args: Any, kwargs: Any, result: Any) -> float:

@@ -69,6 +69,7 @@ def probe(
     draws: BatchDraws,
 ) -> Findings:
     """Run the step on the first micro-batch and return the findings. The module is left as it was found."""
+    interceptor.leftovers.take_back()
     with interceptor.installed(layers):
         state = ModuleState(Outline(interceptor.root, (), None), None)
         data = fresh_copy(work.data(0))
@@ -106,6 +107,7 @@ class _Probe(Handler):
         self._call: _LayerCall | None = None
         self._region: list[str] | None = None
         self._saving = False
+        self._results: list[weakref.ref[Tensor]] = []
         self._private: dict[int, tuple[weakref.ref[Tensor], _LayerCall]] = {}  # by id: a layer's intermediates
         self._storages = {path: storage_of(tensor) for path, tensor in state.tensors.items()}
         self._users: dict[int, set[str | None]] = {storage: set() for storage in self._storages.values()}
@@ -167,6 +169,9 @@ class _Probe(Handler):
 
     def note(self, content: Any) -> Any:
         return None  # a copy would count as a layer's work
+
+    def results(self) -> list[weakref.ref[Tensor]]:
+        return self._results
 
     def undo_writes(self) -> set[Address]:
         """Restore the parameters, and return the paths of all tensors that the step wrote to."""
@@ -233,6 +238,7 @@ class _Probe(Handler):
                 self._findings.leaks.add(call.path)
         result = op(*args, **kwargs)
         outputs = [tensor for tensor in tensors_in((result,), []) if not any(tensor is known for known in inputs)]
+        self._results += map(weakref.ref, outputs)
         if call:
             borrowed = {storage_of(tensor) for tensor in inputs} if op is not torch.ops.aten.lift_fresh.default else ()
             call.own.update(storage for storage in map(storage_of, (*outputs, *inputs)) if storage not in borrowed)

@@ -20,11 +20,11 @@ from lightning_pp._compat.torch_internals import NEEDS_VALUES
 from lightning_pp.errors import CutError, LeakError, PipelineError, UncuttableError
 from lightning_pp.planning.by_weights import plan_by_weights
 from lightning_pp.planning.cuts import Row, canonical_path
-from lightning_pp.planning.dry_run import DryRunner, Lessons
+from lightning_pp.planning.dry_run import DryRunner, Lessons, own_gradients
 from lightning_pp.planning.holders import assign_holders, find_homes, holders_by_layer
 from lightning_pp.planning.probe import Findings, probe
 from lightning_pp.planning.search import Planner
-from lightning_pp.planning.visits import chunks_of, meeting_places, merge_visits, segment_of, visits_of
+from lightning_pp.planning.visits import chunks_of, first_synchronised_chunks, merge_visits, segment_of, visits_of
 from lightning_pp.replay.batch_draws import BatchDraws
 from lightning_pp.replay.chunks import Work
 from lightning_pp.replay.intercept import Interceptor
@@ -114,7 +114,8 @@ class StepPlanner:
         return holders_by_layer(root, plan_by_weights(root, request, is_training), statistics)
 
     def _probe(self, layers: Mapping[str, nn.Module], opened: set[str]) -> Findings:
-        return probe(self._work, self._interceptor, self._rng, layers, opened, self._request, self._joining.draws)
+        with own_gradients(self._root, ()):  # the step may run a backward of its own
+            return probe(self._work, self._interceptor, self._rng, layers, opened, self._request, self._joining.draws)
 
     def _opened_so_far(self, plan: Plan | None, route: Route | None) -> set[str]:
         return set(route.opened if route else plan.opened if plan else self._around_cuts()) | self._joining.opened
@@ -198,7 +199,9 @@ class StepPlanner:
         return dataclasses.replace(
             route,
             unprobed=frozenset(p for p in layers.keys() - route.probed if route.bitwise or is_synchronised(layers[p])),
-            not_before=meeting_places(dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers),
+            not_before=first_synchronised_chunks(
+                dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers
+            ),
             costs=findings.profile.costs(first_calls, split, [c in route.recomputed for c in range(len(segments))]),
             defers=may_defer and (old.defers or not old.placement),
         )

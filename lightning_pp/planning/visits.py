@@ -43,7 +43,7 @@ def chunks_of(calls: list[str], route: Route, old: Route) -> list[int]:
     return chunks
 
 
-def meeting_places(
+def first_synchronised_chunks(
     first_called_in: Mapping[str, int], route: Route, old: Route, layers: Mapping[str, nn.Module]
 ) -> dict[str, int]:
     """Return the first chunk that may run each synchronised layer, so that a replica cannot reach it early."""

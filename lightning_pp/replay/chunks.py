@@ -195,14 +195,10 @@ class Chunks:
             with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None), seeding.watching():
                 return None, self._work.step(data), None
         current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._rng, seeding)
-        has_returned = False
-        try:
-            with self._interceptor.handled_by(current, notes), self._around(chunk, current):
-                output = current.run(self._work.step, data)
-                has_returned = chunk == self._last
-        finally:
-            if not has_returned:
-                self._interceptor.leftovers.note(current.values.results())
+        with self._interceptor.handled_by(current, notes), self._around(chunk, current):
+            output = current.run(self._work.step, data)
+        if chunk != self._last:
+            self._interceptor.leftovers.note(current.results())
         return current.handover, output, current.share if self._route.joins else None
 
     def _forgetfully(self, run: Callable[[], _Ending], chunk: int, index: int, inbox: Mapping[int, Packet]) -> _Ending:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -40,6 +40,10 @@ class Handler:
     def note(self, content: Any) -> Any:
         """Return what to keep of something that the step reports, or None if another pass keeps it."""
         return fresh_copy(detached(content))
+
+    def results(self) -> Iterable[Callable[[], Tensor | None]]:
+        """Return weak references to the tensors that the step has made so far."""
+        return ()
 
 
 _TRANSPARENT = Handler()
@@ -92,6 +96,9 @@ class Interceptor:
         self.handler, self._notes = handler, notes
         try:
             yield
+        except Exception:
+            self.leftovers.note(handler.results())
+            raise
         finally:
             self.handler, self._notes = _TRANSPARENT, None
 

@@ -193,11 +193,14 @@ class Pass(TorchFunctionMode, Handler):
         return self._within("metric", taped)
 
     def note(self, content: Any) -> Any:
-        def keep() -> Any:
+        def kept() -> Any:
             self._read(reachable_tensors(content))
             return Handler.note(self, content)
 
-        return None if self._replaying or self.handover else self._within("note", keep)
+        return None if self._replaying or self.handover else self._within("note", kept)
+
+    def results(self) -> list[Callable[[], Tensor | None]]:
+        return self.values.results()
 
     def _closed_layer(self, path: str, key: CallKey, forward: Call, args: Any, kwargs: Any) -> Any:
         joins = self._route.joins

@@ -90,9 +90,9 @@ class Router:
         self._interceptor.look_for_aliases()  # a hook may have added one
         standing = self.standings[task.name]
         before = weights.plan, self.courses[task.name].route if task.name in self.courses else None
-        step_planner, own = ranks.rank_of(ranks.last_stage, replica), None
+        planning_rank, own = ranks.rank_of(ranks.last_stage, replica), None
         answer: Any = None
-        if ranks.rank == step_planner:
+        if ranks.rank == planning_rank:
             decider = Decider(work, standing, self._interceptor, self._rng, self._request, weights.is_large)
             self.is_planning = True
             try:
@@ -107,7 +107,7 @@ class Router:
             finally:
                 self.is_planning = False
         ranks.fetch_requests.serve()
-        answer = ranks.broadcast(answer, step_planner)
+        answer = ranks.broadcast(answer, planning_rank)
         if isinstance(answer, Failure):
             return Answer(answer, own)
         decision, calibration, batch_norms_called = answer
@@ -171,5 +171,6 @@ class Router:
         layers = {path: root.get_submodule(path) for path in route.layers} if route.is_followed else {}
         generate: Generator = forward_only
         if task.training and plan is not None:
-            generate = gpipe if route.waits_for_all else GENERATORS[plan.schedule]
+            # Nothing watches a step that is not followed, so each backward must come before the next forward.
+            generate = gpipe if route.waits_for_all else GENERATORS[plan.schedule if route.is_followed else "1f1b"]
         self.courses[task.name] = Course(route, layers, route.outline(root), generate)

@@ -102,12 +102,12 @@ class Guard:
             self._take_snapshot()
         arguments, replayed_later = [*args, *kwargs.values()], replayed_later and self._may_leak
         given = _Arguments(arguments) if replayed_later and not _PLAIN.issuperset(map(type, arguments)) else None
-        draws, nodes, hooks = replayed_later and host_state(), nodes_made(), RemovableHandle.next_id
+        is_new = replayed_later and (given is not None or self._may_go_a_new_way(arguments))
+        draws, nodes, hooks = is_new and host_state(), nodes_made(), RemovableHandle.next_id
         versions = list(map(version_of, free))
         call = functools.partial(forward, *args, **kwargs)
         is_followed = not (self._keeps_its_own or in_backward())  # a recomputation only repeats a watched call
-        is_searched = replayed_later and is_followed and (given is not None or self._may_go_a_new_way(arguments))
-        watched = WatchedCall(call, tensors_in(arguments, [])) if is_searched else None
+        watched = WatchedCall(call, tensors_in(arguments, [])) if is_new and is_followed else None
         kept, result = (watched.kept(), watched.result) if watched else ([], call())
         deed, changes = self._misdeed(given, draws), given.changes() if given else []
         if kept and not deed and set(map(id, kept)) - set(map(id, reachable_tensors(changes))):

@@ -10,7 +10,7 @@ from lightning_pp.runtime.pipeline import Pipeline
 from lightning_pp.trainer.checkpointing import Checkpoints
 from lightning_pp.trainer.coordination.collectives import Collectives
 from lightning_pp.trainer.coordination.counting import Counting
-from lightning_pp.trainer.coordination.hooks import weights_lent_to_hooks
+from lightning_pp.trainer.coordination.hooks import weights_fetched_for_hooks
 from lightning_pp.trainer.coordination.supervision import Supervisor
 from lightning_pp.trainer.optimization.loop import pipeline_loop
 from lightning_pp.trainer.optimization.precision import clipping_by_whole_norm
@@ -36,8 +36,9 @@ class Run:
         """Patch the Trainer's hooks and metrics for the run and, when fitting, its optimization loop and clipping."""
         trainer, pipeline, digest = self._trainer, self.pipeline, self._options.digest
         with contextlib.ExitStack() as stack:
-            stack.enter_context(weights_lent_to_hooks(trainer, pipeline, self._counting, self._supervisor.settle))
+            stack.enter_context(weights_fetched_for_hooks(trainer, pipeline, self._counting, self._supervisor.settle))
             stack.enter_context(synced_over_replicas(trainer, self.collectives.gather_metric_state))
+            stack.callback(pipeline.interceptor.leftovers.take_back)
             if fitting:
                 digests = Digests(trainer, pipeline, digest == "all") if digest else None
                 stack.enter_context(pipeline_loop(trainer, pipeline, self._window, digests))

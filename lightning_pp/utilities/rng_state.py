@@ -1,20 +1,14 @@
 """Seed, save and restore the global generators, so that a micro-batch draws the same numbers on any rank."""
 
 import contextlib
-import ctypes
-import functools
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-_Twister = ctypes.c_char * (625 * 4)  # 624 words and a position
-_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
-_PYTHONS_MEMORY = _Twister.from_address(id(_PYTHONS) + object.__basicsize__)
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -23,16 +17,7 @@ def derive_seed(*parts: int | str) -> int:
 
 def host_state() -> tuple[object, object]:
     """Return the state of Python's and NumPy's global generators, for comparison only."""
-    # Read the memory directly: `getstate` and `state` take 40 times as long, and this runs for each layer call.
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    memory = _memory_of(generator)
-    return (_PYTHONS_MEMORY.raw, _PYTHONS.gauss_next), repr(generator.state) if memory is None else memory.raw
-
-
-@functools.lru_cache(maxsize=1)  # the cache also keeps the generator alive
-def _memory_of(generator: Any) -> Any:
-    is_twister = isinstance(generator, np.random.MT19937)
-    return _Twister.from_address(generator.ctypes.state_address) if is_twister else None
+    return random.getstate(), pickle.dumps(np.random.get_bit_generator().state)  # type: ignore[attr-defined]
 
 
 class RngState:

@@ -132,7 +132,7 @@ def test_the_peak_of_activations_does_not_grow_with_the_micro_batches(layout):
     class Counted(Stack):
         def on_train_batch_start(self, batch, batch_idx):
             ALIVE.clear()
-            Counting.peak = 0  # so the last batch counts, and no survey
+            Counting.peak = 0  # so the last batch counts, and no dry run
 
     def peak(schedule, count):
         cuts = ["blocks.2", "blocks.4", "blocks.6"] if schedule == "zero_bubble_v" else ["blocks.4"]

@@ -163,7 +163,7 @@ def run_cut(work, interceptor, plan, route):
 
 
 def check_program(seed):
-    """Return how many of the batches took a path that needed another survey."""
+    """Return how many of the batches took a path that needed a new plan."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     module = Program(rng).double()

@@ -50,7 +50,7 @@ def test_validation_test_and_prediction_are_pipelined():
         trainer.validate(module, loader(labelled(2)), verbose=False)
         trainer.test(module, loader(labelled(2)), verbose=False)
         trainer.predict(module, loader(labelled(2)))
-        return computed.rows[1::2]  # a first batch also pays for its survey
+        return computed.rows[1::2]  # a first batch also pays for its planning
 
     assert launch(2, work) == [[3 * 8] * 4, [1 * 8] * 4]
 

@@ -49,7 +49,7 @@ _WITHIN_A_BATCH = (
 
 
 @contextlib.contextmanager
-def weights_lent_to_hooks(
+def weights_fetched_for_hooks(
     trainer: Trainer, pipeline: Pipeline, counting: Counting, settle: Callable[[], None]
 ) -> Iterator[None]:
     ranks, edits, main_thread = pipeline.ranks, pipeline.fetcher.edits, threading.get_ident()
