@@ -305,7 +305,7 @@ class PPAlignStrategy(DDPStrategy):
         enter(self._run.attached(fitting))
         if fitting:
             self.setup_optimizers(trainer)
-            refusals.check_optimization(module, self.optimizers, options)
+            refusals.check_optimization(module, self.optimizers, options, self._stages)
             for optimizer in self.optimizers:
                 self._adjustments.callback(optimizer.register_state_dict_pre_hook(self._on_optimizer_state).remove)
             lightning_internals.optimizers_to_device(self.optimizers, self.root_device)

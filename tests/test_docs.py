@@ -21,7 +21,7 @@ BLOCKS = {
     for page in PAGES
     for number, block in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 }
-# A whole program imports Lightning itself. That of verify.md is run with the tests of `verify`.
+# A whole program imports Lightning itself.
 FRAGMENTS = [name for name, block in BLOCKS.items() if "import lightning as L" not in block]
 
 
@@ -29,6 +29,11 @@ def test_the_readmes_example_trains(tmp_path):
     (tmp_path / "example.py").write_text(BLOCKS["README.md 0"])
     assert "predicted idle time" in run_fresh(tmp_path, "example.py")
     assert torch.load(next(tmp_path.rglob("*.ckpt")))["global_step"] == 32
+
+
+def test_the_example_of_verify_runs(tmp_path):
+    (tmp_path / "example.py").write_text(BLOCKS["verify.md 0"])
+    assert "rung" in run_fresh(tmp_path, "example.py").lower()
 
 
 @on_ranks((4, 1))

@@ -52,6 +52,7 @@ class Findings:
     # Layers that cannot be skipped and answered from the tape, because more than their result reaches later code.
     leaks: set[str] = field(default_factory=set)
     watched: set[Attribute] = field(default_factory=set)
+    moved: set[Attribute] = field(default_factory=set)  # those of them whose value has changed
     glue_writes: set[Address] = field(default_factory=set)
     layer_writes: set[Address] = field(default_factory=set)
     unshared: set[str] = field(default_factory=set)  # parameters that only one layer call uses
@@ -189,7 +190,7 @@ class _Probe(Handler):
         findings = self._findings
         calls = Counter(findings.calls)
         findings.profile = Profile(self._meter)
-        findings.watched = set(self._state.changed_attributes())
+        findings.watched, findings.moved = set(self._state.changed_attributes()), self._state.moved_attributes()
         for name, module in self._state.modules.items():
             if isinstance(module, OrderedSyncBatchNorm):  # its statistics also move when only other replicas call it
                 findings.layer_writes.update((name, BUFFERS, key) for key, _ in module.named_buffers(recurse=False))

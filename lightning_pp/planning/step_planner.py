@@ -181,6 +181,7 @@ class StepPlanner:
             {path: segment_of(plan, path, module) for path, module in layers.items()},
             old.probed | set(findings.calls),
             watched=old.watched | findings.watched,
+            unmoved=(old.unmoved | (findings.watched - old.watched)) - findings.moved,
             glue_writes=old.glue_writes | findings.glue_writes,
             layer_writes=(old.layer_writes | findings.layer_writes) - old.glue_writes - findings.glue_writes,
             bitwise=self._request.bitwise,

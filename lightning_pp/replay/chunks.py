@@ -120,7 +120,7 @@ class Chunks:
                     pending.as_saved = self._state.as_saved()
             if chunk == self._last and self._route.is_followed:
                 are_apart = self._route.is_cut and not self._route.bitwise and (joins is None or joins.only_logs)
-                self._state.require_foreseen(chunk, are_apart)
+                self._state.require_foreseen(chunk, are_apart, self._route.unmoved)
             if chunk == self._last:
                 pending.start = self._work.finish(index, output, share)
         for receipts in pending.receipts.values():

@@ -89,6 +89,7 @@ class Route:
     # (chunk, a value that is alive at its cut) -> the chunks that read it
     readers: Mapping[tuple[int, ValueKey], frozenset[int]] = field(default_factory=dict)
     watched: frozenset[Attribute] = frozenset()  # attributes that the step changes
+    unmoved: frozenset[Attribute] = frozenset()  # those of them that it has so far set only to equal values
     carried: frozenset[tuple[int, Attribute]] = frozenset()  # (chunk, an attribute that is final by that chunk's cut)
     glue_writes: frozenset[Address] = frozenset()  # the module's tensors that code between layers changes in place
     layer_writes: frozenset[Address] = frozenset()  # tensors changed in place that only their own layer touches

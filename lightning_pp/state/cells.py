@@ -4,6 +4,7 @@ A step can change state anywhere below its module, and undoing or sending that c
 *cell* is one mutable object: a container, an object's `__dict__`, a small array, a random generator or the `Flags`.
 """
 
+import dataclasses
 import enum
 import functools
 import operator
@@ -46,6 +47,15 @@ class LargeArray(NamedTuple):
     array: np.ndarray
 
 
+class Slots(NamedTuple):
+    """The fields of a dataclass with `slots=True` lie in no dict, so this stands for them."""
+
+    owner: Any
+
+    def read(self) -> dict[str, Any]:
+        return {field.name: getattr(self.owner, field.name, None) for field in dataclasses.fields(self.owner)}
+
+
 class Flags:
     """Holds each module's `training` and each parameter's `requires_grad`, which steps often switch briefly."""
 
@@ -82,10 +92,12 @@ def walk(
         return
     seen.add(id(node))
     if not isinstance(node, (*CONTAINERS, tuple)):
-        if not _opens(type(node).__module__, reach) or not hasattr(node, "__dict__") or children(node) is None:
+        has_slots = dataclasses.is_dataclass(node) and not hasattr(node, "__dict__")
+        if not _opens(type(node).__module__, reach) or (not has_slots and children(node) is None):
             return
-        node = vars(node)
-    if not isinstance(node, tuple):
+        yield path, Slots(node) if has_slots else vars(node)
+        node = Slots(node).read() if has_slots else vars(node)
+    elif not isinstance(node, tuple):
         yield path, node
     if len(path) < _DEEPEST and len(node) <= _WIDEST and not isinstance(node, set):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
@@ -115,7 +127,7 @@ def read(cell: Any) -> Any:
         return dict(cell)
     if isinstance(cell, CONTAINERS):
         return list(cell)
-    if isinstance(cell, Flags):
+    if isinstance(cell, (Flags, Slots)):
         return cell.read()
     if isinstance(cell, np.ndarray):
         return cell.tobytes()
@@ -131,7 +143,7 @@ def holds(cell: Any, content: Any) -> bool:
         return len(cell) == len(content) and all(map(operator.is_, cell.values(), content.values()))
     if isinstance(cell, CONTAINERS):
         return len(cell) == len(content) and all(map(operator.is_, cell, content))
-    return read(cell) == content
+    return holds(cell.read(), content) if isinstance(cell, Slots) else read(cell) == content
 
 
 def write(cell: Any, content: Any) -> None:
@@ -145,6 +157,9 @@ def write(cell: Any, content: Any) -> None:
     elif isinstance(cell, (list, deque)):
         cell.clear()
         cell.extend(content)
+    elif isinstance(cell, Slots):
+        for name, value in content.items():
+            object.__setattr__(cell.owner, name, value)
     elif isinstance(cell, Flags):
         cell.write(content)
     elif isinstance(cell, np.ndarray):
@@ -166,6 +181,17 @@ def difference(before: Any, after: Any) -> tuple[Any, Any]:
         kept = len(before) if len(before) <= len(after) and all(map(operator.is_, before, after)) else 0
         return kept > 0, after[kept:]
     return None, after
+
+
+def with_equals_of(before: Any, after: Any) -> Any:
+    """Return the content `after`, with the very objects of `before` in place of numbers that equal them."""
+
+    def chosen(old: Any, new: Any) -> Any:
+        return old if type(old) is type(new) and isinstance(new, (int, float, str)) and old == new else new
+
+    if isinstance(after, dict):
+        return {key: chosen(before.get(key), value) for key, value in after.items()}
+    return list(map(chosen, before, after)) if isinstance(after, list) and len(before) == len(after) else after
 
 
 def patched(before: Any, stays: Any, new: Any) -> Any:

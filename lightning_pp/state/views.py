@@ -195,14 +195,14 @@ class ModuleState:
         if self._rest and not self.has_code_in_backward:
             self._rest.audit()
 
-    def require_foreseen(self, chunk: int, are_apart: bool) -> None:
+    def require_foreseen(self, chunk: int, are_apart: bool, unmoved: Collection[Attribute]) -> None:
         """Raise if the last chunk made unplanned changes. If micro-batches `are_apart`, early chunks may need them."""
         watched, contents = self._outline.watched, self._views[chunk].contents
         if watched is None:  # in a dry run
             return
         if _FLAGS in contents and contents[_FLAGS][1] != self._cells[_FLAGS][1][1]:
             raise UncuttableError("The step freezes or unfreezes weights. Do that in a hook.")
-        for name, key in self._attributes_in(contents) - set(watched) if are_apart else ():
+        for name, key in self._moved_in(contents) - (set(watched) - set(unmoved)) if are_apart else ():
             if not isinstance(self.modules[name], METRICS):
                 raise StateError(f"The step has begun to change `{tensor_name((name, key))}`. {TO_A_HOOK}")
 
@@ -301,13 +301,20 @@ class ModuleState:
             for name, key in self._attributes_in(self._changes())
         }
 
+    def moved_attributes(self) -> set[Attribute]:
+        """Return the changed attributes, without those in which a number has only been replaced by an equal one."""
+        return self._moved_in(self._changes())
+
+    def _moved_in(self, changes: Mapping[Address, Any]) -> set[Any]:
+        return self._attributes_in({p: cells.with_equals_of(self._cells[p][1], now) for p, now in changes.items()})
+
     def _attributes_in(self, changes: Mapping[Address, Any]) -> set[Any]:
         changed: set[Any] = set()
         for path, content in changes.items():
             if len(path) == 1:
                 removed, new = cells.difference(self._cells[path][1], content)
                 changed.update((path[0], key) for key in (*removed, *new))
-            else:
+            elif not isinstance(content, (dict, list)) or not cells.holds(content, self._cells[path][1]):
                 changed.add(path[:2])
         return changed
 

@@ -46,7 +46,7 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
             _refuse(f"the lazy parameter `{name}`", "Call the module once before you give it to the Trainer.")
 
 
-def check_optimization(module: LightningModule, optimizers: list[Optimizer], options: Options) -> None:
+def check_optimization(module: LightningModule, optimizers: list[Optimizer], options: Options, stages: int) -> None:
     is_manual = not module.automatic_optimization
     takes_iterator = is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)
     if options.bitwise and (is_manual or takes_iterator):
@@ -59,7 +59,7 @@ def check_optimization(module: LightningModule, optimizers: list[Optimizer], opt
                 f"{type(optimizer).__name__} with manual optimization, since its kernels go round torch's dispatcher",
                 "Use an optimizer of `torch.optim`, with `fused=True` for speed.",
             )
-        if has_own_kernels(optimizer) and optimizer.defaults.get("max_grad_norm"):
+        if stages > 1 and has_own_kernels(optimizer) and optimizer.defaults.get("max_grad_norm"):
             _refuse(
                 f"`max_grad_norm` in {type(optimizer).__name__}, whose kernels would see only one stage's gradients",
                 "Set it to 0, and give the Trainer a `gradient_clip_val`.",

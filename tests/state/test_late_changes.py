@@ -1,5 +1,6 @@
 """Steps that change their ways during a run: each kind of change by itself, and random modules made of them."""
 
+import dataclasses
 import gc
 import warnings
 
@@ -44,6 +45,11 @@ def test_each_part_trains_as_on_one_device_when_it_begins_late(layout, part, opt
 @pytest.mark.parametrize("seed", [*range(8), 103, 547, 583, 631])  # the last four have each shown a fault
 def test_a_random_module_trains_as_on_one_device(seed):
     assert outcome_of(seed) == ("same", ""), describe(draw(seed))
+
+
+@dataclasses.dataclass(slots=True)
+class Annealing:
+    factor: float = 1.0
 
 
 class Clamp(torch.autograd.Function):
@@ -131,6 +137,39 @@ def test_what_a_stage_derives_from_its_own_layers_gradient_stands(layout):
                 block.scale /= 1 + float(block.linear.weight.grad.norm())
 
     assert_as_stock(*both(layout, lambda: Model(sample_mean, Damped)))
+
+
+@on_ranks((2, 1))
+@pytest.mark.parametrize("options", [{}, APART], ids=["whole", "apart"])
+def test_a_dataclass_with_slots_is_followed(layout, options):
+    class Model(Stack):
+        def __init__(self):
+            super().__init__()
+            self.schedule = Annealing()
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step((self.schedule.factor * batch[0], batch[1]), batch_idx)
+            self.schedule.factor *= 0.8 if batch_idx >= 1 else 1
+            return loss
+
+    run = layout.fit(Model, labelled(), **options)
+    torch.testing.assert_close(run.module.state_dict(), one_process(Model, labelled(), 2 if options else 1).weights)
+
+
+@on_ranks((2, 1))
+def test_an_attribute_that_is_always_set_but_moves_late_reaches_the_next_micro_batch(layout):
+    class Model(Stack):
+        def __init__(self):
+            super().__init__(block=random_parts.Scaled)
+            self.blocks[0].scale = 1.0
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.blocks[0].scale *= 0.8 if batch_idx >= 1 else 1
+            return loss
+
+    run = layout.fit(Model, labelled(), **APART)
+    torch.testing.assert_close(run.module.state_dict(), one_process(Model, labelled(), 2).weights)
 
 
 @on_ranks((2, 1))

@@ -6,7 +6,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from transformers.optimization import Adafactor
 
 from launching import launch
+from lightning_pp.errors import PipelineError
 from toy import on_ranks
+from training import Stack, labelled
 from whole_steps import Net, assert_as_stock, both, error_of, padded, run, sample_mean, token_mean
 
 WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
@@ -123,3 +125,21 @@ def test_each_replica_trains_its_own_as_under_ddp():
         return launch(2 * stages, work)
 
     assert trained(2, None) == pytest.approx(2 * trained(1, "ddp"), rel=1e-4)
+
+
+@on_ranks((1, 1), (2, 1))
+def test_a_fused_kernels_own_clipping_is_refused_only_on_several_stages(layout):
+    class Fused(torch.optim.SGD):
+        __module__ = "apex.optimizers"
+
+    class Model(Stack):
+        def configure_optimizers(self):
+            optimizer = Fused(self.parameters(), lr=0.05)
+            optimizer.defaults["max_grad_norm"] = 1.0
+            return optimizer
+
+    if layout.stages == 1:
+        assert layout.fit(Model, labelled()).trainer.global_step == 3
+    else:
+        with pytest.raises(PipelineError, match="`max_grad_norm` in Fused"):
+            layout.fit(Model, labelled())
