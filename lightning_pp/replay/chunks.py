@@ -117,7 +117,7 @@ class Chunks:
                     self._forgetfully(run, chunk, index, inbox) if chunk in self._route.recomputed else run()
                 )
                 if torch.is_grad_enabled():
-                    pending.as_saved = self._state.as_saved()
+                    pending.as_saved = self._state.as_saved(chunk in self._route.recomputed)
             if chunk == self._last and self._route.is_followed:
                 are_apart = self._route.is_cut and not self._route.bitwise and (joins is None or joins.only_logs)
                 self._state.require_foreseen(chunk, are_apart, self._route.unmoved)

@@ -265,11 +265,13 @@ class ModuleState:
 
         return revisited
 
-    def as_saved(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    def as_saved(self, is_recomputed: bool) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """After a forward, return a context that shows its backward the saved tensors that later forwards overwrite."""
         if not self._savable:
             return contextlib.nullcontext
-        saved = [(t, t.data, version_of(t)) for path, t in self._savable.items() if self._may_be_saved(path, t)]
+        # A recomputation saves the tensor itself, and only later.
+        chosen = (t for path, t in self._savable.items() if is_recomputed or self._may_be_saved(path, t))
+        saved = [(tensor, tensor.data, version_of(tensor)) for tensor in chosen]
         for tensor, data, _ in saved:
             tensor.data = data.clone()
 
