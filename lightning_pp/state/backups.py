@@ -6,7 +6,7 @@ separates the two when something asks to write.
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,17 +30,21 @@ class _Backup:
     version: int
     values: Tensor | None = None
     is_shared: bool = False
+    is_compiled: bool = False  # whether it lies in a compiled layer
     sample: Tensor | None = None  # compared instead if `values` is None
 
 
 class Backups:
     """Call `release` before the tensors are meant to change, or they will be copied then."""
 
-    def __init__(self, tensors: Iterable[tuple[Any, Tensor]]) -> None:
+    def __init__(self, tensors: Iterable[tuple[Any, Tensor]], compiled: Collection[int] = ()) -> None:
+        """`compiled` has the ids of the tensors that lie in compiled layers."""
         # A dispatch mode may page weights in and out.
         may_share, found = not torch_internals.is_observed(), {id(tensor): (name, tensor) for name, tensor in tensors}
         with torch_internals.unobserved(), torch_internals.no_overrides():
             self._backups = [_back_up(name, t, may_share) for name, t in found.values() if _is_plain(t)]
+        for backup in self._backups if compiled else ():
+            backup.is_compiled = id(backup.tensor) in compiled
         self._watch(self._backups)
 
     def changed(self, undo: bool) -> list[tuple[Any, bool]]:
@@ -132,16 +136,19 @@ def _has_its_storage(backup: _Backup) -> bool:
 
 
 def _looks_changed(backup: _Backup) -> bool:
-    return version_of(backup.tensor) != backup.version or not _has_its_storage(backup)
+    if version_of(backup.tensor) != backup.version or not _has_its_storage(backup):
+        return True
+    return not backup.is_compiled and _has_other_values(backup)  # reading a device would hold up a compiled model
+
+
+def _has_other_values(backup: _Backup) -> bool:
+    with torch_internals.unobserved():
+        return backup.values is not None and not are_same(backup.data, backup.values)
 
 
 def _has_changed(backup: _Backup) -> bool:
-    if _looks_changed(backup):
+    if _looks_changed(backup) or (backup.is_compiled and _has_other_values(backup)):
         return True
-    assert backup.values is not None
-    with torch_internals.unobserved():
-        if not are_same(backup.data, backup.values):
-            return True
     # Some kernels ask to write to what they only read, as the LSTM's and compiled ones do.
     vars(backup.data.untyped_storage())[_ASKS_TO_WRITE] = True
     backup.is_shared, backup.values = False, backup.values if backup.tensor.numel() <= _LARGEST_COPY else None

@@ -25,11 +25,11 @@ _AS_THEY_ARE = contextlib.nullcontext()
 
 
 class Rest:
-    def __init__(self, root: nn.Module, foreseen: Collection[int]) -> None:
+    def __init__(self, root: nn.Module, foreseen: Collection[int], compiled: Collection[int]) -> None:
         """`foreseen` has the ids of the cells, tensors and arrays that are not part of the rest."""
         self._root, self._foreseen = root, foreseen
         self._take_snapshot()
-        self._backups = Backups(self._snapshot.tensors)
+        self._backups = Backups(self._snapshot.tensors, compiled)
 
     @contextlib.contextmanager
     def kept(self, in_backward: bool) -> Iterator[None]:

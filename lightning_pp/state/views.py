@@ -23,6 +23,7 @@ from lightning_pp._compat.torch_internals import (
     PARAMETERS,
     SUBMODULES,
     any_gradient_hooks,
+    is_compiled,
     is_held_by_torch,
     is_sole_user_of_storage,
     no_overrides,
@@ -41,7 +42,7 @@ from lightning_pp.state.rest import TO_A_HOOK, Rest
 from lightning_pp.state.snapshots import Snapshot, parts_of
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.layers import METRICS, glue_modules, lineage, with_gradient_hooks
-from lightning_pp.utilities.trees import reachable_tensors
+from lightning_pp.utilities.trees import named_tensors, reachable_tensors
 
 Attribute = tuple[str, str]  # a module's name, and an attribute of it
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -83,6 +84,7 @@ class Outline:
         self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
         owners = {owner for name, _ in watched or () for owner in lineage(name)}
         self.changing_layers = set(closed) if watched is None or _FLAGS in watched else owners
+        self.compiled = {id(t) for m in self.modules.values() if is_compiled(m) for _, t in named_tensors(m)}
         self.layers = {path: LayerParts.of(path, self.modules[path]) for path in closed}
 
     @functools.cached_property
@@ -151,7 +153,7 @@ class ModuleState:
     def guarded(self) -> Iterator[None]:
         """Within the block, a view that has changed anything unforeseen raises when it ends."""
         foreseen = [*(cell for cell, _ in self._cells.values()), *(t for t, _ in self._data.values())]
-        self._rest = Rest(self.modules[""], set(map(id, foreseen + self._layer_writes)))
+        self._rest = Rest(self.modules[""], set(map(id, foreseen + self._layer_writes)), self._outline.compiled)
         try:
             yield
         finally:

@@ -42,7 +42,7 @@ def test_each_part_trains_as_on_one_device_when_it_begins_late(layout, part, opt
     assert difference(*train(case, labelled(4), layout.folder)) is None
 
 
-@pytest.mark.parametrize("seed", [*range(8), 103, 210, 547, 583, 631])  # the last five have each shown a fault
+@pytest.mark.parametrize("seed", [*range(8), 103, 210, 547, 583, 631, 826])  # the last six have each shown a fault
 def test_a_random_module_trains_as_on_one_device(seed):
     assert outcome_of(seed) == ("same", ""), describe(draw(seed))
 
