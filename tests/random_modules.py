@@ -152,6 +152,14 @@ def difference(state, start, expected):
     return None
 
 
+def difference_if_late(part, folder, **options):
+    """On both ranks. For a module with that one part, which begins at step 2."""
+    options = {"schedule": "gpipe", "cuts": ["parts.1"], **options}
+    flags = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
+    case = Case([(part, "from step 2"), (Part, "always")], torch.optim.SGD, 2, 1, options, flags)
+    return difference(*train(case, labelled(4), folder))
+
+
 def outcome_of(seed):
     """One of "same", "refused", "wrong", "obscure" and "hang", and the details."""
     case = draw(seed)

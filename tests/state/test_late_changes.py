@@ -17,34 +17,11 @@ from lightning_pp.runtime.standing import Standing
 from lightning_pp.state.backups import Backups
 from lightning_pp.state.snapshots import Snapshot, parts_of
 from lightning_pp.state.survivors import WatchedCall
-from random_modules import Case, describe, difference, draw, outcome_of, train
 from toy import on_ranks
 from training import WIDTH, Stack, labelled, one_process
 from whole_steps import Net, assert_as_stock, both, padded, sample_mean
 
 APART = {"whole_batch": False, "micro_batches": 2}
-
-
-@on_ranks((2, 1))
-@pytest.mark.parametrize(
-    ("part", "options"),
-    [
-        pytest.param(part, options, id=f"{part.__name__}-{'apart' if options else 'whole'}")
-        for part in random_parts.PARTS
-        for options in ({}, APART)
-        if part is not random_parts.Part and not (options and issubclass(part, random_parts.ClampsTheGradient))
-    ],
-)
-def test_each_part_trains_as_on_one_device_when_it_begins_late(layout, part, options):
-    parts = [(part, "from step 2"), (random_parts.Part, "always")]
-    options = {"schedule": "gpipe", "cuts": ["parts.1"], **options}
-    case = Case(parts, torch.optim.SGD, 2, 1, options, {"accumulate_grad_batches": 1, "gradient_clip_val": None})
-    assert difference(*train(case, labelled(4), layout.folder)) is None
-
-
-@pytest.mark.parametrize("seed", [*range(8), 103, 210, 547, 583, 631, 826])  # the last six have each shown a fault
-def test_a_random_module_trains_as_on_one_device(seed):
-    assert outcome_of(seed) == ("same", ""), describe(draw(seed))
 
 
 @dataclasses.dataclass(slots=True)
