@@ -61,3 +61,20 @@ class Job:
             for process in self.processes:
                 wait([process.sentinel])
             self.ended_at = time.time()
+
+
+def struck_jobs(request, tmp_path_factory, test, names, start):
+    """The body of a fixture with a job for each selected case of `test`, by its parameters of those `names`.
+
+    Most of a job's time is waiting, so each is started as soon as the one before has met its fault.
+    """
+    selected = [item for item in request.session.items if item.function is test]
+    started = {}
+    try:
+        for case in (tuple(item.callspec.params[name] for name in names) for item in selected):
+            started[case] = start(tmp_path_factory.mktemp("job"), *case)
+            started[case].wait_for("struck")
+        yield started
+    finally:
+        for job in started.values():
+            job.finish(0)

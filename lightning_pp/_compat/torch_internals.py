@@ -39,6 +39,7 @@ TENSOR_BOOKKEEPING = frozenset(
 )
 # What nn.Module keeps in its own __dict__. The rest is the user's.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+NEVER_SET = MODULE_INTERNALS - {"training"}  # by the user
 BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
 NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
 CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy

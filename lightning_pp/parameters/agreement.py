@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pp._compat.torch_internals import BUFFERS, MODULE_INTERNALS, PARAMETERS, no_overrides, version_of
+from lightning_pp._compat.torch_internals import BUFFERS, NEVER_SET, PARAMETERS, no_overrides, version_of
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.placeholders.tensors import local_device
@@ -29,7 +29,6 @@ from lightning_pp.utilities.layers import METRICS
 Key = tuple[str | int, str | int, str]  # a module's name or an optimizer's number, where in it, and a name there
 _ATTRIBUTE, _TRAINED, _MISSING = "attribute", "trained", object()
 _NUMBERS = frozenset((bool, int, float, type(None), np.float32, np.float64, np.int64, np.bool_))
-_UNSHARED = MODULE_INTERNALS - {"training"}
 _ARRAYS = frozenset((Tensor, np.ndarray))
 _SMALL = 2**14  # bytes. A larger tensor is read only when it is another object, or its version counter has moved.
 _SAMPLE = 2**18  # elements of a large tensor that its digest covers, evenly spaced
@@ -177,7 +176,7 @@ class Agreement:
             for owner, module in self._modules.items():
                 space = vars(module)
                 found.update(
-                    {(owner, _ATTRIBUTE, n): v for n, v in space.items() if type(v) in _NUMBERS and n not in _UNSHARED}
+                    {(owner, _ATTRIBUTE, n): v for n, v in space.items() if type(v) in _NUMBERS and n not in NEVER_SET}
                 )
                 found.update(
                     {(owner, _TRAINED, n): p.requires_grad for n, p in space[PARAMETERS].items() if p is not None}

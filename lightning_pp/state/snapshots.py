@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_pp._compat.torch_internals import BUFFERS, MODULE_INTERNALS, PARAMETERS, SUBMODULES
+from lightning_pp._compat.torch_internals import BUFFERS, MODULE_INTERNALS, NEVER_SET, PARAMETERS, SUBMODULES
 from lightning_pp.state import cells
 from lightning_pp.state.cells import Address, Reach
 
 ATOMS = frozenset((bool, int, float, str, type(None)))
-_NEVER_SET = MODULE_INTERNALS - {"training"}
 _LONGEST = 1024  # items. A longer container is data, and only its length is compared.
 
 
@@ -37,7 +36,7 @@ class Snapshot:
                 self._others.append((name, part, cells.read(part)))
         # A layer's kernels leave the CPU caches cold, so flat lists let the comparison touch as few objects as it can.
         dicts = [cell for _, cell, _ in self._short if isinstance(cell, dict)]
-        entries = [(cell, key) for cell in dicts for key in (cell.keys() - _NEVER_SET if SUBMODULES in cell else cell)]
+        entries = [(cell, key) for cell in dicts for key in (cell.keys() - NEVER_SET if SUBMODULES in cell else cell)]
         self._dicts, self._keys = [cell for cell, _ in entries], [key for _, key in entries]
         self._sequences = [cell for _, cell, _ in self._short if not isinstance(cell, dict)]
         self._items = list(self._read())

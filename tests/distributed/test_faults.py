@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 
-from jobs import Job
+from jobs import Job, struck_jobs
 from toy import SAMPLES, Toy
 from training import WIDTH, Stack, labelled, loader, make_trainer, one_process, seeded
 
@@ -76,17 +76,7 @@ def start(folder, fault, stage, place, callbacks=()):
 
 @pytest.fixture(scope="module")
 def jobs(request, tmp_path_factory):
-    """Most of a job's time is waiting, so each is started as soon as the one before has met its fault."""
-    selected = [item for item in request.session.items if item.function is test_a_fault_ends_every_rank]
-    started = {}
-    try:
-        for case in (tuple(item.callspec.params[name] for name in ("fault", "stage", "place")) for item in selected):
-            started[case] = start(tmp_path_factory.mktemp("job"), *case)
-            started[case].wait_for("struck")
-        yield started
-    finally:
-        for job in started.values():
-            job.finish(0)
+    yield from struck_jobs(request, tmp_path_factory, test_a_fault_ends_every_rank, ("fault", "stage", "place"), start)
 
 
 @pytest.mark.parametrize(("fault", "stage", "place"), CASES)

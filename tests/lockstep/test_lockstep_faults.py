@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from distributed.test_faults import strike
-from jobs import Job
+from jobs import Job, struck_jobs
 from training import WIDTH, Stack, labelled, loader, make_trainer, seeded
 
 STAGES, REPLICAS = 2, 2
@@ -53,17 +53,7 @@ def start(folder, fault, victim, place):
 
 @pytest.fixture(scope="module")
 def jobs(request, tmp_path_factory):
-    """Most of a job's time is waiting, so each is started as soon as the one before has met its fault."""
-    selected = [item for item in request.session.items if item.function is test_a_fault_ends_every_rank]
-    started = {}
-    try:
-        for case in (tuple(item.callspec.params[name] for name in ("fault", "victim", "place")) for item in selected):
-            started[case] = start(tmp_path_factory.mktemp("job"), *case)
-            started[case].wait_for("struck")
-        yield started
-    finally:
-        for job in started.values():
-            job.finish(0)
+    yield from struck_jobs(request, tmp_path_factory, test_a_fault_ends_every_rank, ("fault", "victim", "place"), start)
 
 
 @pytest.mark.parametrize(("fault", "victim", "place"), CASES)
