@@ -47,8 +47,8 @@ def replay_cost(layers):
     _, route = StepPlanner(work, interceptor, rng, request).cut(None, None)
     ours, plain = [], []
     for _ in range(30):
-        with interceptor.installed({path: module.get_submodule(path) for path in route.layers}):
-            chunks = Chunks(route, work, interceptor, ModuleState(route.outline(module), ()), rng)
+        with interceptor.installed(route.layers.modules(module)):
+            chunks = Chunks(route, work, interceptor, ModuleState(route.outline(module)), rng)
             (packet,) = chunks.forward(0, 0, {}, [1])
             ours.append(seconds(chunks.forward, 1, 0, {0: packet}, []))
         plain.append(seconds(work.step, work.data(0)))

@@ -1,12 +1,13 @@
 """This module defines the package's errors, and helpers that word their messages."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Iterable, Iterator
 
 import torch
 
 OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
+_raised: list[list[Exception]] = []
 
 
 class PipelineError(RuntimeError):
@@ -24,12 +25,10 @@ class NoRoomError(PipelineError):
 class CutError(PipelineError):
     """Once it is cut into stages, the step would not do what it does on one device."""
 
-    # The user's code may swallow these errors, so each run of the step checks this attribute when it ends.
-    latest: ClassVar["CutError | None"] = None
-
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        CutError.latest = self
+        for raised in _raised[-1:]:
+            raised.append(self)
 
 
 class UnplannedError(CutError):
@@ -54,6 +53,17 @@ class UncheckedError(UnplannedError):
 
 class UncuttableError(CutError):
     """The step cannot be cut into stages, wherever the cuts are placed."""
+
+
+@contextlib.contextmanager
+def unswallowed() -> Iterator[None]:
+    """Raise the first `CutError` of the block when it ends, even if the user's code has caught that error."""
+    _raised.append([])
+    try:
+        yield
+    finally:
+        for error in _raised.pop()[:1]:
+            raise error
 
 
 def require_whole_number(name: str, value: object, least: int = 1, or_none: bool = False) -> None:

@@ -20,7 +20,7 @@ if __name__ == "__main__":
     if arguments.file.exists():
         sys.exit(f"{arguments.file} exists already. Choose another name.")
     try:
-        checkpoint = files.awake(files.read(arguments.folder, weights_only=not arguments.trust))
+        checkpoint = files.materialized(files.read(arguments.folder, weights_only=not arguments.trust))
     except (PipelineError, FileNotFoundError) as error:
         sys.exit(str(error))
     with files.replacing(arguments.file) as partial:

@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp.checkpoint import files, save_and_load
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
@@ -33,7 +33,7 @@ from lightning_pp.options import parsing
 from lightning_pp.options.validation import Options, loss_factors
 from lightning_pp.placeholders import construction, meta
 from lightning_pp.replay.plan import Plan, Request
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.trainer import readiness, refusals
 from lightning_pp.trainer.batch_norms import batch_norm_converted
@@ -124,26 +124,7 @@ class PPAlignStrategy(DDPStrategy):
             timeout=self._patience,
             start_method=self._launch,  # type: ignore[arg-type]
         )
-        self._options = Options.as_typed(
-            stages=stages,
-            micro_batches=micro_batches,
-            micro_batch_size=micro_batch_size,
-            evaluation_micro_batches=evaluation_micro_batches,
-            whole_batch=whole_batch,
-            schedule=schedule,
-            chunks=chunks,
-            cuts=cuts,
-            split_batch=split_batch,
-            log_micro_batch_losses=log_micro_batch_losses,
-            delay_loss_scaling=delay_loss_scaling,
-            bitwise=bitwise,
-            digest=digest,
-            memory_limit=memory_limit,
-            recompute=recompute,
-            state_dict_type=state_dict_type,
-            reassemble=reassemble,
-            timeline=timeline,
-        )
+        self._options = Options.among(locals())
         if not reassemble and self._launch != "popen":
             raise ValueError(
                 f"With `start_method={start_method!r}` the whole model goes back to the parent process. Leave "
@@ -193,7 +174,7 @@ class PPAlignStrategy(DDPStrategy):
     def gradient_norm(self) -> Tensor:
         """Return the 2-norm of the whole model's gradient. Call it on every rank, as in `on_before_optimizer_step`."""
         assert self.lightning_module is not None
-        return self._current.pipeline.gradients.norm(self.lightning_module.parameters())
+        return self._current.stage.gradients.norm(self.lightning_module.parameters())
 
     @property
     def _current(self) -> Run:
@@ -208,7 +189,7 @@ class PPAlignStrategy(DDPStrategy):
     @property
     def _is_torn(self) -> bool:
         """Whether the run broke off while other ranks held parts of the model, which can no longer be fetched."""
-        return self._out_of_step and self._run is not None and not self._run.pipeline.weights.is_whole
+        return self._out_of_step and self._run is not None and not self._run.stage.weights.is_whole
 
     @property
     def _stages(self) -> int:
@@ -261,8 +242,8 @@ class PPAlignStrategy(DDPStrategy):
         memory = readiness.device_memory(ranks, self.num_processes)
         self._request = self._options.request(ranks.stages, self.root_device.type, memory)
         # Other ranks may not see the checkpoint that rank 0 has chosen.
-        enter(shadowed([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
-        enter(shadowed([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
+        enter(patched([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
+        enter(patched([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
         # The user's `setup` hook may already ask for the loaders.
 
         def fetcher(gives_iterator: bool) -> Any:
@@ -281,7 +262,7 @@ class PPAlignStrategy(DDPStrategy):
             warnings.warn("No checkpoint is saved: the run broke off, and other ranks hold part of it.", stacklevel=2)
         elif self._counting is None or not self._counting.in_step:
             save(*args, **kwargs)
-        elif (lockstep := self._current.pipeline.lockstep).is_running:
+        elif (lockstep := self._current.stage.lockstep).is_running:
             with lockstep.paused(), self._counting.as_in_hooks():
                 save(*args, **kwargs)
         else:
@@ -301,7 +282,7 @@ class PPAlignStrategy(DDPStrategy):
         options = self._options.agreeing_with(trainer.datamodule, self._replicas)  # type: ignore[attr-defined]
         enter(batch_norm_converted(module, lightning_internals.layer_sync_of(self) if fitting else None))
         self.accelerator.setup(trainer)
-        self._run = Run(trainer, self._make_pipeline(trainer, plan), options, self._supervisor, self._counting)
+        self._run = Run(trainer, self._make_stage(trainer, plan), options, self._supervisor, self._counting)
         enter(self._run.attached(fitting))
         if fitting:
             self.setup_optimizers(trainer)
@@ -312,11 +293,11 @@ class PPAlignStrategy(DDPStrategy):
         self.setup_precision_plugin()
 
     def _on_optimizer_state(self, optimizer: Optimizer) -> None:
-        if self._counting is not None and not self._counting.in_step and self._current.pipeline.weights.is_spread:
+        if self._counting is not None and not self._counting.in_step and self._current.stage.weights.is_spread:
             self._counting.on_optimizer_state(sys._getframe(1))
 
-    def _make_pipeline(self, trainer: Trainer, plan: Plan | None) -> Pipeline:
-        """Build the pipeline and place the weights. `plan` says where an earlier run left them, if one did."""
+    def _make_stage(self, trainer: Trainer, plan: Plan | None) -> Stage:
+        """Build this rank's stage and place the weights. `plan` says where an earlier run left them, if one did."""
         module, ranks, request = trainer.lightning_module, self._ranks, self._request
         assert ranks is not None
         assert request is not None
@@ -324,17 +305,17 @@ class PPAlignStrategy(DDPStrategy):
         is_large = readiness.prepare(module, self.precision_plugin, ranks, request.memory)
         readiness.give_values(module, ranks, is_large)
         self.precision_plugin.convert_module(module)
-        pipeline = Pipeline(module, ranks, request, lambda: self.optimizers)
-        self._adjustments.enter_context(callbacks_adapted(trainer, pipeline))
-        for copy in pipeline.weights.copies:
+        stage = Stage(module, ranks, request, lambda: self.optimizers)
+        self._adjustments.enter_context(callbacks_adapted(trainer, stage))
+        for copy in stage.weights.copies:
             readiness.give_values(copy, ranks, is_large)
         if plan is not None:
-            pipeline.weights.take_over(plan)
+            stage.weights.take_over(plan)
         elif is_large:
-            pipeline.weights.keep_on_rank_zero()
+            stage.weights.keep_on_rank_zero()
         self.model_to_device()
-        pipeline.weights.start_alike()
-        return pipeline
+        stage.weights.start_alike()
+        return stage
 
     @override
     @contextlib.contextmanager
@@ -360,12 +341,12 @@ class PPAlignStrategy(DDPStrategy):
         """Average the gradients over the replicas. Only `manual_backward` reaches this hook."""
         if self._replicas > 1 and self._syncs_backward:
             self._collectives.meet()
-            self._current.pipeline.lockstep.average_gradients()
+            self._current.stage.lockstep.average_gradients()
 
     @override
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with shadowed([(self, "_syncs_backward", False)]):
+        with patched([(self, "_syncs_backward", False)]):
             yield
 
     @override
@@ -380,19 +361,9 @@ class PPAlignStrategy(DDPStrategy):
     def predict_step(self, batch: Any, *rest: Any) -> Any:
         return self._current.steps.predict(batch, rest)
 
-    def _settle(self) -> None:
-        if self._supervisor is not None:
-            self._supervisor.settle()
-
-    @override
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self._settle()
-        return super().broadcast(obj, src)
-
     @override
     @waits_for("every rank to come to the barrier {name!r}")
     def barrier(self, name: str | None = None) -> None:
-        self._settle()
         if not self._out_of_step:
             super().barrier(name)
 
@@ -418,7 +389,6 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        self._settle()
         votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
         return bool(votes == self.world_size) if all else bool(votes)
 
@@ -449,14 +419,14 @@ class PPAlignStrategy(DDPStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         module, ranks = self.lightning_module, self._ranks
         if ranks is None or self._run is not None:  # a load after the start of a run, such as the Tuner's
-            return files.awake(save_and_load.read_file(self.checkpoint_io, checkpoint_path, weights_only))
+            return files.materialized(save_and_load.read_file(self.checkpoint_io, checkpoint_path, weights_only))
         assert module is not None
         assert self._request is not None
         self._left_spread = None
         meta.forget_placeholders(module)
         is_large = readiness.prepare(module, self.precision_plugin, ranks, self._request.memory)
-        central = dict(module.named_parameters(remove_duplicate=False)) if is_large else {}
-        return save_and_load.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, central)
+        unsharded = dict(module.named_parameters(remove_duplicate=False)) if is_large else {}
+        return save_and_load.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, unsharded)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -471,7 +441,7 @@ class PPAlignStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._adjustments.close()
         if self._run is not None and not self._is_torn:
-            weights = self._run.pipeline.weights
+            weights = self._run.stage.weights
             if self._options.reassemble or not weights.is_spread:
                 weights.reassemble()
             elif weights.layout is not None:
@@ -486,4 +456,4 @@ def seed_every_batch(strategy: PPAlignStrategy) -> None:
 
 def standing_of(strategy: PPAlignStrategy, step: str) -> Standing:
     """Tell `verify` how a step runs: on which rung of the ladder from micro-batches to a whole batch."""
-    return strategy._current.pipeline.router.standings[step]
+    return strategy._current.steps.pipeline.router.standings[step]

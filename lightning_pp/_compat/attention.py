@@ -19,7 +19,7 @@ _STOCK = nn.TransformerEncoder.forward
 def unfused() -> Iterator[None]:
     with (
         switched(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False) as was_fused,
-        patched(nn.TransformerEncoder, "forward", _forward) if was_fused else contextlib.nullcontext(),
+        patched([(nn.TransformerEncoder, "forward", _forward)] * was_fused),
     ):
         yield
 

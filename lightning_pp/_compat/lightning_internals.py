@@ -22,7 +22,7 @@ from lightning.pytorch.utilities.data import _extract_batch_size
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import Patch, patched
 
 __all__ = ["ClosureResult"]
 
@@ -102,7 +102,7 @@ def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[bo
         return make_fetcher(isinstance(stock, IteratorFetcher)) if asking is trainer else stock
 
     # Replay finds in-place writes by version counters, which inference tensors do not have.
-    changes: list[tuple[Any, str, Any]] = [
+    changes: list[Patch] = [
         (loop, "inference_mode", False) for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
     ]
     changes += [(module, "_select_data_fetcher", select) for module in (fit_loop, evaluation_loop, prediction_loop)]
@@ -112,7 +112,7 @@ def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[bo
         changes.append((loop, "_should_check_val_fx", lambda fetcher: trainer.strategy.broadcast(is_due(fetcher))))
     if replicas == 1:  # the injected sampler would shuffle, whatever the user's loader says
         changes.append((trainer._accelerator_connector, "use_distributed_sampler", False))
-    with shadowed(changes):
+    with patched(changes):
         yield
 
 
@@ -124,10 +124,10 @@ def hooks_wrapped(trainer: Trainer, around: Callable[[str, Callable[[], Any]], A
         return around(name, hook) if asking is trainer else hook()
 
     names = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_lightning_datamodule_hook")
-    return shadowed([(call, name, functools.partial(wrapped, getattr(call, name))) for name in names])
+    return patched([(call, name, functools.partial(wrapped, getattr(call, name))) for name in names])
 
 
-def resuming_from(trainer: Trainer, choose: Callable[[Any], Any]) -> tuple[Any, str, Any]:
+def resuming_from(trainer: Trainer, choose: Callable[[Any], Any]) -> Patch:
     connector = trainer._checkpoint_connector
     stock = connector.resume_start
     return connector, "resume_start", lambda path=None, **kwargs: stock(choose(path), **kwargs)
@@ -139,11 +139,11 @@ def checkpoint_folders(trainer: Trainer) -> list[Any]:
     return [saver._ModelCheckpoint__resolve_ckpt_dir(trainer) for saver in savers]
 
 
-def loop_wrapped(trainer: Trainer, around: Callable[[Callable[[], Any]], Any]) -> tuple[Any, str, Any]:
+def loop_wrapped(trainer: Trainer, around: Callable[[Callable[[], Any]], Any]) -> Patch:
     return trainer, "_run_stage", functools.partial(around, trainer._run_stage)
 
 
-def signals_redirected(trainer: Trainer, handler: Callable[[int, Any], None]) -> list[tuple[Any, str, Any]]:
+def signals_redirected(trainer: Trainer, handler: Callable[[int, Any], None]) -> list[Patch]:
     """This also spares the broadcast by which Lightning looks for SIGTERM before each batch."""
     return [
         (trainer._signal_connector, "_sigterm_notifier_fn", handler),
@@ -186,7 +186,7 @@ def has_batch_norm_in_training(module: LightningModule) -> bool:
 
 def forking_without_cuda() -> AbstractContextManager[None]:
     """Lightning refuses to fork from a fork of a process that has so much as asked for CUDA, even to run on CPUs."""
-    return shadowed([(multiprocessing, "_check_bad_cuda_fork", lambda: None)])
+    return patched([(multiprocessing, "_check_bad_cuda_fork", lambda: None)])
 
 
 def is_compiled_whole(module: LightningModule) -> bool:

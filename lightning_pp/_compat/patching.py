@@ -4,34 +4,29 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+Patch = tuple[Any, str, Any]  # an instance, a class or a Python module; a name; a value
 _MISSING = object()
 
 
 @contextlib.contextmanager
-def shadowed(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Each replacement is an instance or a Python module, a name and a value."""
-    before = [vars(owner).get(name, _MISSING) for owner, name, _ in replacements]
-    for owner, name, value in replacements:
-        vars(owner)[name] = value
+def patched(patches: list[Patch]) -> Iterator[None]:
+    """Set the attributes for the block. An instance's `__setattr__` is bypassed, since nn.Module has its own."""
+    before = [(owner, name, vars(owner).get(name, _MISSING)) for owner, name, _ in patches]
+    _apply(patches)
     try:
         yield
     finally:
-        for (owner, name, _), value in zip(replacements, before, strict=True):
-            if value is _MISSING:
-                vars(owner).pop(name, None)
-            else:
-                vars(owner)[name] = value
+        _apply(before)
 
 
-@contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Unlike `shadowed`, this works on classes."""
-    before = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is None else setattr(owner, name, before)
+def _apply(patches: list[Patch]) -> None:
+    for owner, name, value in patches:
+        if isinstance(owner, type):
+            delattr(owner, name) if value is _MISSING else setattr(owner, name, value)
+        elif value is _MISSING:
+            owner.__dict__.pop(name, None)
+        else:
+            owner.__dict__[name] = value
 
 
 @contextlib.contextmanager

@@ -27,9 +27,10 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pp._compat.batchnorm_internals import in_backward
 from lightning_pp._compat.patching import patched
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_map_only"]
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "in_backward", "tree_map_only"]
 
 make_wrapper_subclass, make_subclass = Tensor._make_wrapper_subclass, Tensor._make_subclass
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
@@ -76,7 +77,7 @@ class EagerDispatchMode(TorchDispatchMode):
 
 def unobserved() -> AbstractContextManager[Any]:
     """Switch all dispatch modes off."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    return _disable_current_modes() if is_observed() else contextlib.nullcontext()
 
 
 def is_observed() -> bool:
@@ -85,10 +86,6 @@ def is_observed() -> bool:
 
 def beneath_python(op: Any) -> Callable[..., Any]:
     return op._op
-
-
-def in_backward() -> bool:
-    return current_backward() >= 0
 
 
 def version_of(tensor: Tensor) -> int:
@@ -354,13 +351,9 @@ def intercept_functions(
 
     run_scripted, vmap = vars(torch.jit.ScriptFunction)["__call__"], apis.vmap_impl
     _handlers.append(handler)
+    patches = [(_APPLY_OWNER, "apply", classmethod(_apply)), (BackwardCFunction, "__init__", begin_node)]
     try:
-        with (
-            patched(_APPLY_OWNER, "apply", classmethod(_apply)),
-            patched(BackwardCFunction, "__init__", begin_node),
-            patched(torch.jit.ScriptFunction, "__call__", scripted),
-            patched(apis, "vmap_impl", mapped),
-        ):
+        with patched([*patches, (torch.jit.ScriptFunction, "__call__", scripted), (apis, "vmap_impl", mapped)]):
             yield
     finally:
         _handlers.pop()
@@ -376,7 +369,7 @@ def intercept_checkpoints(around: Callable[[Any], AbstractContextManager[bool]])
         with around((args, kwargs)) as prepare:
             yield from original(*args, **kwargs) if prepare else [None]
 
-    with patched(torch.utils.checkpoint, _CHECKPOINT, generator):
+    with patched([(torch.utils.checkpoint, _CHECKPOINT, generator)]):
         yield
 
 
@@ -391,8 +384,7 @@ def default_group_set_to(group: Any) -> Iterator[None]:
         world.default_pg = before
 
 
-@contextlib.contextmanager
-def intercept_collectives(before: Callable[[Any, str], None]) -> Iterator[None]:
+def intercept_collectives(before: Callable[[Any, str], None]) -> AbstractContextManager[None]:
     """Call `before(group, name)` ahead of each collective of `torch.distributed`, however its function was imported."""
 
     def announced(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -403,10 +395,8 @@ def intercept_collectives(before: Callable[[Any, str], None]) -> Iterator[None]:
         return call
 
     kind = torch.distributed.ProcessGroup
-    with contextlib.ExitStack() as stack:
-        for name in [name for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)]:
-            stack.enter_context(patched(kind, name, announced(name, getattr(kind, name))))
-        yield
+    names = [name for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)]
+    return patched([(kind, name, announced(name, getattr(kind, name))) for name in names])
 
 
 def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from lightning_pp.checkpoint import sharded
 from lightning_pp.errors import PipelineError
-from lightning_pp.placeholders.tensors import materialize
+from lightning_pp.placeholders.lazy import LazyWeight
 from lightning_pp.utilities.trees import reachable_tensors
 
 
@@ -72,9 +72,10 @@ def read(path: Path, weights_only: bool | None) -> dict[str, Any]:
         raise sharded.damaged(path, error) from error
 
 
-def awake(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def materialized(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for tensor in reachable_tensors(checkpoint):
-        materialize(tensor)
+        if isinstance(tensor, LazyWeight):
+            tensor.materialize()
     return checkpoint
 
 

@@ -18,8 +18,9 @@ from lightning_pp.checkpoint import files, sharded, versions
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.errors import PipelineError
 from lightning_pp.placeholders import paging
-from lightning_pp.placeholders.tensors import lazy_tensor, source_of, values_of
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.placeholders.lazy import lazy_tensor, source_of, values_of
+from lightning_pp.runtime.stage import Stage
+from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.pickling import put_together, take_apart
 
 
@@ -77,21 +78,21 @@ def read_file(io: CheckpointIO, path: Any, weights_only: bool | None) -> dict[st
 
 
 def read(
-    io: CheckpointIO, path: Any, weights_only: bool | None, ranks: Ranks, central: Collection[str]
+    io: CheckpointIO, path: Any, weights_only: bool | None, ranks: Ranks, unsharded: Collection[str]
 ) -> dict[str, Any]:
-    """Read on rank 0 and broadcast, except optimizer state and big weights in `central`. All ranks must call this."""
+    """Read on rank 0 and broadcast, except optimizer state and big weights in `unsharded`. All ranks must call this."""
     checkpoint: dict[str, Any] = {}
     with ranks.all_or_none("while reading the checkpoint"):
         if ranks.rank == 0:
             checkpoint = read_file(io, path, weights_only)
         entries = [entry for key in versions.WEIGHTS for entry in checkpoint.get(key, {}).items()]
         for name, item in entries:
-            if name not in central:
-                files.awake({name: item})
+            if name not in unsharded:
+                files.materialized({name: item})
     shared = dict(checkpoint)
     if "optimizer_states" in shared:
         shared["optimizer_states"] = [{**saved, "state": {}} for saved in shared["optimizer_states"]]
-    withheld = {id(item) for name, item in entries if name in central and _is_big(item)}
+    withheld = {id(item) for name, item in entries if name in unsharded and _is_big(item)}
     skeleton, tensors = take_apart(
         shared, lambda part: _is_big(part) or (isinstance(part, Tensor) and bool(source_of(part)))
     )
@@ -107,9 +108,9 @@ def read(
     return checkpoint if ranks.rank == 0 else put_together(skeleton, received)
 
 
-def hand_out_state(saved: Sequence[Mapping[str, Any]], optimizers: Sequence[Optimizer], pipeline: Pipeline) -> None:
+def hand_out_state(saved: Sequence[Mapping[str, Any]], optimizers: Sequence[Optimizer], stage: Stage) -> None:
     """Give each rank the optimizer's state of the parameters that it holds. All ranks must call this."""
-    ranks, weights = pipeline.ranks, pipeline.weights
+    ranks, weights = stage.ranks, stage.weights
     names = {id(tensor): name for name, tensor in weights.tensors()}
     for own_saved, optimizer in zip(saved, optimizers, strict=False):
         current, state = optimizer.state_dict(), {}
@@ -130,12 +131,7 @@ def _is_ours_to_handle(io: CheckpointIO, path: Any) -> bool:
 
 
 def _is_big(item: Any) -> bool:
-    return (
-        isinstance(item, Tensor)
-        and item.layout is torch.strided
-        and not item.is_quantized
-        and item.nbytes >= paging.SMALLEST
-    )
+    return isinstance(item, Tensor) and is_dense(item) and item.nbytes >= paging.SMALLEST
 
 
 def _copied(entry: Any) -> Any:

@@ -23,7 +23,9 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from lightning_pp.checkpoint.versions import KEY, WEIGHTS, check_version
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.errors import PipelineError
-from lightning_pp.placeholders.tensors import Placeholder, lazy_tensor, source_of, values_of, weight_of
+from lightning_pp.placeholders.lazy import LazyWeight, lazy_tensor, values_of
+from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.placeholders.weights import weight_of
 from lightning_pp.utilities.trees import reachable_tensors
 
 META = "meta.pt"
@@ -46,7 +48,7 @@ def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, A
     places = []
     for place, tensor in _tensors(sharded, ()):
         weight = weight_of(tensor)
-        if not isinstance(tensor, Placeholder) or (weight is not None and source_of(weight)):
+        if not isinstance(tensor, Placeholder) or isinstance(weight, LazyWeight):
             *parents, last = _path_in_shards(place)
             node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), parents, own)
             node[last] = values_of(weight)

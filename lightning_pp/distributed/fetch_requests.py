@@ -37,16 +37,20 @@ class FetchRequests:
         while True:
             everyone = self._all_gather(item)
             fetch_requests = {rank: other for rank, other in enumerate(everyone) if type(other) is FetchRequest}
-            busy = {rank: want for rank, want in fetch_requests.items() if want.indices or want.progress < math.inf}
-            least = min((want.progress for want in busy.values()), default=0)
-            hindmost = {rank: want for rank, want in busy.items() if want.progress == least}
-            if borrowers := {rank: want for rank, want in hindmost.items() if want.indices}:
+            busy = {
+                rank: request
+                for rank, request in fetch_requests.items()
+                if request.indices or request.progress < math.inf
+            }
+            least = min((request.progress for request in busy.values()), default=0)
+            least_far = {rank: request for rank, request in busy.items() if request.progress == least}
+            if borrowers := {rank: request for rank, request in least_far.items() if request.indices}:
                 assert self.hand_over is not None
                 self.hand_over(borrowers)
             elif not busy:
                 self._may_be_pending = self.are_allowed
             if (
-                (self._rank in (borrowers or hindmost) or not busy)
+                (self._rank in (borrowers or least_far) or not busy)
                 if type(item) is FetchRequest
                 else not fetch_requests
             ):

@@ -8,14 +8,12 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_pp.schedule.actions import Action, Kind, Message
+from lightning_pp.utilities.call_sites import is_framework
 
 Stack = Sequence[tuple[FrameType, int]]  # frames and their lines, from the innermost
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_TORCH = os.path.dirname(torch.__file__)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DISTRIBUTED = os.path.join(_TORCH, "distributed") + os.sep
-_LIBRARIES = (_PACKAGE, _TORCH + os.sep, os.path.join(os.path.dirname(_TORCH), "lightning"), "<frozen")
+_DISTRIBUTED = os.path.dirname(torch.distributed.__file__) + os.sep
 _waits: dict[CodeType, str] = {}
 
 
@@ -35,24 +33,19 @@ def awaited(stack: Stack) -> str | None:
     for frame in own:
         if frame.f_code in _waits:
             return _waits[frame.f_code].format_map({name: _word(value) for name, value in frame.f_locals.items()})
-        if not is_library(frame):
+        if not is_framework(frame):
             break
     return f"other ranks, in the collective of `{own[0].f_code.co_name}`" if len(own) < len(stack) else None
 
 
 def position(stack: Stack) -> str:
     """Describe the innermost line of the user's code, and the action of the schedule that it belongs to."""
-    frame, line = next((entry for entry in stack if not is_library(entry[0])), stack[0])
+    frame, line = next((entry for entry in stack if not is_framework(entry[0])), stack[0])
     text = f"{frame.f_code.co_filename}:{line} in `{frame.f_code.co_name}`"
     for frame, _ in stack:
-        if frame.f_code.co_filename.startswith(_PACKAGE) and isinstance(action := frame.f_locals.get("action"), Action):
+        if isinstance(action := frame.f_locals.get("action"), Action):
             return f"{text}, in the {action}"
     return text
-
-
-def is_library(frame: FrameType) -> bool:
-    name = frame.f_code.co_filename
-    return name.startswith(_LIBRARIES) or name.endswith("contextlib.py")
 
 
 def _word(value: Any) -> Any:

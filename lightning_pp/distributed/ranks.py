@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning_pp.distributed.barrier import ReplicaBarrier
 from lightning_pp.distributed.failures import Failure
 from lightning_pp.distributed.fetch_requests import FetchRequests
-from lightning_pp.distributed.gathering import all_gather_objects
+from lightning_pp.distributed.gathering import begin_exchange
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.world import World
 
@@ -23,11 +23,34 @@ class Ranks(World):
 
     def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
         super().__init__(stages, device, timeout)
-        self.in_batch = False
+        self._in_batch = False
         self.agreed: BaseException | None = None  # the exception that every rank has raised
-        self.fetch_requests = FetchRequests(self.rank, self._all_gather)
+        self.fetch_requests = FetchRequests(self.rank, lambda item: begin_exchange(item, self.host)())
         self.barrier = ReplicaBarrier(self)
-        self._capacity = 2048
+
+    @property
+    def in_batch(self) -> bool:
+        """Whether a batch is running, or has broken off. The ranks may then be anywhere, so none may wait for all."""
+        return self._in_batch
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        self._in_batch = True
+        try:
+            yield
+        except BaseException as error:
+            self._in_batch = error is not self.agreed
+            raise
+        self._in_batch = False
+
+    def break_off(self) -> None:
+        """Record that an update is half made, so that no checkpoint is saved."""
+        self._in_batch = True
+
+    def settle(self) -> None:
+        """Serve the fetch requests of hooks before a collective, at which a waiting rank would miss them."""
+        if not self._in_batch:
+            self.fetch_requests.settle()
 
     def agree_on(self, error: Error) -> Error:
         """Record that every rank is about to raise this error, so that they can still reassemble the model."""
@@ -61,11 +84,6 @@ class Ranks(World):
             return [item]
         everyone = [None] * self.size if self.rank == 0 else []
         dist.gather_object(item, everyone or None, 0, group=self.host)
-        return everyone
-
-    def _all_gather(self, item: Any) -> list[Any]:
-        everyone, longest = all_gather_objects(item, self.host, self._capacity)
-        self._capacity = 2 * longest if longest > self._capacity else self._capacity
         return everyone
 
     @waits_for("a message from rank {source}")

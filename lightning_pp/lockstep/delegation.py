@@ -26,11 +26,12 @@ from lightning_pp.lockstep.layer_call import ATOMS, LayerCall
 from lightning_pp.lockstep.link import Link
 from lightning_pp.lockstep.named_state import global_state
 from lightning_pp.lockstep.operators import Operators
-from lightning_pp.lockstep.places import Places, is_dense, place_of
+from lightning_pp.lockstep.places import Places, place_of
 from lightning_pp.lockstep.traits import KNOWN, Kind, learn
 from lightning_pp.lockstep.watch import Watch
 from lightning_pp.replay.intercept import OpWatcher
 from lightning_pp.utilities.layers import find_layers, is_sealed
+from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.pickling import UNPICKLABLE
 from lightning_pp.utilities.rng_state import host_state
 from lightning_pp.utilities.trees import tensors_in
@@ -73,12 +74,12 @@ class Delegation:
 
             return intercepted
 
-        with contextlib.ExitStack() as stack:
-            for kind, forward in {type(layer): type(layer).forward for _, layer in layers.values()}.items():
-                stack.enter_context(patched(kind, "forward", intercepting(forward)))
-            for kept in self._calls, self._layers, self._arguments:
-                stack.callback(kept.clear)
-            yield
+        kinds = {type(layer) for _, layer in layers.values()}
+        try:
+            with patched([(kind, "forward", intercepting(kind.forward)) for kind in kinds]):
+                yield
+        finally:
+            self._calls, self._layers, self._arguments = Counter(), {}, {}
 
     def keep_only(self, arguments: Iterable[Any]) -> None:
         """Stop watching all other arguments. Call this before each model call, so that unused caches can be freed."""
@@ -102,12 +103,12 @@ class Delegation:
             is_due = verdict is None and self._calls[id(layer)] > _FOLLOWED_CALLS
             if call is not None and (verdict or is_due):
                 self._watched_layers.add(path)
-                loans = self._places.supply(call.direct, frozenset([call.stage]))
+                temporaries = self._places.supply(call.direct, frozenset([call.stage]))
                 try:
                     self._operators.turn_to(call.stage, arguments)
                     return self._delegated(path, call) if verdict else self._watched(key, layer, call)
                 finally:
-                    self._places.give_back(loans)
+                    self._places.give_back(temporaries)
         return run()
 
     def _prepare(self, layer: nn.Module, run: Callable[[], Any], arguments: list[Any]) -> LayerCall | None:
@@ -134,7 +135,7 @@ class Delegation:
         def watch(op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
             nonlocal is_local
             traits, old = KNOWN.get(id(op)) or learn(op), [t for t in inputs if _storage(t) not in fresh]
-            written = tensors_in(torch_internals.written_arguments(op, args, kwargs), [])
+            written = tensors_in(torch_internals.written_arguments(op, args, kwargs))
             written += torch_internals.statistics_written(op, args)
             is_local &= traits.kind is not Kind.EVERYWHERE and all(map(is_dense, inputs))
             is_local &= not traits.is_random or torch_internals.has_no_dropout(op, args, kwargs)
@@ -144,7 +145,7 @@ class Delegation:
             )
             result = op(*args, **kwargs)
             taken = set(map(_storage, inputs)) if traits.kind is not Kind.FROM_HOST else ()
-            fresh.update(_storage(t) for t in tensors_in([result], []) if is_dense(t) and _storage(t) not in taken)
+            fresh.update(_storage(t) for t in tensors_in(result) if is_dense(t) and _storage(t) not in taken)
             return result
 
         before = global_state(layer)
@@ -158,7 +159,7 @@ class Delegation:
         except UNPICKLABLE:
             is_local = False
         is_local &= set(storages) == set(fresh) and generators == host_state()
-        self._verdicts[key] = all(self._link.meet("a layer's verdict", is_local))
+        self._verdicts[key] = all(self._link.exchange("a layer's verdict", is_local))
         return result
 
     def _delegated(self, path: str, call: LayerCall) -> Any:

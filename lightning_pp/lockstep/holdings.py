@@ -15,9 +15,11 @@ from torch.optim import Optimizer
 
 from lightning_pp._compat.torch_internals import unobserved
 from lightning_pp.lockstep.link import Link
-from lightning_pp.lockstep.places import Geometry, Places, Stages, is_dense
+from lightning_pp.lockstep.places import Places, Stages
 from lightning_pp.parameters.placement import Weights
-from lightning_pp.placeholders.tensors import Placeholder, fill, local_device, make_placeholder
+from lightning_pp.placeholders.tensors import Placeholder, local_device
+from lightning_pp.placeholders.weights import fill, make_placeholder
+from lightning_pp.utilities.memory import Geometry, is_dense
 from lightning_pp.utilities.pickling import put_together, take_apart
 
 
@@ -69,7 +71,7 @@ class Holdings:
             for index, held in enumerate(self._held)
             if held.first == stage
         }
-        everyone = self._link.meet(("the weights", len(self._held)), own)
+        everyone = self._link.exchange(("the weights", len(self._held)), own)
         for index, held in enumerate(self._held):
             geometry, gradient = everyone[held.first][index]
             tensor, old = held.tensor, held.tensor.grad if stage in held.stages else None
@@ -97,7 +99,7 @@ class Holdings:
             if held.first == stage and held.tensor in optimizer.state
         }
         own = {key: (skeleton, [_summary(t, True) for t in parts]) for key, (skeleton, parts) in states.items()}
-        for first, entries in enumerate(self._link.meet("the optimizers' state", own)):
+        for first, entries in enumerate(self._link.exchange("the optimizers' state", own)):
             for (number, index), (skeleton, summaries) in entries.items():
                 held, originals = self._held[index], states[number, index][1] if first == stage else None
                 parts = [self._stand_in(originals and originals[at], each, first) for at, each in enumerate(summaries)]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightning_pp._compat.torch_internals import is_sole_user_of_storage
 from lightning_pp.lockstep import results
-from lightning_pp.lockstep.places import is_dense
 from lightning_pp.lockstep.watch import Watch
+from lightning_pp.utilities.memory import is_dense
 
 ATOMS = (int, float, str, bytes, type(None), type, torch.dtype, torch.device)
 _ARGUMENT, _OBJECT, _REPEATED, _TENSOR = range(4)

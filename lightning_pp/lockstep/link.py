@@ -50,7 +50,7 @@ class Link:
     def begin(self) -> None:
         self.trail, self.failure, self.is_alike, self._outbox, self._inbox = 0, None, True, [], []
 
-    def meet(self, topic: Hashable, item: Any = None) -> list[Any]:
+    def exchange(self, topic: Hashable, item: Any = None) -> list[Any]:
         """Wait for all stages at a barrier, and return every stage's item."""
         self.post()
         self._say(topic, item, call_site())
@@ -67,7 +67,7 @@ class Link:
                 self.post()
             return item
         if not self._inbox:
-            self._inbox = self.meet(_NEWS)[teller]
+            self._inbox = self.exchange(_NEWS)[teller]
         told_topic, trail, item = self._inbox.pop(0)
         if (told_topic, trail) != (topic, self.trail):
             raise PipelineError(_different_ways(self.stage, call_site(), teller, f"`{told_topic}`"))
@@ -90,7 +90,9 @@ class Link:
     def carry(self, topic: Hashable, data: Tensor | None, source: int, targets: Sequence[int]) -> None:
         """Copy bytes from the source stage's `data` into that of the target stages. The other stages have none."""
         is_small = data is not None and data.is_cpu and self.stage == source and len(data) <= _CAPACITY // 2
-        enclosed = self.meet(topic, data.clone().numpy().tobytes() if data is not None and is_small else None)[source]
+        enclosed = self.exchange(topic, data.clone().numpy().tobytes() if data is not None and is_small else None)[
+            source
+        ]
         if data is None or is_small:
             return
         if enclosed is not None:
@@ -123,7 +125,7 @@ class Link:
     @waits_for("the other stages, in lockstep")
     def _send(self, own: _Said) -> None:
         with unobserved():
-            self._answers = begin_exchange(own, self._host, _CAPACITY) if self._host else lambda: [own]
+            self._answers = begin_exchange(own, self._host, _CAPACITY)
 
     @waits_for("the other stages, in lockstep")
     def _listen(self) -> list[_Said]:

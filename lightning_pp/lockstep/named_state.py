@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 
 from lightning_pp.state import cells
+from lightning_pp.utilities.call_sites import is_users_module
 
 
 def global_state(layer: nn.Module) -> list[Any]:
     """List what the user's classes in the layer can reach by name, with its contents, to compare by identity."""
-    kinds = {type(part) for part in layer.modules() if cells.is_users_module(type(part).__module__)}
+    kinds = {type(part) for part in layer.modules() if is_users_module(type(part).__module__)}
     named = [item for kind in kinds for item in _named_by(kind)]
     named += [value for item in named if isinstance(item, type) for value in vars(item).values()]
     found = [cell for item in named for _, cell in cells.walk(item, (), cells.Reach.USERS_OBJECTS)]
@@ -35,7 +36,7 @@ def _named_by(layer_type: Any) -> list[Any]:
         if id(item) in found:
             continue
         found[id(item)] = item
-        if isinstance(item, types.FunctionType) and cells.is_users_module(item.__module__ or ""):
+        if isinstance(item, types.FunctionType) and is_users_module(item.__module__ or ""):
             with contextlib.suppress(ValueError):  # a closure that is not filled yet
                 names = inspect.getclosurevars(item)
                 pending += [*names.globals.values(), *names.nonlocals.values()]

@@ -16,9 +16,10 @@ from lightning_pp._compat import torch_internals
 from lightning_pp.lockstep import results
 from lightning_pp.lockstep.link import Link
 from lightning_pp.lockstep.origins import Origins
-from lightning_pp.lockstep.places import Place, Places, Stages, is_dense, place_of
+from lightning_pp.lockstep.places import Place, Places, Stages, place_of
 from lightning_pp.lockstep.shortcut import Shortcut
 from lightning_pp.lockstep.traits import KNOWN, Kind, Traits, learn
+from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.rng_state import RngState
 from lightning_pp.utilities.trees import tensors_in
 
@@ -78,7 +79,7 @@ class Operators(torch_internals.EagerDispatchMode):
             if is_dense(args[0]) and not place_of(args[0]):
                 self._origins.read_from_values(args[0])
             return op(*args)
-        inputs = tensors_in(kwargs.values(), tensors_in(args, []))
+        inputs = tensors_in(*args, kwargs)
         places = [place for place in map(place_of, inputs) if place]
         origin = self._origins.of((*args, *kwargs.values()))
         if not places:
@@ -107,7 +108,7 @@ class Operators(torch_internals.EagerDispatchMode):
 
     def _place(self, op: Any, traits: Traits, args: Any, kwargs: Any, inputs: list[Tensor], places: list[Place]) -> Any:
         self._link.trail = hash((self._link.trail, *[place.number for place in places]))
-        written = tensors_in(torch_internals.written_arguments(op, args, kwargs), []) if traits.is_mutable else []
+        written = tensors_in(torch_internals.written_arguments(op, args, kwargs)) if traits.is_mutable else []
         written += torch_internals.statistics_written(op, args)
         if written:  # every copy must change
             everywhere = self._places.everywhere
@@ -117,11 +118,11 @@ class Operators(torch_internals.EagerDispatchMode):
         if all(stages <= place.stages for place in places):
             result = self._run(op, traits, args, kwargs, inputs, stages)
         else:
-            loans = self._places.supply(inputs, stages)
+            temporaries = self._places.supply(inputs, stages)
             try:
                 result = self._run(op, traits, args, kwargs, inputs, stages)
             finally:
-                self._places.give_back(loans)
+                self._places.give_back(temporaries)
         # Share scalars, so that code that runs only on rank 0, such as a logger, can read a loss.
         if (
             not self.in_module
@@ -177,7 +178,7 @@ class Operators(torch_internals.EagerDispatchMode):
                 news = results.describe(result, inputs, storages), [state.numpy() for state in position]
             except Exception as caught:
                 error, news = caught, results.portable(caught)
-        news = self._link.meet(str(op), news if self._stage == teller else None)[teller]
+        news = self._link.exchange(str(op), news if self._stage == teller else None)[teller]
         if error is not None or isinstance(news, Exception):
             raise error or news  # on every stage, so the step may catch it
         description, states = news[0], [torch.from_numpy(state) for state in news[1]]
@@ -197,7 +198,7 @@ class Operators(torch_internals.EagerDispatchMode):
             groups[tuple(place and place.stages for place in map(place_of, row))].append(index)
         for indices in groups.values():
             part = [_rows_of(arg, indices, count) for arg in args]
-            inputs = tensors_in(kwargs.values(), tensors_in(part, []))
+            inputs = tensors_in(*part, kwargs)
             places = [place for place in map(place_of, inputs) if place]
             result = self._place(op, traits, part, kwargs, inputs, places) if places else op(*part, **kwargs)
             found.update(zip(indices, result or (), strict=False))

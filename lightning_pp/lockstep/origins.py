@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pp.lockstep.places import is_dense
+from lightning_pp.utilities.memory import host_bytes, is_dense
 from lightning_pp.utilities.trees import tensors_in
 
 
@@ -39,13 +39,12 @@ class Origins:
         return hash(tuple(parts)) if parts else 0
 
     def pass_on(self, origin: int, result: Any) -> None:
-        for tensor in tensors_in([result], []) if origin else ():
+        for tensor in tensors_in(result) if origin else ():
             if is_dense(tensor):
                 vars(tensor.untyped_storage())["origin"] = self, origin
 
     def read_from_values(self, tensor: Tensor) -> None:
-        dense = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        self.pass_on(zlib.crc32(dense.flatten().view(torch.uint8).numpy().data), tensor)
+        self.pass_on(zlib.crc32(host_bytes(tensor)), tensor)
 
 
 def rounded(number: float) -> int:

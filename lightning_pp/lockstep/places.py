@@ -10,7 +10,6 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,6 +17,7 @@ from torch import Tensor, UntypedStorage
 from lightning_pp._compat import torch_internals
 from lightning_pp.lockstep.link import Link
 from lightning_pp.placeholders.tensors import local_device
+from lightning_pp.utilities.memory import Geometry, is_dense
 
 Stages = frozenset[int]
 _FIRST_SWEEP = 512  # number of records at which those of freed storages are first dropped
@@ -29,34 +29,6 @@ class Place:
     stages: Stages
     number: int  # the same on every stage
     is_pinned: bool  # a weight, a gradient or optimizer state. Other stages fetch it for one operator only.
-
-
-class Geometry(NamedTuple):
-    dtype: torch.dtype
-    device: str  # the type alone: each rank has its own index
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-
-    @staticmethod
-    def of(tensor: Tensor, offset: int = 0) -> "Geometry":
-        device = "cpu" if tensor.is_cpu else tensor.device.type
-        return Geometry(tensor.dtype, device, tuple(tensor.shape), tensor.stride(), offset)
-
-    @property
-    def span(self) -> int:
-        """Return the number of bytes from the first element to the end of the last."""
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
-
-    def over(self, storage: UntypedStorage, start: int = 0) -> Tensor:
-        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, start + self.offset, self.shape, self.strides)
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Return whether this is an ordinary strided tensor. All other kinds are kept on every stage."""
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
 
 
 def place_of(tensor: Tensor) -> Place | None:
@@ -131,20 +103,20 @@ class Places:
 
     def supply(self, tensors: Iterable[Tensor], stages: Stages) -> list[UntypedStorage]:
         """Bring an operator's inputs to these stages. Return the temporary copies, for `give_back` to free."""
-        loans: dict[int, UntypedStorage | None] = {}
+        temporaries: dict[int, UntypedStorage | None] = {}
         for tensor in tensors:
             place = place_of(tensor)
-            if place is None or stages <= place.stages or place.number in loans:
+            if place is None or stages <= place.stages or place.number in temporaries:
                 continue
             if place.is_pinned:
                 self._send(tensor.untyped_storage(), place, stages - place.stages)
-                loans[place.number] = tensor.untyped_storage() if self.stage in stages - place.stages else None
+                temporaries[place.number] = tensor.untyped_storage() if self.stage in stages - place.stages else None
             else:
                 self.spread(tensor, stages)
-        return [storage for storage in loans.values() if storage is not None]
+        return [storage for storage in temporaries.values() if storage is not None]
 
-    def give_back(self, loans: Iterable[UntypedStorage]) -> None:
-        for storage in loans:
+    def give_back(self, temporaries: Iterable[UntypedStorage]) -> None:
+        for storage in temporaries:
             torch_internals.swap_memory(storage, without_memory(storage.nbytes(), storage.device.type))
 
     def fill_survivors(self) -> None:
@@ -152,7 +124,7 @@ class Places:
         alive = self._alive()
         places = {number: place for number, storage in alive.items() if (place := vars(storage).get("place"))}
         # The garbage collector may have run on some stages only.
-        everyone = self._link.meet("the survivors", {n: self.stage in place.stages for n, place in places.items()})
+        everyone = self._link.exchange("the survivors", {n: self.stage in place.stages for n, place in places.items()})
         for number in sorted(set().union(*everyone)):
             sources, targets = (
                 [s for s, own in enumerate(everyone) if own.get(number) is has] for has in (True, False)

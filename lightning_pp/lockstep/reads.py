@@ -1,7 +1,7 @@
 """Give a tensor its values on every stage before Python reads its memory, which the dispatch mode does not see."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,14 +19,13 @@ _MEMORY = ("tolist", "numpy", "data_ptr", "__repr__", "__deepcopy__", "__reduce_
 
 def read_everywhere(places: Places, items: Any) -> None:
     """Give every stage the values of the tensors in `items`, including those in plain containers."""
-    if placed := [tensor for tensor in tensors_in(items, []) if place_of(tensor)]:
+    if placed := [tensor for tensor in tensors_in(items) if place_of(tensor)]:
         with unobserved():
             for tensor in placed:
                 places.spread(tensor, places.everywhere)
 
 
-@contextlib.contextmanager
-def reads_followed(places: Places) -> Iterator[None]:
+def reads_followed(places: Places) -> contextlib.AbstractContextManager[None]:
     def reading(function: Callable[..., Any]) -> Callable[..., Any]:
         def read(*args: Any, **kwargs: Any) -> Any:
             read_everywhere(places, args[:1])
@@ -34,8 +33,5 @@ def reads_followed(places: Places) -> Iterator[None]:
 
         return read
 
-    with contextlib.ExitStack() as stack:
-        for name in (*_NUMBERS, *_MEMORY):
-            stack.enter_context(patched(Tensor, name, reading(getattr(Tensor, name))))
-        stack.enter_context(patched(torch, "tensor", reading(torch.tensor)))  # it copies a tensor with the modes off
-        yield
+    methods = [(Tensor, name, reading(getattr(Tensor, name))) for name in (*_NUMBERS, *_MEMORY)]
+    return patched([*methods, (torch, "tensor", reading(torch.tensor))])  # it copies a tensor with the modes off

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.lockstep.places import Geometry, is_dense, without_memory
+from lightning_pp.lockstep.places import without_memory
 from lightning_pp.placeholders.tensors import local_device
 from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.memory import Geometry, is_dense
 
 _PLAIN = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _LONGEST_INDEX = 1024

@@ -1,6 +1,7 @@
 """Enter and leave lockstep, in which every stage runs the same code and each operator runs where its inputs are."""
 
 import contextlib
+import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_pp._compat.torch_internals import CompilerSwitch, unobserved
 from lightning_pp.distributed import wire
 from lightning_pp.distributed.failures import Failure
-from lightning_pp.distributed.gathering import all_gather_objects
+from lightning_pp.distributed.gathering import begin_exchange
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.lockstep.delegation import Delegation
@@ -45,7 +46,6 @@ class Lockstep:
     def __init__(self, ranks: Ranks, weights: Weights, rng: RngState) -> None:
         """Every rank must construct this, since it may create process groups."""
         self.is_running = False
-        self.around_call: Callable[[Callable[[], Any]], Any] = lambda call: call()  # wraps outermost module calls
         self._ranks, self._weights, self._rng = ranks, weights, rng
         self._link = Link(ranks)
         self._places = Places(self._link)
@@ -57,12 +57,15 @@ class Lockstep:
         self._peers = ranks.peers_for("lockstep", "gloo"), ranks.peers_for("lockstep's gradients")
 
     @contextlib.contextmanager
-    def running(self, place: str, optimizers: Sequence[Optimizer] = (), updates: bool = False) -> Iterator[None]:
+    def running(
+        self, place: str, optimizers: Sequence[Optimizer] = (), updates: bool = False, around: Any = operator.call
+    ) -> Iterator[None]:
         """Run the block in lockstep. If it raises on one stage, the others raise a PeerFailure.
 
         The block can read the state of `optimizers`. If it `updates` weights, each tied copy gets the whole gradient.
+        Each outermost call of a module is made through `around(call)`.
         """
-        link = self._link
+        link, self._around = self._link, around
         self._operators.begin(is_after_failure=link.failure is not None)
         link.begin()
         with _lasting():
@@ -124,10 +127,10 @@ class Lockstep:
         if self.is_running:
             read_everywhere(self._places, items)
 
-    def muster(self) -> None:
+    def barrier(self) -> None:
         """Wait for the other stages before a collective over the replicas, so that all enter it or none does."""
         if self.is_running and self._weights.is_spread:
-            self._link.meet("a collective")
+            self._link.exchange("a collective")
 
     def from_last_stage(self, fetch: Callable[[], Any]) -> Any:
         """Call `fetch` on every stage and return the last stage's result, since the stages' loaders may differ."""
@@ -135,7 +138,7 @@ class Lockstep:
             return fetch()
         with unobserved():
             item = fetch()
-            sent = self._link.meet("a batch", wire.wrap(fresh_copy(item)) if self._ranks.is_last else None)[-1]
+            sent = self._link.exchange("a batch", wire.wrap(fresh_copy(item)) if self._ranks.is_last else None)[-1]
             return item if self._ranks.is_last else wire.unwrap(sent)
 
     @waits_for("the other replicas' gradients")
@@ -145,7 +148,7 @@ class Lockstep:
         parameters = self._holdings.parameters() or [(p, True) for _, p in self._weights.tensors() if p.requires_grad]
         with unobserved():
             own = {index for index, (p, _) in enumerate(parameters) if p.requires_grad and p.grad is not None}
-            present = sorted(set().union(*all_gather_objects(own, host, 2048)[0]))
+            present = sorted(set().union(*begin_exchange(own, host)()))
         for index in (index for index in present if index not in own):
             parameters[index][0].grad = torch.zeros_like(parameters[index][0])
         with unobserved(), torch.no_grad():
@@ -186,22 +189,20 @@ class Lockstep:
         self._delegation.keep_only(arguments)
         self._operators.in_module = True
         try:
-            result = self.around_call(call)
+            result = self._around(call)
         finally:
             self._operators.in_module = False
         self._link.flush()
         # Share small outputs, so that rank-0-only code can read them. A key-value cache is nested deeper, and stays.
-        parts = (
-            result.values() if isinstance(result, dict) else result if isinstance(result, (tuple, list)) else [result]
-        )
-        self.read(*(part for part in parts if _is_small(part)))
+        parts = result.values() if isinstance(result, dict) else result if isinstance(result, (tuple, list)) else ()
+        self.read(*filter(_is_small, (result, *parts)))
         return result
 
     def _follow_last_stages_generators(self) -> None:
         """Copy the last stage's RNG state to every stage, since it matches that of a run on one device."""
         if self._ranks.stages > 1:
             own = random.getstate(), np.random.get_state(), [state.numpy() for state in self._rng.position()]
-            python, numpy, position = self._link.meet("the generators", own if self._ranks.is_last else None)[-1]
+            python, numpy, position = self._link.exchange("the generators", own if self._ranks.is_last else None)[-1]
             random.setstate(python)
             np.random.set_state(numpy)
             self._rng.move_to([torch.from_numpy(state) for state in position])

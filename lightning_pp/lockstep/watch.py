@@ -42,9 +42,9 @@ class Watch:
     def accept(self, changes: list[tuple[int, Any, Any]], writes: bool) -> None:
         """Record the changes as seen. With `writes`, also apply them, for a stage that did not make them itself."""
         has_new_parts = has_new_length = False
-        for index, stays, new in changes:
+        for index, old, new in changes:
             cell, start = self.cells[index], self._starts[index]
-            self._contents[index] = cells.patched(self._contents[index], stays, new)
+            self._contents[index] = cells.with_difference(self._contents[index], old, new)
             if writes:
                 cells.write(cell, self._contents[index])
             has_new_parts |= not all(isinstance(item, _LEAVES) for item in _items_of(new))

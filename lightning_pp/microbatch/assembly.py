@@ -55,7 +55,7 @@ class Assembly:
 
     def results(self, key: CallKey, function: Any, args: Any, kwargs: Any) -> tuple[Entry | None, Any]:
         """Return a micro-batch's tape entry and the tensors by position or, with no entry, None and the result."""
-        layouts, inputs = self._joins.skipped[key], tensors_in((args, kwargs), [])
+        layouts, inputs = self._joins.skipped[key], tensors_in(*args, kwargs)
         present = {index: share.entries[key] for index, share in enumerate(self._shares) if key in share.entries}
         indexes = function is Tensor.__getitem__
         selects = any(t in self._selections for t in inputs) or (
@@ -193,7 +193,7 @@ def _with_rows(tensor: Tensor, dim: int, rows: int) -> Tensor:
 
 def _shapes_of(key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
     """Return a torch function's result with placeholders for its tensors, or None if the meta device cannot run it."""
-    inputs = tensors_in((args, kwargs), [])
+    inputs = tensors_in(*args, kwargs)
     if isinstance(function, str):
         return None
     device = inputs[0].device.type if inputs else torch.device(kwargs.get("device") or "cpu").type

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pp.microbatch import sketches
-from lightning_pp.microbatch.sketches import Sketch
+from lightning_pp.microbatch.sketches import CANCELLATION, Sketch
 from lightning_pp.microbatch.trial import Gradients, Trial
 from lightning_pp.replay.joins import Layout
 from lightning_pp.replay.plan import Route
@@ -16,8 +16,6 @@ from lightning_pp.replay.tape import ValueKey
 from lightning_pp.utilities.fingerprints import Fingerprint
 from lightning_pp.utilities.layers import lineage
 from lightning_pp.utilities.trees import reachable_tensors
-
-_CANCELLATION = 0.01  # a value below this, or below this share of the largest gradient, may be all rounding
 
 
 class Outputs(NamedTuple):
@@ -98,7 +96,7 @@ def differing_logs(expected: Outputs, found: Outputs, tolerance: float, strictly
     for name, (value, is_tensor) in expected.logged.items():
         other, _ = found.logged.get(name, (math.inf, False))
         share = tolerance / 10 if strictly else tolerance
-        is_close = math.isclose(value, other, rel_tol=share, abs_tol=share * _CANCELLATION)
+        is_close = math.isclose(value, other, rel_tol=share, abs_tol=share * CANCELLATION)
         if (is_tensor or strictly) and not (is_close or (math.isnan(value) and math.isnan(other))):
             differing.append(name)
     return differing
@@ -112,13 +110,13 @@ def of_gradients(
 ) -> str | None:
     tolerance = gradient_tolerance(tolerance)
     for wanted, (sums, parts) in zip(expected, found, strict=True):
-        floor = _CANCELLATION * max((sketch.norm for sketch in wanted.of_outputs.values()), default=0.0)
+        floor = CANCELLATION * max((sketch.norm for sketch in wanted.of_outputs.values()), default=0.0)
         for value in dict.fromkeys(value for each in (wanted.of_outputs, *parts) for value in each):
             if not _adds_up(
                 wanted.of_outputs.get(value), [part.get(value) for part in parts], layouts.get(value), tolerance, floor
             ):
                 return f"the gradient of the output of {value[0][1]}"
-        floor = _CANCELLATION * max((each.norm for each in wanted.of_parameters.values()), default=0.0)
+        floor = CANCELLATION * max((each.norm for each in wanted.of_parameters.values()), default=0.0)
         for name in dict.fromkeys((*wanted.of_parameters, *sums.of_parameters)):
             first, second = (side.of_parameters.get(name, Fingerprint()) for side in (wanted, sums))
             if first.distance(second) > tolerance * (max(first.norm, second.norm) + floor):
@@ -142,4 +140,4 @@ def _adds_up(
 
 def _all_alike(expected: Sequence[Sketch], found: Sequence[Sketch], tolerance: float) -> bool:
     pairs = zip(expected, found, strict=False)
-    return len(expected) == len(found) and all(sketches.are_alike(*pair, tolerance, _CANCELLATION) for pair in pairs)
+    return len(expected) == len(found) and all(sketches.are_alike(*pair, tolerance, CANCELLATION) for pair in pairs)

@@ -8,7 +8,7 @@ from lightning_pp.replay.joins import Share, Timing
 from lightning_pp.replay.tape import CallKey, ValueKey
 
 _SAMPLES, _CALL, _ONLY_PART, _ONLY_WHOLE, _READ = "samples", "call", "only in a part", "only in the whole", "read"
-_GIVEN = "given"
+_GIVEN, FEEDS = "given", "feeds"
 
 
 class Doubt(PipelineError):
@@ -63,6 +63,6 @@ def describe(observation: Any) -> str:
         return f"a micro-batch has {subject} samples, which no check has tried"
     if kind == _CALL:
         return f"the step has come to {subject}, which no check has seen"
-    if kind == "feeds":
+    if kind == FEEDS:
         return f"the result of {subject} mixes samples, and goes into {rest[0]}"
     return f"micro-batches differ from the whole batch in {subject}"

@@ -58,7 +58,7 @@ class Draws(torch_internals.TorchDispatchMode):
 
             return reseed
 
-        with patched(random, "seed", noted(random.seed)), patched(np.random, "seed", noted(np.random.seed)), self:
+        with patched([(module, "seed", noted(module.seed)) for module in (random, np.random)]), self:
             yield
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:

@@ -28,7 +28,8 @@ from lightning_pp.planning.visits import turns_of
 from lightning_pp.replay.chunks import Start
 from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.replay.joins import Share
-from lightning_pp.replay.plan import Plan, Request, Route
+from lightning_pp.replay.plan import LayerMap, Plan, Request, Route
+from lightning_pp.state.views import SideEffects
 from lightning_pp.utilities.call_sites import described
 from lightning_pp.utilities.layers import find_layers, openable
 from lightning_pp.utilities.rng_state import RngState
@@ -224,24 +225,17 @@ class Ladder:
         route = self._uncut(Joining(opened=frozenset(self._exploration.opened)), [findings])
         with on_trial(self._root, self._rng):
             error = comparison.error_of_accumulation(trial, route, task)
-        is_off = error is not None and error > comparison.gradient_tolerance(
-            comparison.tolerance_for(findings.rounding)
-        )
+        tolerance = comparison.gradient_tolerance(comparison.tolerance_for(findings.rounding))
+        is_off = error is not None and error > tolerance
         is_users_choice = task.policy is Policy.WARNED or (self._check is not None and self._check.states_weight)
         if is_users_choice and not is_off and not (self._check and self._check.has_logs):
             return Climb(Verdict(Rung.APART), self._exploration)
-        size = (
-            ""
-            if error is None
-            else f" On {sum(trial.samples)} samples, its gradient is {error:.1%} off the whole batch's."
-        )
-        options = (
-            "`micro_batches`, `micro_batch_size` and `split_batch`" if task.training else "`evaluation_micro_batches`"
-        )
-        way_out = f" For the whole batch's results, leave out {options}, or ask for one micro-batch." * (
-            not is_users_choice
-        )
-        message = f"`{task.name}` takes each micro-batch as a batch of its own, but {refusal}.{size}{way_out}"
+        samples = sum(trial.samples)
+        size = "" if error is None else f" On {samples} samples, its gradient is {error:.1%} off the whole batch's."
+        option = "micro_batches`, `micro_batch_size` and `split_batch" if task.training else "evaluation_micro_batches"
+        way_out = f" For the whole batch's results, leave out `{option}`, or ask for one micro-batch."
+        message = f"`{task.name}` takes each micro-batch as a batch of its own, but {refusal}.{size}"
+        message += "" if is_users_choice else way_out
         return Climb(Verdict(Rung.APART, str(refusal), warnings=(message,)), self._exploration)
 
     def _explore(self, plan: Plan | None, route: Route | None, joining: Joining, index: int) -> Exploration:
@@ -265,19 +259,9 @@ class Ladder:
 
     def _uncut(self, joining: Joining, findings: Sequence[Findings]) -> Route:
         layers = find_layers(self._root, joining.opened)
-        glue_writes = frozenset().union(*(each.glue_writes for each in findings))
-        return Route(
-            (0,),
-            (0,),
-            joining.opened,
-            dict.fromkeys(layers),
-            frozenset(layers),
-            glue_writes=glue_writes,
-            layer_writes=frozenset().union(*(each.layer_writes for each in findings)) - glue_writes,
-            has_strays=True,
-            joins=None,
-            batch_draws=joining.draws,
-        )
+        layer_map = LayerMap(dict.fromkeys(layers), joining.opened, frozenset(layers))
+        effects = functools.reduce(SideEffects.plus, (each.effects for each in findings), SideEffects())
+        return Route((0,), (0,), layer_map, effects, has_strays=True, batch_draws=joining.draws)
 
 
 _ANY_SIZE = "To let them overlap, make that line work on any part of a batch, of one sample too."

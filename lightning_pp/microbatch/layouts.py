@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lightning_pp.microbatch import sketches
+from lightning_pp.microbatch.sketches import CANCELLATION
 from lightning_pp.microbatch.tracing import Trace, TracedCall
 from lightning_pp.replay.joins import Layout
 from lightning_pp.replay.tape import CallKey, ValueKey
 from lightning_pp.utilities import torch_functions
-
-_CANCELLATION = 0.01  # a total that is smaller than this may be all rounding
 
 
 @dataclass
@@ -91,7 +90,7 @@ def _layout(call: TracedCall, others: Sequence[TracedCall | None], position: int
     if keeps_shape and takes_rows and call.reduction and len(call.outputs) == 1:
         weights = [other.count / call.count if call.reduction == "mean" and call.count else 1.0 for other in present]
         is_linear = call.reduction in ("sum", "mean") and call.count
-        if not is_linear or sketches.is_weighted_sum(whole, parts, weights, tolerance, _CANCELLATION):
+        if not is_linear or sketches.is_weighted_sum(whole, parts, weights, tolerance, CANCELLATION):
             return Layout("total")
     layout = sketches.rows_of(whole, parts, tolerance)
     if layout is None or (keeps_shape and whole.shape[layout.dim]):

@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_pp._compat.torch_internals import FakeTensor
 from lightning_pp.replay.joins import Layout
 
+CANCELLATION = 0.01  # a value below this, or below this share of the largest gradient, may be all rounding
 _HUGE, _STAND_IN = 1e30, 1e3  # masks hold infinities and a type's extremes, which would swamp other values
 
 

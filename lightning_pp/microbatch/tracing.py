@@ -131,7 +131,7 @@ class TracedPass(Pass):
         parts = [] if function in torch_functions.HOOKS else split_result(result, [*args, *kwargs.values()])[1]
         written = torch_functions.written_by(function, inputs, kwargs) if is_op else []
         if written:
-            call.writes, parts = True, parts if tensors_in(parts, []) else written[:1]
+            call.writes, parts = True, parts if tensors_in(parts) else written[:1]
         given = {storage_of(tensor) for tensor in inputs}
         for position, tensor in enumerate(parts):
             if not isinstance(tensor, Tensor):
@@ -149,7 +149,7 @@ class TracedPass(Pass):
         call.reduction = reduction_of(function, args, kwargs)
         if call.reduction == "mean":
             call.count = float(count_of(function, args, kwargs))
-            call.labels = self.sources_of(tensors_in((counted_labels(function, args),), []))
+            call.labels = self.sources_of(tensors_in(counted_labels(function, args)))
 
     def _gradient_for(self, output: Tensor) -> Tensor:
         return (output.detach() + 1).tanh_().mul_(self.gain)

@@ -23,8 +23,7 @@ from lightning_pp.replay.intercept import Handler, Interceptor
 from lightning_pp.replay.joins import Share
 from lightning_pp.replay.plan import Route
 from lightning_pp.replay.tape import Tape, ValueKey
-from lightning_pp.state.cells import tensor_name
-from lightning_pp.state.views import ModuleState, Outline, find_tensor
+from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities.fingerprints import Fingerprint
 from lightning_pp.utilities.rng_state import RngState, derive_seed
 from lightning_pp.utilities.trees import fresh_copy, reachable_tensors
@@ -68,11 +67,11 @@ class Trial:
     def on(self, route: Route, gain: float = 1.0) -> Iterator[None]:
         """Enter this around runs on `route`. Their gradients are scaled by `gain`, which is undone on reading."""
         root = self._interceptor.root
-        layers = {path: root.get_submodule(path) for path in route.layers}
+        layers = route.layers.modules(root)
         names = {name for name, _ in root.named_parameters() if torch.is_grad_enabled()}
         with self._interceptor.installed(layers), own_gradients(root, names, self.draws.paused) as self._folded:
             self._route, self.gain = route, gain
-            self._state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
+            self._state = ModuleState(route.outline(root, everywhere=True))
             self._arrived.clear()
             try:
                 with self._state.on_trial():
@@ -150,9 +149,5 @@ class Trial:
             arrived[value] = arrived[value].plus(sketch) if value in arrived else sketch
 
     def _effects(self) -> dict[str, list[Sketch]]:
-        state = self._state
-        written = [(path, find_tensor(state.modules, path)) for path in self._route.glue_writes]
-        return {
-            tensor_name(path): [Sketch.of(tensor) for tensor in reachable_tensors(value)[-_LATEST:]]
-            for path, value in (*written, *state.changed_attributes().items())
-        }
+        tensors = {name: reachable_tensors(value)[-_LATEST:] for name, value in self._state.side_effects().items()}
+        return {name: list(map(Sketch.of, found)) for name, found in tensors.items()}

@@ -19,18 +19,16 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pp._compat.torch_internals import CompilerSwitch, call_without, tree_map_only
-from lightning_pp.errors import CutError
 from lightning_pp.microbatch.assembly import Assembly
-from lightning_pp.microbatch.doubts import Doubt
+from lightning_pp.microbatch.doubts import FEEDS, Doubt
 from lightning_pp.placeholders.tensors import PlaceholderTensor, Spec, local_device
 from lightning_pp.replay.batch_draws import Seeding
 from lightning_pp.replay.intercept import Call, Handler
 from lightning_pp.replay.joins import Share
 from lightning_pp.replay.plan import Route
-from lightning_pp.replay.tape import CallKey, CallKeys, Known, ValueKey
+from lightning_pp.replay.tape import CallKey, CallKeys, ValueKey
 from lightning_pp.state.guards import Filled
 from lightning_pp.utilities import torch_functions
-from lightning_pp.utilities.pickling import put_together
 from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 
 
@@ -49,7 +47,7 @@ class WholePass(TorchFunctionMode, Handler):
         self.path_before_tail: set[tuple[Any, str]] = set()
         self.feeds: set[Hashable] = set()  # where a value that mixes samples went into a per-sample call
         self.outside: dict[int, Tensor] = {}  # by id: tensors other than joins that need a gradient from the tail
-        self._joins, self._opened, self._assembly = route.joins, route.opened, assembly
+        self._joins, self._opened, self._assembly = route.joins, route.layers.opened, assembly
         self._modules, self._seeding, self._on_call = modules, seeding, on_call
         self._keys = CallKeys()
         self._inside = False
@@ -133,18 +131,18 @@ class WholePass(TorchFunctionMode, Handler):
         self.share.note(key, function, args, kwargs, result)
         if key in joins.mixing:  # its arguments may differ from the micro-batches'
             del self.share.numbers[key]
-        self._path += [key[:2]] * bool(tensors_in((args, kwargs), []))
+        self._path += [key[:2]] * bool(tensors_in(*args, kwargs))
         if key in joins.skipped:
             self.path_before_tail.update(self._path)
             self._path = []
         is_total = any(layout.kind == "total" for layout in joins.skipped.get(key, {}).values())
         mixer = site if key in joins.mixing or is_total else min(mixers, default=None)
         if key not in joins.mixing and (key in joins.skipped or key in joins.repeated):
-            self.feeds.update(("feeds", source, site) for source in mixers)
+            self.feeds.update((FEEDS, source, site) for source in mixers)
             mixer = site if is_total else None
         is_op = not isinstance(function, str)
         written = torch_functions.written_by(function, inputs, kwargs) if is_op else []
-        for tensor in tensors_in((result,), []) if is_op else reachable_tensors(result):
+        for tensor in tensors_in(result) if is_op else reachable_tensors(result):
             if not any(tensor is given for given in inputs):
                 self._mixers[tensor] = mixer
         for tensor in written if mixer else ():
@@ -170,20 +168,9 @@ class WholePass(TorchFunctionMode, Handler):
             self._raise(doubt)
         if entry is None:
             return made
-        if isinstance(entry.skeleton, str):
-            raise CutError(f"{key[1]} returns {entry.skeleton}.")
-        among: dict[str, Any] = {
-            "inputs": tensors_in(kwargs.values(), tensors_in(args, [])),
-            "arguments": [*args, *kwargs.values()],
-            "values": self._values,
-            "modules": self._modules,
-        }
         self._values.update({(key, position): tensor for position, tensor in made.items()})
-        parts = [
-            among[part.among][part.address] if isinstance(part, Known) and position not in made else made[position]
-            for position, part in enumerate(entry.parts)
-        ]
-        return parts[0] if entry.skeleton is None else put_together(entry.skeleton, parts)
+        inputs, arguments = tensors_in(*args, kwargs), [*args, *kwargs.values()]
+        return entry.result(made, inputs=inputs, arguments=arguments, values=self._values, modules=self._modules)
 
     def _require(self, tensors: list[Tensor]) -> None:
         if wanted := {tensor.origin for tensor in tensors if isinstance(tensor, PlaceholderTensor)}:
@@ -199,7 +186,7 @@ def data_inputs(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
     if isinstance(function, str):
         return reachable_tensors([args, kwargs])
     template = torch_functions.TEMPLATES.get(function)
-    return tensors_in(kwargs.values(), tensors_in((arg for at, arg in enumerate(args) if at != template), []))
+    return tensors_in(*(arg for at, arg in enumerate(args) if at != template), kwargs)
 
 
 def _lookalike(placeholder: PlaceholderTensor) -> Tensor:

@@ -3,9 +3,12 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from lightning.pytorch import LightningModule
+
+from lightning_pp._compat import lightning_internals
 from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.errors import PipelineError, require_whole_number
 from lightning_pp.microbatch.splitting import SplitBatch, Splitter
@@ -39,8 +42,9 @@ class Options:
     is_seeded: bool = False  # whether a batch in lockstep has an RNG seed of its own, as micro-batches do
 
     @staticmethod
-    def as_typed(**given: Any) -> "Options":
-        """Build the options, accepting names and sizes as people spell them."""
+    def among(arguments: Mapping[str, Any]) -> "Options":
+        """Pick the options out of a call's arguments, accepting names and sizes as people spell them."""
+        given = {field.name: arguments[field.name] for field in fields(Options) if field.name in arguments}
         choices: dict[str, list[Any]] = {
             "schedule": ["auto", *GENERATORS],
             "digest": [None, "losses", "all"],
@@ -56,14 +60,7 @@ class Options:
             require_whole_number(name, getattr(self, name), or_none=True)
         if self.micro_batches is not None and self.micro_batch_size is not None:
             raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
-        for name in (
-            "log_micro_batch_losses",
-            "delay_loss_scaling",
-            "bitwise",
-            "reassemble",
-            "timeline",
-            "whole_batch",
-        ):
+        for name in (field.name for field in fields(self) if field.type is bool):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         chosen = self.recompute
@@ -143,9 +140,9 @@ class Options:
             return Policy.APART
         return Policy.STATED if self.evaluation_micro_batches else Policy.FREE
 
-    def fewest_samples(self, has_batch_norm: bool) -> int:
+    def fewest_samples(self, module: LightningModule) -> int:
         """Return a micro-batch's least size. The default count is lowered so that batch norm never gets one sample."""
-        return 2 if has_batch_norm and self.micro_batches is None else 1
+        return 2 if self.micro_batches is None and lightning_internals.has_batch_norm_in_training(module) else 1
 
 
 def loss_factors(backward_loss: str | Mapping[str, float]) -> dict[str, float]:

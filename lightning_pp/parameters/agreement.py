@@ -25,6 +25,7 @@ from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.placeholders.tensors import local_device
 from lightning_pp.utilities.layers import METRICS
+from lightning_pp.utilities.memory import flat_bytes, host_bytes, is_dense
 
 Key = tuple[str | int, str | int, str]  # a module's name or an optimizer's number, where in it, and a name there
 _ATTRIBUTE, _TRAINED, _MISSING = "attribute", "trained", object()
@@ -210,28 +211,20 @@ class Agreement:
 def _is_plain(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.size > 0 and not value.dtype.hasobject
-    is_special = value.is_meta or value.is_nested or value.is_quantized or value.requires_grad
-    return value.layout is torch.strided and not is_special and value.numel() > 0
+    return is_dense(value) and not value.requires_grad and value.numel() > 0
 
 
 def _packed(values: dict[Key, Any]) -> dict[Key, _Small]:
     """Convert the values to bytes, with a single device-to-host copy for all of them."""
-    on_device = {key: _memory(v) for key, v in values.items() if isinstance(v, Tensor) and not v.is_cpu}
+    on_device = {key: flat_bytes(v) for key, v in values.items() if isinstance(v, Tensor) and not v.is_cpu}
     parts = torch.cat(list(on_device.values())).cpu().split(list(map(len, on_device.values()))) if on_device else ()
     read = dict(zip(on_device, parts, strict=True))
     return {
-        key: _Small(
-            tuple(v.shape), v.dtype, v.device.type, (read[key] if key in read else _memory(v)).numpy().tobytes()
-        )
+        key: _Small(tuple(v.shape), v.dtype, v.device.type, bytes(host_bytes(read.get(key, v))))
         if isinstance(v, Tensor)
         else _Small(v.shape, v.dtype, None, v.tobytes())
         for key, v in values.items()
     }
-
-
-def _memory(tensor: Tensor) -> Tensor:
-    """Return a copy of the tensor's bytes, since NumPy would keep the tensor's own memory from being resized."""
-    return tensor.resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _version(value: Any) -> Any:
@@ -246,5 +239,5 @@ def _state_of(value: Any) -> Any:
 def _digest(value: Any) -> tuple[Any, ...]:
     flat = value.reshape(-1)
     sample = flat[:: len(flat) // _SAMPLE + 1 | 1]
-    content = _memory(sample).cpu().numpy() if isinstance(sample, Tensor) else sample
-    return tuple(value.shape), str(value.dtype), zlib.crc32(content.tobytes())
+    content = host_bytes(sample) if isinstance(sample, Tensor) else sample.tobytes()
+    return tuple(value.shape), str(value.dtype), zlib.crc32(content)

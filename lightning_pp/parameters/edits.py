@@ -22,8 +22,9 @@ from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.errors import PipelineError
 from lightning_pp.parameters.placement import Weights
-from lightning_pp.placeholders.sources import overlap
-from lightning_pp.placeholders.tensors import Placeholder, aliases_of, source_of, warn_of_missing_gradient, weight_of
+from lightning_pp.placeholders.tensors import Placeholder, is_remote, warn_of_missing_gradient
+from lightning_pp.placeholders.weights import aliases_of, weight_of
+from lightning_pp.utilities.memory import overlap
 from lightning_pp.utilities.torch_functions import COPIES, FREEZING, GET_GRAD, SET_DATA, writes_first_argument
 from lightning_pp.utilities.trees import tensors_in
 
@@ -112,10 +113,10 @@ class Edits(TorchFunctionMode):
         written = (args[:1] or kwargs.get("tensor")) if in_place else kwargs.get("out")
         if written is None or self.progress == math.inf:
             return function(*args, **kwargs)
-        edited = [weight for tensor in tensors_in(written, []) for weight in self._weights_under(tensor)]
+        edited = [weight for tensor in tensors_in(written) for weight in self._weights_under(tensor)]
         if function == SET_DATA:  # it changes no memory
             edited = [weight for weight in edited if weight is args[0]]
-        has_values = any(not isinstance(weight, Placeholder) or source_of(weight) for weight in edited)
+        has_values = not all(map(is_remote, edited))
         if has_values and self.progress >= self._ranks.fetch_requests.horizon:
             self._wait_for_turn()
         result = function(*args, **kwargs)
@@ -146,8 +147,10 @@ class Edits(TorchFunctionMode):
         ranks = self._ranks
         everyone = ranks.exchange(FetchRequest((), self.progress))
         aside = [ranks.rank] if self._weights.is_unsharded else ranks.holding([ranks.stage])
-        others = (want for rank, want in enumerate(everyone) if rank not in aside and type(want) is FetchRequest)
-        ranks.fetch_requests.horizon = min((want.progress for want in others), default=math.inf)
+        others = (
+            request for rank, request in enumerate(everyone) if rank not in aside and type(request) is FetchRequest
+        )
+        ranks.fetch_requests.horizon = min((request.progress for request in others), default=math.inf)
 
 
 def _borrowed(placeholder: Any) -> Tensor:

@@ -22,8 +22,10 @@ from lightning_pp.distributed.transport import Transport
 from lightning_pp.parameters.edits import Edits
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.placeholders import paging
+from lightning_pp.placeholders.lazy import make_lazy, source_of, values_of
 from lightning_pp.placeholders.sources import Source
-from lightning_pp.placeholders.tensors import Placeholder, fill, make_lazy, make_placeholder, source_of, values_of
+from lightning_pp.placeholders.tensors import Placeholder, is_remote
+from lightning_pp.placeholders.weights import fetched_by, fill, make_placeholder
 
 
 class WeightFetcher:
@@ -48,23 +50,22 @@ class WeightFetcher:
     @contextlib.contextmanager
     def fetching(self) -> Iterator[None]:
         """Fetch placeholder weights when the block reads them. The other ranks must be heading for an `exchange`."""
-        before, Placeholder.fetcher = Placeholder.fetcher, self._bring
         try:
-            yield
+            with fetched_by(self._bring):
+                yield
         finally:
-            Placeholder.fetcher = before
             self.return_all()
 
     @contextlib.contextmanager
     def for_planning(self) -> Iterator[None]:
         """Make every weight look real in the block, to autograd too. A large model keeps few in memory at a time."""
         pager, tensors = paging.Pager(), self._weights.placed()
-        absent = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Placeholder)}
-        paged = {i for i, (_, t) in absent.items() if self._weights.is_large and paging.is_big_parameter(t)}
+        missing = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Placeholder)}
+        paged = {i for i, (_, t) in missing.items() if self._weights.is_large and paging.is_big_parameter(t)}
         try:
-            self._borrow(sorted(absent.keys() - paged))
+            self._borrow(sorted(missing.keys() - paged))
             for index in paged:
-                name, tensor = absent[index]
+                name, tensor = missing[index]
                 load = source_of(tensor) or functools.partial(self._fetch_one, index)
                 self._borrowed[id(tensor)] = tensor, name, source_of(tensor)
                 fill(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device))
@@ -91,9 +92,9 @@ class WeightFetcher:
     def _bring(self, needed: list[Tensor]) -> bool:
         self.edits.note_new_memory()
         indices = {id(tensor): index for index, (_, tensor) in enumerate(self._weights.placed())}
-        absent = [tensor for tensor in needed if isinstance(tensor, Placeholder)]
+        missing = [tensor for tensor in needed if isinstance(tensor, Placeholder)]
         # A hook may go on to change a lazy weight, so that is materialized permanently instead.
-        if not all(id(tensor) in indices and not source_of(tensor) for tensor in absent):
+        if not all(id(tensor) in indices and is_remote(tensor) for tensor in missing):
             return False
         if self.has_room_for_all and not self._weights.is_unsharded:
             self.borrow_all(on_host=False)
@@ -105,7 +106,7 @@ class WeightFetcher:
             if size > paging.RESIDENT and key not in kept and not is_held_by_torch(tensor):  # a backward would read it
                 size -= tensor.nbytes
                 self._return(key)
-        self._borrow(sorted({indices[id(tensor)] for tensor in absent}))
+        self._borrow(sorted({indices[id(tensor)] for tensor in missing}))
         return True
 
     def _borrow(self, indices: list[int], on_host: bool = False) -> None:
@@ -131,8 +132,8 @@ class WeightFetcher:
     def _serve(self, fetch_requests: Mapping[int, Any]) -> None:
         """Serve the requests in the same order on all ranks, so that each blocking send meets its receive."""
         ranks, tensors = self._ranks, self._weights.placed()
-        for borrower, want in fetch_requests.items():
-            for index in want.indices:
+        for borrower, request in fetch_requests.items():
+            for index in request.indices:
                 name, tensor = tensors[index]
                 owner = self._weights.owner_of(name, borrower % ranks.replicas)
                 if ranks.rank == owner:

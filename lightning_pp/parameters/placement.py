@@ -19,7 +19,9 @@ from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.transport import Transport
 from lightning_pp.errors import PipelineError
 from lightning_pp.placeholders import paging
-from lightning_pp.placeholders.tensors import Placeholder, fill, make_lazy, make_placeholder, source_of, values_of
+from lightning_pp.placeholders.lazy import make_lazy, source_of, values_of
+from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.placeholders.weights import fill, make_placeholder
 from lightning_pp.planning.by_weights import plan_by_weights
 from lightning_pp.planning.holders import holders_by_layer, sharing_memory
 from lightning_pp.replay.plan import Plan, Request

@@ -32,6 +32,11 @@ class GradientReducer:
         """Enter this around an attempt at a batch. With `must_undo`, `drop` has to undo the attempt's backwards."""
         yield
 
+    def add_all(self, route: Route, closes_window: bool) -> None:
+        """Call this in place of `adding` if the batch's gradients are already complete."""
+        with self.adding(route, closes_window, must_undo=False):
+            pass
+
     def before(self, action: Action, is_last_micro_batch: bool) -> None:
         pass
 

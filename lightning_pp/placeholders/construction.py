@@ -1,10 +1,11 @@
 """Build a model that does not fit in memory, with exactly the weights that it would otherwise have had.
 
-The user's constructor runs unchanged, but a `_Recipe` records the operators and RNG state that make each large tensor,
-so its memory can be freed. Parameters left without memory become lazy placeholders, whose initialisation is deferred.
+The user's constructor runs unchanged, but the operators and RNG state that make each large tensor are recorded, so its
+memory can be freed. Parameters left without memory become lazy placeholders, whose initialisation is deferred.
 """
 
 import contextlib
+import functools
 import gc
 import itertools
 from collections.abc import Iterator
@@ -18,22 +19,20 @@ from lightning_pp._compat import torch_internals
 from lightning_pp._compat.patching import switched
 from lightning_pp._compat.torch_internals import storage_of, tree_map_only, written_arguments
 from lightning_pp.placeholders import paging
-from lightning_pp.placeholders.sources import InFile, Source
-from lightning_pp.placeholders.tensors import make_lazy
+from lightning_pp.placeholders.lazy import make_lazy
+from lightning_pp.placeholders.sources import InFile, Source, is_on_host
+from lightning_pp.utilities.memory import Geometry
 from lightning_pp.utilities.trees import tensors_in
 
 _numbers = itertools.count()
 
 
+@dataclass
 class _View:
     """Describes a tensor as a view of the storage that a recorded operator makes."""
 
-    def __init__(self, memory: int, tensor: Tensor) -> None:
-        self.memory, self._dtype = memory, tensor.dtype
-        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-
-    def of(self, memories: dict[int, torch.UntypedStorage]) -> Tensor:
-        return torch.empty(0, dtype=self._dtype, device="cpu").set_(memories[self.memory], *self._geometry)
+    memory: int  # the number of the step that made it
+    geometry: Geometry
 
 
 @dataclass
@@ -51,18 +50,23 @@ class _Step(NamedTuple):
 
 
 @dataclass
-class _Recipe:
+class _Recording:
     memory: int  # the number of the step that made it
     steps: dict[int, _Step]
+
+    def view(self, tensor: Tensor) -> _View:
+        return _View(self.memory, Geometry.of(tensor, int(tensor.storage_offset())))
+
+    def remake(self, view: _View) -> Tensor:
+        return view.geometry.over(self().untyped_storage())
 
     def __call__(self) -> Tensor:
         """Run the recorded operators again, and return the storage as a tensor of bytes."""
         memories: dict[int, torch.UntypedStorage] = {}
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for number, (op, arguments, random_state, default_type) in sorted(self.steps.items()):
-                args, kwargs = tree_map_only(
-                    (_View, _Given), lambda a: a.of(memories) if isinstance(a, _View) else a.source(), arguments
-                )
+                arguments = tree_map_only(_View, lambda view: view.geometry.over(memories[view.memory]), arguments)
+                args, kwargs = tree_map_only(_Given, lambda given: given.source(), arguments)
                 if random_state is not None:
                     torch.set_rng_state(random_state)
                 with switched(torch.get_default_dtype, torch.set_default_dtype, default_type):
@@ -70,18 +74,18 @@ class _Recipe:
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(memories[self.memory])
 
 
-class _RecipeWriter(paging.Pager):
+class _Recorder(paging.Pager):
     def make_parameters_lazy(self) -> None:
         # Search the heap, since no hook sees every new Parameter: a copied module registers none.
         everything = gc.get_objects() if len(self._pages) > len(self._resident) else ()
         for parameter in [item for item in everything if type(item) is nn.Parameter]:
             if self.is_out(parameter) and torch_internals.is_sole_user_of_storage(parameter):
-                recipe = self._recipe_of(parameter)
-                assert recipe is not None
-                make_lazy(parameter, _Remade(recipe, _View(recipe.memory, parameter)), parameter.device)
+                recording = self._recording_of(parameter)
+                assert recording is not None
+                make_lazy(parameter, functools.partial(recording.remake, recording.view(parameter)), parameter.device)
         self.keep_all()
 
-    def _recipe_of(self, tensor: Tensor) -> _Recipe | None:
+    def _recording_of(self, tensor: Tensor) -> _Recording | None:
         page = self._pages.get(storage_of(tensor))
         return page.load if page else None  # type: ignore[return-value]
 
@@ -91,23 +95,22 @@ class _RecipeWriter(paging.Pager):
         # `set_` gives a tensor other memory. A generator's state is only looked for among the keywords.
         if getattr(op, "overloadpacket", None) is torch.ops.aten.set_ or torch.Generator in map(type, args):
             return super().run(op, inputs, args, kwargs)
-        written = tensors_in(written_arguments(op, args, kwargs), [])
-        recipes = {id(tensor): self._recipe_of(tensor) for tensor in inputs}
+        written = tensors_in(written_arguments(op, args, kwargs))
+        recordings = {id(tensor): self._recording_of(tensor) for tensor in inputs}
         # Recording a large input would save no memory, unless it is copied from a file that can be read again.
         in_file = InFile.of(args[1]) if op is torch.ops.aten.copy_.default else None
-        given = [t for t in inputs if not recipes[id(t)] and not (in_file and t is args[1])]
+        given = [t for t in inputs if not recordings[id(t)] and not (in_file and t is args[1])]
         if not (
-            all(map(_is_plain, inputs))
+            all(map(is_on_host, inputs))
             and all(tensor.nbytes < paging.SMALLEST for tensor in given)
             and len(written) <= 1
-            and all(recipes[id(tensor)] for tensor in written)
+            and all(recordings[id(tensor)] for tensor in written)
         ):
             return super().run(op, inputs, args, kwargs)
 
         def describe(tensor: Tensor) -> _View | _Given:
-            recipe = recipes[id(tensor)]
-            if recipe:
-                return _View(recipe.memory, tensor)
+            if recording := recordings[id(tensor)]:
+                return recording.view(tensor)
             return _Given(in_file if in_file and tensor is args[1] else tensor.detach().clone().clone)
 
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
@@ -120,39 +123,25 @@ class _RecipeWriter(paging.Pager):
         )
         before = [tensor.untyped_storage().nbytes() for tensor in written]
         result = super().run(op, inputs, args, kwargs)
-        if not (isinstance(result, Tensor) and _is_plain(result)):
+        if not (isinstance(result, Tensor) and is_on_host(result)):
             return result
         storage, number = result.untyped_storage(), next(_numbers)
         is_new = storage_of(result) not in map(storage_of, inputs)
-        changed = recipes[id(written[0])] if written and before == [storage.nbytes()] else None
+        changed = recordings[id(written[0])] if written and before == [storage.nbytes()] else None
         if (changed and storage_of(result) == storage_of(written[0])) or (
             is_new and not written and storage.nbytes() >= paging.SMALLEST and storage.resizable()
         ):
-            steps = {n: earlier for recipe in recipes.values() if recipe for n, earlier in recipe.steps.items()}
-            self.add(result, _Recipe(changed.memory if changed else number, steps | {number: step}), has_values=True)
+            steps = {
+                n: earlier for recording in recordings.values() if recording for n, earlier in recording.steps.items()
+            }
+            self.add(result, _Recording(changed.memory if changed else number, steps | {number: step}), has_values=True)
         return result
-
-
-@dataclass
-class _Remade:
-    recipe: _Recipe
-    view: _View
-
-    def __call__(self) -> Tensor:
-        return self.view.of({self.recipe.memory: self.recipe().untyped_storage()})
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    dense = tensor.layout is torch.strided and not (
-        tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    )
-    return dense and tensor.device.type == "cpu" and type(tensor) in (Tensor, nn.Parameter)
 
 
 @contextlib.contextmanager
 def sparing_memory() -> Iterator[None]:
     """Enter this around the construction of a model on the CPU, to defer the initialisation of large parameters."""
-    writer = _RecipeWriter()
+    writer = _Recorder()
     try:
         with writer.active():
             yield

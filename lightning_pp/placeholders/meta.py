@@ -1,15 +1,18 @@
 """Initialise tensors that are on the meta device, and raise for any that is left without values."""
 
+import math
 from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from lightning_pp._compat import torch_internals
+from lightning_pp._compat.torch_internals import replace_data, version_of
 from lightning_pp.errors import PipelineError
 from lightning_pp.placeholders.construction import sparing_memory
-from lightning_pp.placeholders.tensors import Placeholder, fill, make_lazy, source_of
+from lightning_pp.placeholders.lazy import make_lazy, source_of
+from lightning_pp.placeholders.tensors import Placeholder, is_remote
+from lightning_pp.placeholders.weights import fill
 from lightning_pp.utilities.trees import named_tensors
 
 _INITIALISERS = ("reset_parameters", "_reset_parameters", "init_weights")
@@ -43,9 +46,7 @@ def leave_meta_device(root: nn.Module) -> None:
         for tensor, _, device in lazy:
             fill(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device=device))
         for tensor in empty.values():
-            torch_internals.replace_data(
-                tensor, torch.full(tensor.shape, _marker(tensor), dtype=tensor.dtype, device="cpu")
-            )
+            replace_data(tensor, torch.full(tensor.shape, _marker(tensor), dtype=tensor.dtype, device="cpu"))
         try:
             for module in modules:
                 if initialiser := next((getattr(module, n) for n in _INITIALISERS if hasattr(module, n)), None):
@@ -55,10 +56,7 @@ def leave_meta_device(root: nn.Module) -> None:
                 tensor.data = data
             for tensor, source, device in lazy:
                 make_lazy(tensor, source, device)
-        now = {
-            **dict(root.named_parameters(remove_duplicate=False)),
-            **dict(root.named_buffers(remove_duplicate=False)),
-        }
+        now = dict([*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)])
         holes = {name for name in empty if _has_marker(now[name])}
     for name in holes:
         path = name.rpartition(".")[0]
@@ -79,7 +77,7 @@ def require_values(root: nn.Module) -> None:
 def forget_placeholders(root: nn.Module) -> None:
     """Before loading into a model that was left spread over the stages, make the checkpoint supply what is missing."""
     for name, tensor in named_tensors(root):
-        if isinstance(tensor, Placeholder) and not source_of(tensor):
+        if is_remote(tensor):
             complaint = f"The model was left spread out, and the checkpoint lacks `{name}`. Load a whole checkpoint."
             make_lazy(tensor, _Void(complaint), torch.device("cpu"), name)
 
@@ -96,7 +94,5 @@ def _marker(tensor: Tensor) -> float:
 
 def _has_marker(tensor: Tensor) -> bool:
     if tensor.dtype is torch.bool:  # bool has no spare value to serve as a marker
-        return not torch_internals.version_of(tensor)
-    return bool(
-        (tensor.isnan() if tensor.is_floating_point() or tensor.is_complex() else tensor == _marker(tensor)).any()
-    )
+        return not version_of(tensor)
+    return bool((tensor.isnan() if math.isnan(marker := _marker(tensor)) else tensor == marker).any())

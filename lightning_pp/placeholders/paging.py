@@ -17,14 +17,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_pp._compat.torch_internals import (
-    TorchDispatchMode,
-    no_overrides,
-    storage_of,
-    unobserved,
-    written_arguments,
-)
-from lightning_pp.utilities.call_sites import is_our_own
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.torch_internals import no_overrides, storage_of, unobserved
+from lightning_pp.utilities.call_sites import Author, author_of
 from lightning_pp.utilities.trees import tensors_in
 
 RESIDENT = 32 * 2**20  # bytes that stay in memory
@@ -53,7 +48,7 @@ class _Page:
     load: Callable[[], Tensor]  # returns a tensor that fills the storage
 
 
-class Pager(TorchDispatchMode):
+class Pager(torch_internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -93,13 +88,13 @@ class Pager(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.aten.detach.default:
             return op(*args, **kwargs)
-        inputs = tensors_in((args, kwargs), [])
+        inputs = tensors_in(*args, kwargs)
         with no_overrides():
             self._bring(list(map(storage_of, inputs)))
             return self.run(op, inputs, args, kwargs)
 
     def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
-        for tensor in tensors_in(written_arguments(op, args, kwargs), []):
+        for tensor in tensors_in(torch_internals.written_arguments(op, args, kwargs)):
             self._forget(storage_of(tensor))
         return op(*args, **kwargs)
 
@@ -138,6 +133,8 @@ class _RawAccess(TorchFunctionMode):
         self._pager = pager
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _RAW or (function is Tensor.untyped_storage and not is_our_own(sys._getframe(1))):
+        if function in _RAW or (
+            function is Tensor.untyped_storage and author_of(sys._getframe(1).f_code.co_filename) > Author.OURS
+        ):
             self._pager.keep(args[:1])
         return function(*args, **kwargs or {})

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_pp._compat.torch_internals import no_overrides, unobserved
 from lightning_pp.errors import PipelineError
+from lightning_pp.utilities.memory import Geometry, is_plain
 
 Source = Callable[[], Tensor]
-_MAPS, _PAGES = Path("/proc/self/maps"), Path("/proc/self/pagemap")
-_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))  # in an entry of the page map
+_BLOCK = 2**22  # bytes that are compared at a time
 _files: weakref.WeakValueDictionary[tuple[str, int], BinaryIO] = weakref.WeakValueDictionary()  # by path and inode
 
 
@@ -22,51 +22,42 @@ class InFile:
     """Reads a memory-mapped tensor from its file, since the mapping itself may be written to in the meantime."""
 
     def __init__(self, tensor: Tensor, file: BinaryIO, offset: int) -> None:
-        self._file, self._offset, self._stamp = file, offset, _stamp(file)
-        self._dtype, self._shape, self._strides, self._size = (
-            tensor.dtype,
-            tensor.shape,
-            tensor.stride(),
-            span_of(tensor),
-        )
+        self._file, self._offset, self._stamp, self._geometry = file, offset, _stamp(file), Geometry.of(tensor)
 
     @staticmethod
     def of(tensor: Tensor) -> "InFile | None":
         """Return None unless the tensor maps a file and is unchanged. Torch cannot resize such a storage."""
-        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.is_cpu
-        if not plain or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
-            return None
-        if tensor.untyped_storage().resizable():
+        if not (is_on_host(tensor) and tensor.numel()) or tensor.untyped_storage().resizable():
             return None
         try:
-            place = _mapped_at(tensor.data_ptr())
-            return InFile(tensor, *place) if place and not _was_written(tensor.data_ptr(), span_of(tensor)) else None
+            found = InFile(tensor, *place) if (place := _mapped_at(tensor.data_ptr())) else None
+            return found if found and found.matches(tensor) else None
         except OSError:  # the system does not tell, or the file is gone
             return None
 
+    def matches(self, tensor: Tensor) -> bool:
+        """Compare the bytes, since a write through `.data` or NumPy leaves no other trace."""
+        size, start = self._geometry.span, int(tensor.storage_offset()) * tensor.element_size()
+        with unobserved(), no_overrides():
+            mapped = Geometry(torch.uint8, "cpu", (size,), (1,)).over(tensor.untyped_storage(), start).numpy()
+        blocks = ((mapped[at : at + _BLOCK].tobytes(), self._offset + at) for at in range(0, size, _BLOCK))
+        return all(os.pread(self._file.fileno(), len(block), offset) == block for block, offset in blocks)
+
     def __call__(self) -> Tensor:
-        data, done = torch.empty(self._size, dtype=torch.uint8, device="cpu"), 0
+        data, done = torch.empty(self._geometry.span, dtype=torch.uint8, device="cpu"), 0
         while count := os.preadv(self._file.fileno(), [data.numpy()[done:].data], self._offset + done):
             done += count
-        if done < self._size or _stamp(self._file) != self._stamp:
+        if done < len(data) or _stamp(self._file) != self._stamp:
             raise PipelineError(
                 f"{self._file.name} has been written to since weights were loaded from it, and reading them had been "
                 "put off to save memory. Save to another path."
             )
-        return data.view(self._dtype).as_strided(self._shape, self._strides).contiguous()
+        return self._geometry.over(data.untyped_storage()).contiguous()
 
 
-def span_of(tensor: Tensor) -> int:
-    """Return the number of bytes from the tensor's first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
-
-
-def overlap(first: Tensor, second: Tensor) -> bool:
-    if not all(tensor.layout is torch.strided and tensor.numel() for tensor in (first, second)):
-        return False
-    earlier, later = sorted((first, second), key=Tensor.data_ptr)
-    return later.data_ptr() < earlier.data_ptr() + span_of(earlier)
+def is_on_host(tensor: Tensor) -> bool:
+    """Return whether the tensor's values are just the bytes in host memory."""
+    return is_plain(tensor) and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _stamp(file: BinaryIO) -> tuple[int, int]:
@@ -75,7 +66,8 @@ def _stamp(file: BinaryIO) -> tuple[int, int]:
 
 
 def _mapped_at(address: int) -> tuple[BinaryIO, int] | None:
-    for line in _MAPS.read_text(errors="surrogateescape").splitlines():
+    """Return the file and offset behind an address, from Linux's list of mappings. Torch does not record them."""
+    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
         span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
         start, end = (int(bound, 16) for bound in span.split("-"))
         if start <= address < end and inode != "0" and permissions.endswith("p"):  # others may write to a shared one
@@ -83,12 +75,3 @@ def _mapped_at(address: int) -> tuple[BinaryIO, int] | None:
             file = _files.get(key) or _files.setdefault(key, open(path[0], "rb", buffering=0))  # noqa: SIM115
             return file, int(offset, 16) + address - start
     return None
-
-
-def _was_written(address: int, size: int) -> bool:
-    """Return whether a page in the range was written to, which makes it the process's private copy."""
-    page = os.sysconf("SC_PAGE_SIZE")
-    first, last = address // page, (address + size - 1) // page
-    with _PAGES.open("rb", buffering=0) as pages:
-        entries = np.frombuffer(os.pread(pages.fileno(), 8 * (last - first + 1), 8 * first), np.uint64)
-    return bool(((entries & (_PRESENT | _SWAPPED) != 0) & (entries & _OF_A_FILE == 0)).any())

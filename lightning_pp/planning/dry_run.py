@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_pp._compat.torch_internals import in_backward, no_overrides, storage_of
+from lightning_pp._compat.batchnorm_internals import in_backward
+from lightning_pp._compat.torch_internals import no_overrides, storage_of
 from lightning_pp.errors import OUT_OF_MEMORY, CutError, PipelineError
 from lightning_pp.replay.bitwise import BitwiseChunks
 from lightning_pp.replay.chunks import Chunks, Packet, Start, Work, Worker
@@ -27,7 +28,7 @@ from lightning_pp.replay.plan import Route
 from lightning_pp.replay.tape import ValueKey
 from lightning_pp.state import cells
 from lightning_pp.state.cells import tensor_name
-from lightning_pp.state.views import Attribute, ModuleState, Outline, find_tensor
+from lightning_pp.state.views import Attribute, ModuleState
 from lightning_pp.utilities.call_sites import described
 from lightning_pp.utilities.fingerprints import Fingerprint
 from lightning_pp.utilities.layers import METRICS
@@ -62,6 +63,7 @@ class DryRunner:
     rng: RngState
     layers: Mapping[str, nn.Module]
     rounding: float
+    unshared: Collection[str]  # parameters that only one layer call uses
 
     def dry_run(self, route: Route) -> Lessons:
         """Raise CutError unless the cut step gives the uncut step's results and gradients."""
@@ -91,12 +93,9 @@ class DryRunner:
 
     def lagging_state(self, route: Route) -> list[str]:
         """Name the state that the step changes after a cut, if cutting changes a second micro-batch's results."""
-        modules = dict(self.interceptor.root.named_modules())
-        suspects = {
-            tensor_name(path)
-            for path in route.glue_writes | {path for path in route.watched if (0, path) not in route.carried}
-            if not isinstance(modules[path[0]], METRICS)
-        }
+        modules, effects = dict(self.interceptor.root.named_modules()), route.effects
+        paths = effects.glue_writes | {path for path in effects.watched if (0, path) not in effects.carried}
+        suspects = {tensor_name(path) for path in paths if not isinstance(modules[path[0]], METRICS)}
         if not suspects or (route.joins and not route.joins.only_logs):  # joined micro-batches all start alike
             return []
         try:
@@ -115,12 +114,12 @@ class DryRunner:
         impression, root = _Impression(), self.interceptor.root
 
         def tap(path: str, result: Any) -> None:
-            if self.interceptor.in_step and path not in route.opened:
+            if self.interceptor.in_step and path not in route.layers.opened:
                 with no_overrides():
                     impression.layers.setdefault(f"the output of `{path}`", Fingerprint.of(result))
 
-        with self.interceptor.installed(self.layers, tap), own_gradients(root, route.unshared) as folded:
-            state = ModuleState(Outline(root, route.closed, None, route.layer_writes), route.glue_writes)
+        with self.interceptor.installed(self.layers, tap), own_gradients(root, self.unshared) as folded:
+            state = ModuleState(route.outline(root, everywhere=True))
             dry_run = _DryRun(route, _Observed(self.work, impression), self.interceptor, state, self.rng)
             # With no homes given, every parameter's gradient travels back to chunk 0, which is the longest way.
             bitwise = BitwiseChunks(dry_run, {}, root) if route.bitwise else None
@@ -128,7 +127,8 @@ class DryRunner:
             with state.on_trial():
                 for _ in range(forwards):
                     _forward(bitwise or dry_run, chunks)
-                impression.results.update(_side_effects(state, route))
+                with state.view(chunks[-1]):
+                    impression.results |= {f"`{name}`": Fingerprint.of(v) for name, v in state.side_effects().items()}
                 impression.results["what it logs"] = Fingerprint.of(list(dry_run.notes.values()))
                 if torch.is_grad_enabled() and forwards == 1:
                     _backward(bitwise or dry_run, chunks)
@@ -153,13 +153,6 @@ def _backward(worker: Worker, chunks: range) -> None:
         for target, packet in enumerate(worker.backward(chunk, 0, mail.pop(chunk, {}), chunks[:chunk])):
             mail[target][chunk] = packet
         worker.weights(chunk, 0)
-
-
-def _side_effects(state: ModuleState, route: Route) -> dict[str, Fingerprint]:
-    with state.view(len(route.segments) - 1):
-        written = [(path, find_tensor(state.modules, path)) for path in route.glue_writes]
-        changes = *written, *state.changed_attributes().items()
-        return {f"`{tensor_name(path)}`": Fingerprint.of(value) for path, value in changes}
 
 
 @contextlib.contextmanager

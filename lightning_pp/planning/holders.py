@@ -3,16 +3,15 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
-import torch
 from torch import nn
 
 from lightning_pp._compat.torch_internals import address_of, no_overrides
 from lightning_pp.errors import CutError
-from lightning_pp.placeholders.sources import span_of
 from lightning_pp.planning.dry_run import Lessons
 from lightning_pp.replay.plan import Plan, Route
 from lightning_pp.state.cells import tensor_name
 from lightning_pp.utilities.layers import METRICS
+from lightning_pp.utilities.memory import Geometry, is_plain
 from lightning_pp.utilities.trees import named_tensors
 
 
@@ -22,19 +21,18 @@ def assign_holders(root: nn.Module, plan: Plan, route: Route, lessons: Lessons) 
     parameters = dict(root.named_parameters())
     used: dict[str, list[int]] = {name: [] for name in names.values()}
     layer_stages: dict[str, int] = {}
-    for path, segment in route.layers.items():
-        layer, closed = root.get_submodule(path), path not in route.opened
+    for path, segment in route.layers.segment_of.items():
+        layer, closed = root.get_submodule(path), path not in route.layers.opened
         for tensor in (*layer.parameters(recurse=closed), *layer.buffers()) if segment is not None else ():
             if closed or isinstance(tensor, nn.Parameter):
                 layer_stages.setdefault(names[id(tensor)], plan.stage_of(segment or 0))
-                used[names[id(tensor)]] += [plan.stage_of(segment or 0)] * (closed and path in route.probed)
-    everywhere = {tensor_name(path) for path in route.glue_writes}
-    everywhere.update(names[id(p)] for m in root.modules() if isinstance(m, METRICS) for p in m.parameters())
+                used[names[id(tensor)]] += [plan.stage_of(segment or 0)] * (closed and path in route.layers.probed)
+    everywhere = set(map(tensor_name, route.effects.glue_writes)) | _of_metrics(root, names)
     sharing = sharing_memory(root)
     for name in set().union(*sharing) & layer_stages.keys():  # a copy that came later would not share it
         used[name].append(layer_stages[name])
     local_only = (
-        plan.local_only | parameters.keys() | ({tensor_name(path) for path in route.layer_writes} & used.keys())
+        plan.local_only | parameters.keys() | ({tensor_name(path) for path in route.effects.layer_writes} & used.keys())
     )
     holders = dict(plan.holders)
     for name, stages in used.items():
@@ -64,7 +62,7 @@ def holders_by_layer(root: nn.Module, plan: Plan, changing: Collection[str]) -> 
             if isinstance(tensor, nn.Parameter) or names[id(tensor)] in changing:
                 stages = *holders.get(names[id(tensor)], ()), plan.stage_of(segment or 0)
                 holders[names[id(tensor)]] = tuple(dict.fromkeys(stages))
-    everywhere = {names[id(p)] for m in root.modules() if isinstance(m, METRICS) for p in m.parameters()}
+    everywhere = _of_metrics(root, names)
     for name, _ in root.named_parameters():
         holders.setdefault(name, tuple(range(plan.stages)) if name in everywhere else (plan.stages - 1,))
     return dataclasses.replace(
@@ -75,12 +73,8 @@ def holders_by_layer(root: nn.Module, plan: Plan, changing: Collection[str]) -> 
 def sharing_memory(root: nn.Module) -> list[set[str]]:
     """Return the groups of parameters that share memory, as tied ones do after `load_state_dict(assign=True)`."""
     with no_overrides():
-        real = [(n, p) for n, p in root.named_parameters() if type(p) is nn.Parameter and p.layout is torch.strided]
-        spans = [
-            (address_of(p), span_of(p), n)
-            for n, p in real
-            if p.numel() and not p.is_meta and p.untyped_storage().nbytes()
-        ]
+        real = [(n, p) for n, p in root.named_parameters() if is_plain(p) and p.untyped_storage().nbytes()]
+        spans = [(address_of(p), Geometry.of(p).span, n) for n, p in real if p.numel()]
     groups: list[set[str]] = []
     end = 0
     for start, size, name in sorted(spans):
@@ -88,6 +82,10 @@ def sharing_memory(root: nn.Module) -> list[set[str]]:
         groups[-1].add(name)
         end = max(end, start + size)
     return [group for group in groups if len(group) > 1]
+
+
+def _of_metrics(root: nn.Module, names: Mapping[int, str]) -> set[str]:
+    return {names[id(p)] for module in root.modules() if isinstance(module, METRICS) for p in module.parameters()}
 
 
 def _kept_together(sharing: list[set[str]], holders: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
@@ -106,8 +104,8 @@ def find_homes(
     users = {
         name: {*lessons.users.get(name, ()), *([before[name]] if name in before else ())} for name in names.values()
     }
-    for path, segment in route.layers.items():
-        for parameter in root.get_submodule(path).parameters(recurse=path not in route.opened):
+    for path, segment in route.layers.segment_of.items():
+        for parameter in root.get_submodule(path).parameters(recurse=path not in route.layers.opened):
             users[names[parameter]].add(route.segments.index(segment or 0))
     return {
         name: min(

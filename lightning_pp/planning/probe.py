@@ -16,14 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp._compat.torch_internals import (
-    BUFFERS,
-    PARAMETERS,
-    base_of,
-    remove_hooks_since,
-    storage_of,
-    written_arguments,
-)
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, base_of, storage_of
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import UncuttableError
 from lightning_pp.planning.costs import MACHINES, Meter, Profile
@@ -36,7 +30,7 @@ from lightning_pp.state import cells
 from lightning_pp.state.cells import Address, Reach, tensor_name
 from lightning_pp.state.guards import inner_hooks
 from lightning_pp.state.rest import refuse_new_hooks, unwritten
-from lightning_pp.state.views import Attribute, ModuleState, Outline
+from lightning_pp.state.views import ModuleState, Outline, SideEffects
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.layers import holds_compiled, lineage
 from lightning_pp.utilities.pickling import UNPICKLABLE
@@ -51,10 +45,7 @@ class Findings:
     regions: list[list[str]] = field(default_factory=list)  # layers that must stay in one chunk
     # Layers that cannot be skipped and answered from the tape, because more than their result reaches later code.
     leaks: set[str] = field(default_factory=set)
-    watched: set[Attribute] = field(default_factory=set)
-    moved: set[Attribute] = field(default_factory=set)  # those of them whose value has changed
-    glue_writes: set[Address] = field(default_factory=set)
-    layer_writes: set[Address] = field(default_factory=set)
+    effects: SideEffects = field(default_factory=SideEffects)
     unshared: set[str] = field(default_factory=set)  # parameters that only one layer call uses
     rounding: float = 0.0  # the machine epsilon of the coarsest type in use
     largest: int = 0  # bytes of the largest result of an operator
@@ -72,7 +63,7 @@ def probe(
     """Run the step on the first micro-batch and return the findings. The module is left as it was found."""
     interceptor.leftovers.take_back()
     with interceptor.installed(layers):
-        state = ModuleState(Outline(interceptor.root, (), None), None)
+        state = ModuleState(Outline(interceptor.root))
         data = fresh_copy(work.data(0))
         seeding = Seeding(rng, draws, work.seed(0), work.batch_seed)
         with state.view(0), unwritten(state.large_arrays()):
@@ -82,7 +73,7 @@ def probe(
                     output = work.step(data)
                 work.finish(0, output, None)  # lets `work` see the output; the probe runs no backward
             finally:
-                written, hooked = watcher.undo_writes(), remove_hooks_since(hooks, interceptor.root)
+                written, hooked = watcher.undo_writes(), torch_internals.remove_hooks_since(hooks, interceptor.root)
             refuse_new_hooks(hooked)
             return watcher.conclude(written)
 
@@ -97,11 +88,7 @@ class _LayerCall:
 
 class _Probe(Handler):
     def __init__(
-        self,
-        state: ModuleState,
-        layers: Mapping[str, nn.Module],
-        opened: Collection[str],
-        request: Request,
+        self, state: ModuleState, layers: Mapping[str, nn.Module], opened: Collection[str], request: Request
     ) -> None:
         self._findings = Findings()
         self._state, self._layers, self._opened = state, layers, opened
@@ -127,16 +114,16 @@ class _Probe(Handler):
         if self._call:
             return forward(*args, **kwargs)
         self._findings.calls.append(path)
-        self._meter.begin_call(tensors_in((args, kwargs), []))
+        self._meter.begin_call(tensors_in(*args, kwargs))
         if self._region is not None:
             self._region.append(path)
         if path in self._opened:
             return forward(*args, **kwargs)
-        places = [found for _, found in Outline(self._layers[path], (), None).walk()]
+        places = [found for _, found in Outline(self._layers[path]).walk()]
         places += [found for value in (*args, *kwargs.values()) for _, found in cells.walk(value, (), Reach.CONTAINERS)]
         before = [(cell, cells.read(cell)) for cell in places if not isinstance(cell, Tensor)]
         draws = host_state()
-        call = self._call = _LayerCall(path, {storage_of(tensor) for tensor in tensors_in((args, kwargs), [])})
+        call = self._call = _LayerCall(path, {storage_of(tensor) for tensor in tensors_in(*args, kwargs)})
         call.is_compiled = holds_compiled(self._layers[path])
         try:
             result = forward(*args, **kwargs)
@@ -190,22 +177,24 @@ class _Probe(Handler):
         findings = self._findings
         calls = Counter(findings.calls)
         findings.profile = Profile(self._meter)
-        findings.watched, findings.moved = set(self._state.changed_attributes()), self._state.moved_attributes()
+        watched, glue_writes, layer_writes = frozenset(self._state.changed_attributes()), set(), set[Address]()
         for name, module in self._state.modules.items():
             if isinstance(module, OrderedSyncBatchNorm):  # its statistics also move when only other replicas call it
-                findings.layer_writes.update((name, BUFFERS, key) for key, _ in module.named_buffers(recurse=False))
+                layer_writes.update((name, BUFFERS, key) for key, _ in module.named_buffers(recurse=False))
         for path, storage in self._storages.items():
             users = self._users[storage]
             if path in self._parameters and len(users) == 1 and calls[next(iter(users)) or ""] == 1:
                 findings.unshared.add(tensor_name(path))
             registered = path[1] in (BUFFERS, PARAMETERS)  # only these can be kept by one stage
             if path in written and registered and None not in users and users == {self._layer_of(path)}:
-                findings.layer_writes.add(path)
+                layer_writes.add(path)
             elif path in written:
-                findings.glue_writes.add(path)
+                glue_writes.add(path)
                 findings.leaks.update(user for user in users if user)
             elif None in users and (layer := self._layer_of(path)) and layer not in findings.calls:
                 findings.leaks.add(layer)  # the step uses the layer through methods other than `forward`
+        unmoved = watched - self._state.moved_attributes()
+        findings.effects = SideEffects(watched, unmoved, frozenset(glue_writes), frozenset(layer_writes))
         return findings
 
     def _layer_of(self, path: Address) -> str | None:
@@ -231,14 +220,14 @@ class _Probe(Handler):
             reference, maker = self._private.get(id(tensor), (None, call))
             if reference and maker and maker is not call and reference() is tensor:
                 self._findings.leaks.add(maker.path)
-        for storage in map(storage_of, tensors_in(written_arguments(op, args, kwargs), [])):
+        for storage in map(storage_of, tensors_in(torch_internals.written_arguments(op, args, kwargs))):
             if storage in self._users and storage not in self._backups:
                 affected = [data for path, (_, data) in self._parameters.items() if self._storages[path] == storage]
                 self._backups[storage] = [(data, data.clone()) for data in affected]
             elif call and storage not in self._users and storage not in call.own:
                 self._findings.leaks.add(call.path)
         result = op(*args, **kwargs)
-        outputs = [tensor for tensor in tensors_in((result,), []) if not any(tensor is known for known in inputs)]
+        outputs = [tensor for tensor in tensors_in(result) if not any(tensor is known for known in inputs)]
         self._results += map(weakref.ref, outputs)
         if call:
             borrowed = {storage_of(tensor) for tensor in inputs} if op is not torch.ops.aten.lift_fresh.default else ()
@@ -257,7 +246,7 @@ class _Probe(Handler):
 
     def _keeps_tensors(self, call: _LayerCall, result: Any, arguments: list[Any]) -> bool:
         try:
-            returned = tensors_in(split_result(result, arguments)[1], [])
+            returned = tensors_in(split_result(result, arguments)[1])
         except UNPICKLABLE:
             return True
         for tensor in returned:

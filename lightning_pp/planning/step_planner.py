@@ -10,7 +10,7 @@ import bisect
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -24,12 +24,12 @@ from lightning_pp.planning.dry_run import DryRunner, Lessons, own_gradients
 from lightning_pp.planning.holders import assign_holders, find_homes, holders_by_layer
 from lightning_pp.planning.probe import Findings, probe
 from lightning_pp.planning.search import Planner
-from lightning_pp.planning.visits import chunks_of, first_synchronised_chunks, merge_visits, segment_of, visits_of
+from lightning_pp.planning.visits import chunks_of, merge_visits, segment_of, visits_of, with_synchronised_chunks
 from lightning_pp.replay.batch_draws import BatchDraws
 from lightning_pp.replay.chunks import Work
 from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.replay.joins import Joins
-from lightning_pp.replay.plan import Plan, Request, Route
+from lightning_pp.replay.plan import LayerMap, Plan, Request, Route
 from lightning_pp.schedule.generators import SPLITTING_BACKWARD
 from lightning_pp.state.cells import tensor_name
 from lightning_pp.state.views import STATISTICS
@@ -65,8 +65,10 @@ class StepPlanner:
         if self._joining.recomputes:
             self._request = dataclasses.replace(request, recompute=True)
 
-    def cut(self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS) -> tuple[Plan, Route]:
-        opened = self._opened_so_far(plan, route)
+    def cut(
+        self, plan: Plan | None, route: Route | None, most_visits: int = MOST_VISITS, also_open: Iterable[str] = ()
+    ) -> tuple[Plan, Route]:
+        opened = self._opened_so_far(plan, route) | openable(self._root, also_open)
         # A layer may leak in a way that the probe cannot see. With every op on the tape, none can.
         everything = openable(self._root, dict(self._root.named_modules()))
         errors = []
@@ -90,13 +92,9 @@ class StepPlanner:
 
     def generalise(self, plan: Plan, route: Route, leaking: str) -> tuple[Plan, Route]:
         """Trade speed for generality, after a micro-batch left the route in the real run but not during planning."""
-        if leaking:
-            return self.cut(plan, dataclasses.replace(route, opened=route.opened | openable(self._root, [leaking])))
-        found = plan, route.sending_everything()
-        if found == (plan, route):
-            everything = frozenset(openable(self._root, dict(self._root.named_modules())))
-            found = self.cut(plan, dataclasses.replace(route, opened=everything))
-        return found
+        if not leaking and route.sending_everything() != route:
+            return plan, route.sending_everything()
+        return self.cut(plan, route, also_open=[leaking] if leaking else dict(self._root.named_modules()))
 
     def for_lockstep(self, can_probe: bool, is_training: bool) -> Plan:
         """Make a first plan for lockstep. If the step fails in the probe, plan by weights and let the run raise."""
@@ -104,11 +102,9 @@ class StepPlanner:
         try:
             if can_probe:
                 plan, _, findings = self.explore(None, None)
-                return holders_by_layer(root, plan, set(map(tensor_name, findings.layer_writes)))
+                return holders_by_layer(root, plan, set(map(tensor_name, findings.effects.layer_writes)))
         except Exception as error:
-            if isinstance(error, NEEDS_VALUES) or (
-                isinstance(error, PipelineError) and not isinstance(error, CutError)
-            ):
+            if isinstance(error, (PipelineError, *NEEDS_VALUES)) and not isinstance(error, CutError):
                 raise
         statistics = {name for name, _ in root.named_buffers() if name.rpartition(".")[2] in STATISTICS}
         return holders_by_layer(root, plan_by_weights(root, request, is_training), statistics)
@@ -118,7 +114,9 @@ class StepPlanner:
             return probe(self._work, self._interceptor, self._rng, layers, opened, self._request, self._joining.draws)
 
     def _opened_so_far(self, plan: Plan | None, route: Route | None) -> set[str]:
-        return set(route.opened if route else plan.opened if plan else self._around_cuts()) | self._joining.opened
+        return (
+            set(route.layers.opened if route else plan.opened if plan else self._around_cuts()) | self._joining.opened
+        )
 
     def _around_cuts(self) -> set[str]:
         targets = [canonical_path(self._root, cut) for cut in self._request.cuts or ()]
@@ -148,7 +146,7 @@ class StepPlanner:
         route = self._draft(plan, old, merge_visits(old.segments, visits), opened, layers, findings)
         if not route.is_followed:
             return plan, route
-        dry_runner = DryRunner(self._work, self._interceptor, self._rng, layers, findings.rounding)
+        dry_runner = DryRunner(self._work, self._interceptor, self._rng, layers, findings.rounding, findings.unshared)
         route, lessons = _dry_run(dry_runner, route)
         route = _informed(route, old, lessons)
         if lagging := dry_runner.lagging_state(route):
@@ -174,38 +172,31 @@ class StepPlanner:
         findings: Findings,
     ) -> Route:
         """Build as much of the route as a probe can tell."""
+        probed, request, has_backward = old.layers.probed | set(findings.calls), self._request, torch.is_grad_enabled()
+        layer_map = LayerMap(
+            {path: segment_of(plan, path, module) for path, module in layers.items()},
+            frozenset(opened),
+            probed,
+            frozenset(path for path in layers.keys() - probed if request.bitwise or is_synchronised(layers[path])),
+            old.layers.not_before if old.segments == segments else {},
+        )
+        chunks = chunks_of(findings.calls, segments, layer_map)
         route = Route(
             segments,
             tuple(map(plan.stage_of, segments)),
-            frozenset(opened),
-            {path: segment_of(plan, path, module) for path, module in layers.items()},
-            old.probed | set(findings.calls),
-            watched=old.watched | findings.watched,
-            unmoved=(old.unmoved | (findings.watched - old.watched)) - findings.moved,
-            glue_writes=old.glue_writes | findings.glue_writes,
-            layer_writes=(old.layer_writes | findings.layer_writes) - old.glue_writes - findings.glue_writes,
-            bitwise=self._request.bitwise,
-            unshared=frozenset(findings.unshared),
-            recomputed=frozenset(
-                c for c, s in enumerate(segments) if self._request.recomputes(s) and torch.is_grad_enabled()
-            ),
+            with_synchronised_chunks(layer_map, dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), layers),
+            old.effects.plus(findings.effects),
             joins=self._joining.joins,
             batch_draws=self._joining.draws,
+            recomputed=frozenset(c for c, s in enumerate(segments) if request.recomputes(s) and has_backward),
+            bitwise=request.bitwise,
         )
-        chunks = chunks_of(findings.calls, route, old)
         split = plan.schedule in SPLITTING_BACKWARD and not route.waits_for_all
         first_calls = [bisect.bisect_left(chunks, chunk) for chunk in range(len(segments))]
         # With `bitwise`, a gradient is added up in autograd's own order.
-        may_defer = split and route.is_cut and not route.bitwise and torch.is_grad_enabled()
-        return dataclasses.replace(
-            route,
-            unprobed=frozenset(p for p in layers.keys() - route.probed if route.bitwise or is_synchronised(layers[p])),
-            not_before=first_synchronised_chunks(
-                dict(zip(findings.calls[::-1], chunks[::-1], strict=True)), route, old, layers
-            ),
-            costs=findings.profile.costs(first_calls, split, [c in route.recomputed for c in range(len(segments))]),
-            defers=may_defer and (old.defers or not old.placement),
-        )
+        defers = split and route.is_cut and not route.bitwise and has_backward and (old.defers or not old.placement)
+        costs = findings.profile.costs(first_calls, split, [c in route.recomputed for c in range(len(segments))])
+        return dataclasses.replace(route, costs=costs, defers=defers)
 
 
 @contextlib.contextmanager
@@ -237,10 +228,7 @@ def _informed(route: Route, old: Route, lessons: Lessons) -> Route:
     readers = dict(old.readers) if same_chunks else {}
     for offer, found in lessons.readers.items():
         readers[offer] = readers.get(offer, frozenset()) | found
-    return dataclasses.replace(
-        route,
-        readers=readers,
-        watched=route.watched.union(*lessons.attributes.values()),
-        carried=frozenset(lessons.carried | (old.carried if same_chunks else set())),
-        has_strays=old.has_strays or lessons.has_strays,
-    )
+    carried = frozenset(lessons.carried | (old.effects.carried if same_chunks else set()))
+    watched = route.effects.watched.union(*lessons.attributes.values())
+    effects = dataclasses.replace(route.effects, watched=watched, carried=carried)
+    return dataclasses.replace(route, readers=readers, effects=effects, has_strays=old.has_strays or lessons.has_strays)

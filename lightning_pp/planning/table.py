@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from lightning_pp.replay.plan import Plan
+from lightning_pp.utilities.layers import lineage
 
 _MOST_ROWS = 16
 
@@ -70,11 +71,8 @@ def summarise(plan: Plan, root: nn.Module, rung: int | None = None, verdict: str
         held = {p for path in paths for p in root.get_submodule(path).parameters(recurse=path not in plan.opened)}
         held.update(p for name, p in root.named_parameters() if stage in plan.holders.get(name, ()))
         share = forecast.busy[stage] / sum(forecast.busy)
-        stages.append(
-            Stage(
-                paths, sum(p.numel() for p in held), share, round(forecast.sent[stage]), round(forecast.memory[stage])
-            )
-        )
+        sizes = round(forecast.sent[stage]), round(forecast.memory[stage])
+        stages.append(Stage(paths, sum(p.numel() for p in held), share, *sizes))
         spans.append(", ".join(_span(layers) for layers in own if layers))
     return Summary(
         plan.schedule,
@@ -94,11 +92,8 @@ def _span(paths: list[str]) -> str:
     if first == last:
         return first
     # The second path leaves out what it shares with the first.
-    parts = last.split(".")
-    shared = len(
-        list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.split("."), parts[:-1], strict=False)))
-    )
-    return f"{first} to {'.'.join(parts[shared:])}"
+    owner = next((path + "." for path in lineage(first) if last.startswith(path + ".")), "")
+    return f"{first} to {last.removeprefix(owner)}"
 
 
 def _size(count: float) -> str:

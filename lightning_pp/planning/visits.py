@@ -1,5 +1,6 @@
 """Derive a step's chunks from its layer calls. A chunk is one visit to a segment, the layers between two cuts."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_pp.errors import UncuttableError
-from lightning_pp.replay.plan import Plan, Route
+from lightning_pp.replay.plan import LayerMap, Plan
 from lightning_pp.utilities.layers import has_state, is_synchronised, lineage
 
 
@@ -32,26 +33,21 @@ def turns_of(root: nn.Module, plan: Plan, calls: list[str]) -> list[int]:
     return [0, *(at for (_, before), (at, segment) in itertools.pairwise(placed) if segment != before)]
 
 
-def chunks_of(calls: list[str], route: Route, old: Route) -> list[int]:
+def chunks_of(calls: list[str], segments: tuple[int, ...], layers: LayerMap) -> list[int]:
     """Return the chunk in which each call runs."""
-    not_before, chunks, chunk = old.not_before if old.segments == route.segments else {}, [], 0
+    chunks, chunk = [], 0
     for path in calls:
-        earliest = max(chunk, not_before.get(path, 0))
-        if route.layers[path] in route.segments[earliest:]:
-            chunk = route.segments.index(route.layers[path], earliest)
+        earliest = max(chunk, layers.not_before.get(path, 0))
+        if layers.segment_of[path] in segments[earliest:]:
+            chunk = segments.index(layers.segment_of[path], earliest)
         chunks.append(chunk)
     return chunks
 
 
-def first_synchronised_chunks(
-    first_called_in: Mapping[str, int], route: Route, old: Route, layers: Mapping[str, nn.Module]
-) -> dict[str, int]:
-    """Return the first chunk that may run each synchronised layer, so that a replica cannot reach it early."""
-    places = dict(old.not_before) if old.segments == route.segments else {}
-    for path, chunk in first_called_in.items():
-        if route.layers[path] is not None and is_synchronised(layers[path]):
-            places[path] = chunk
-    return places
+def with_synchronised_chunks(layers: LayerMap, first: Mapping[str, int], modules: Mapping[str, nn.Module]) -> LayerMap:
+    """Bind each synchronised layer to the chunk of its `first` call, so that a replica cannot reach it early."""
+    bound = {p: chunk for p, chunk in first.items() if layers.segment_of[p] is not None and is_synchronised(modules[p])}
+    return dataclasses.replace(layers, not_before={**layers.not_before, **bound})
 
 
 def segment_of(plan: Plan, path: str, module: nn.Module) -> int | None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import function_behind
-from lightning_pp.state.cells import is_users_module
+from lightning_pp.utilities.call_sites import is_users_module
 
 
 def find_aliases(root: nn.Module) -> list[tuple[Any, str]]:
@@ -34,7 +34,7 @@ def late_bound(places: list[tuple[Any, str]]) -> Iterator[None]:
     replacements = [(owner, name, _late(function)) for owner, name, function in functions if function]
     changed = []
     try:
-        with shadowed(replacements):
+        with patched(replacements):
             try:
                 yield
             finally:

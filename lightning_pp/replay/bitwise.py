@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from lightning_pp._compat.patching import switched
 from lightning_pp.errors import CutError
-from lightning_pp.placeholders.sources import span_of
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.replay.chunks import Chunks, Packet, Root
+from lightning_pp.utilities.memory import Geometry
 
 _ALIGNMENT = 64  # the alignment of a newly allocated tensor, in bytes
-_Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
 
 
 class BitwiseChunks:
@@ -72,7 +71,7 @@ def casting_each_use() -> contextlib.AbstractContextManager[object]:
 
 def _flattened(packet: Packet) -> Packet:
     """Replace each tensor with the flat stretch of memory that it lies in, starting at an aligned address."""
-    geometries: list[_Geometry | None] = []
+    geometries: list[Geometry | None] = []
     stretches = []
     for tensor in packet.tensors:
         if tensor.layout is not torch.strided or not tensor.numel():
@@ -80,18 +79,17 @@ def _flattened(packet: Packet) -> Packet:
             stretches.append(tensor)
             continue
         start = int(tensor.storage_offset())
-        offset = start % max(1, _ALIGNMENT // tensor.element_size())
-        length = offset + span_of(tensor) // tensor.element_size()
-        geometries.append((offset, tuple(tensor.shape), tensor.stride()))
-        stretches.append(tensor.as_strided((length,), (1,), start - offset))
+        geometries.append(geometry := Geometry.of(tensor, start % max(1, _ALIGNMENT // tensor.element_size())))
+        length = geometry.offset + geometry.span // tensor.element_size()
+        stretches.append(tensor.as_strided((length,), (1,), start - geometry.offset))
     return Packet((packet.header, tuple(geometries)), stretches)
 
 
 def _restored(packet: Packet) -> Packet:
     """Undo `_flattened`, and give each tensor memory of its own."""
-    (header, geometries), tensors = packet.header, []
-    for geometry, stretch in zip(geometries, packet.tensors, strict=True):
-        own = stretch.clone()
-        # Use `set_`, since the step could not write to a view that an autograd Function has returned.
-        tensors.append(own if geometry is None else own.new_empty(0).set_(own.untyped_storage(), *geometry))
-    return Packet(header, tensors)
+    header, geometries = packet.header
+    pairs = zip(geometries, map(Tensor.clone, packet.tensors), strict=True)
+    # These are no views to autograd, since the step could not write to one that an autograd Function has returned.
+    return Packet(
+        header, [own if geometry is None else geometry.over(own.untyped_storage()) for geometry, own in pairs]
+    )

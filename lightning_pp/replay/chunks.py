@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp.errors import UnplannedError
 from lightning_pp.replay.batch_draws import Seeding
 from lightning_pp.replay.crossing import Receipt, copy_with_memory
@@ -120,7 +120,7 @@ class Chunks:
                     pending.as_saved = self._state.as_saved(chunk in self._route.recomputed)
             if chunk == self._last and self._route.is_followed:
                 are_apart = self._route.is_cut and not self._route.bitwise and (joins is None or joins.only_logs)
-                self._state.require_foreseen(chunk, are_apart, self._route.unmoved)
+                self._state.require_foreseen(chunk, are_apart, self._route.effects.unmoved)
             if chunk == self._last:
                 pending.start = self._work.finish(index, output, share)
         for receipts in pending.receipts.values():
@@ -221,7 +221,7 @@ class Chunks:
             raise UnplannedError(f"{current.stray} uses a tensor that left a layer by another way than its result.")
 
     def _carried(self, chunk: int) -> Callable[[Any], bool]:
-        return lambda attribute: chunk == self._last or (chunk, attribute) in self._route.carried
+        return lambda attribute: chunk == self._last or (chunk, attribute) in self._route.effects.carried
 
     def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
         readers = self._route.readers.get((chunk, key))
@@ -247,5 +247,5 @@ def _start(loss: Tensor, start: Start, roots: Sequence[Root], run: Callable[[Any
     def backward(*args: Any, **kwargs: Any) -> None:
         Tensor.backward(loss, *args, **kwargs) if args or kwargs or not loss.requires_grad else run([loss], [None])
 
-    with shadowed([(loss, "backward", backward)]):
+    with patched([(loss, "backward", backward)]):
         start.run(loss)

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from lightning_pp._compat.torch_internals import raw_apply
 from lightning_pp.errors import CutError
 from lightning_pp.utilities.call_sites import call_site
-from lightning_pp.utilities.trees import tensors_in
+from lightning_pp.utilities.memory import Geometry
+from lightning_pp.utilities.trees import graph_of, tensors_in
 
 _ANCHOR = torch.empty(0, requires_grad=True)
 
@@ -29,7 +29,7 @@ class Receipt:
         if not self._requires_grad:
             return self.take()
         with torch.enable_grad():
-            return raw_apply(_Receive)(_ANCHOR, self)
+            return raw_apply(Receive)(_ANCHOR, self)
 
     def take(self) -> Tensor:
         assert self.data is not None
@@ -41,12 +41,10 @@ def copy_with_memory(tensor: Tensor) -> Tensor:
     """Copy the tensor with its whole storage, so that it keeps its offset and strides."""
     if tensor.layout is not torch.strided:
         return tensor.clone()
-    return tensor.new_empty(0).set_(
-        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
+    return Geometry.of(tensor, int(tensor.storage_offset())).over(tensor.untyped_storage().clone())
 
 
-class _Receive(torch.autograd.Function):
+class Receive(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, receipt: Receipt) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -63,18 +61,10 @@ class _Receive(torch.autograd.Function):
 
 def refuse_gradient_across_cut(function: Any, args: Any, kwargs: Any, made_here: Callable[[Tensor], bool]) -> None:
     """Raise if the step itself differentiates through a cut, since that gradient would silently be too small."""
-    if function is torch.autograd.grad and all(map(made_here, tensors_in(args[1:2], []))):
+    if function is torch.autograd.grad and all(map(made_here, tensors_in(args[1:2]))):
         return
-    pending: list[Node | None] = [tensor.grad_fn for tensor in tensors_in(args[:1], [])]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if isinstance(getattr(node, "receipt", None), Receipt):
-            raise CutError(
-                f"{call_site()} takes a gradient through layers of several chunks, which a pipeline cannot do inside "
-                "a step. Choose `PPAlignStrategy(cuts=[...])` so that they lie in one chunk."
-            )
-        pending.extend(earlier for earlier, _ in node.next_functions)
+    if any(isinstance(getattr(node, "receipt", None), Receipt) for node in graph_of(tensors_in(args[:1]))):
+        raise CutError(
+            f"{call_site()} takes a gradient through layers of several chunks, which a pipeline cannot do inside "
+            "a step. Choose `PPAlignStrategy(cuts=[...])` so that they lie in one chunk."
+        )

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_pp._compat import torch_internals
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp.replay.aliases import find_aliases, late_bound
 from lightning_pp.state.survivors import Leftovers
 from lightning_pp.utilities.layers import METRICS
@@ -82,7 +82,7 @@ class Interceptor:
                 method = getattr(module, name)
                 replacements.append((module, name, self._redirect("metric", f"{path}.{name}", method, method)))
         with (
-            shadowed(replacements),
+            patched(replacements),
             late_bound(self._aliases),
             torch_internals.intercept_functions(
                 lambda *call: self.handler.function(*call), lambda name: self.handler.node(name)
@@ -130,7 +130,7 @@ class OpWatcher(torch_internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        return self._run(op, tensors_in((args, kwargs), []), args, kwargs)
+        return self._run(op, tensors_in(*args, kwargs), args, kwargs)
 
 
 def _tapped(tap: Callable[[str, Any], None], path: str, forward: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -76,7 +76,7 @@ class Share:
     path: set[tuple[Any, str]] = field(default_factory=set)  # sites reached, each with the layer call before it
 
     def note(self, key: CallKey, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if tensors_in((args, kwargs), []):  # a checkpoint makes tensors from nothing, but not when it is replayed
+        if tensors_in(*args, kwargs):  # a checkpoint makes tensors from nothing, but not when it is replayed
             self.path.add(key[:2])
         self.numbers[key] = numbers_in([*args, *kwargs.values()])
         if type(result) in (bool, int, float) and function in READS:
@@ -85,24 +85,13 @@ class Share:
 
 def merged(old: Joins, new: Joins) -> Joins:
     """Return joins that cover the paths through the step of both `old` and `new`."""
-    repeated = old.repeated | new.repeated
+    sets = {name: own | getattr(old, name) for name, own in vars(new).items() if isinstance(own, frozenset)}
     skipped = {key: {**old.skipped.get(key, {}), **new.skipped.get(key, {})} for key in (*old.skipped, *new.skipped)}
-    skipped = {key: layouts for key, layouts in skipped.items() if key not in repeated}
+    skipped = {key: layouts for key, layouts in skipped.items() if key not in sets["repeated"]}
     none = frozenset[int]()
     joined = {key: old.joined.get(key, none) | new.joined.get(key, none) for key in (*old.joined, *new.joined)}
-    return replace(
-        new,
-        skipped=skipped,
-        joined={key: positions for key, positions in joined.items() if key in skipped},
-        repeated=repeated,
-        mixing=old.mixing | new.mixing,
-        parameters=old.parameters | new.parameters,
-        split_metrics=old.split_metrics | new.split_metrics,
-        reading_layers=old.reading_layers | new.reading_layers,
-        counts=old.counts | new.counts,
-        checked=old.checked | new.checked,
-        timing=max(old.timing, new.timing),
-    )
+    joined = {key: positions for key, positions in joined.items() if key in skipped}
+    return replace(new, skipped=skipped, joined=joined, timing=max(old.timing, new.timing), **sets)
 
 
 def keep(joins: Joins, key: CallKey, function: Any, args: Any, kwargs: Any, result: Any) -> Kept:

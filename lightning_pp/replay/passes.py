@@ -17,10 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat.torch_internals import CompilerSwitch, call_without
-from lightning_pp.errors import CutError, UncuttableError, UnplannedError
+from lightning_pp.errors import CutError, UncuttableError, UnplannedError, unswallowed
 from lightning_pp.replay.batch_draws import Seeding
 from lightning_pp.replay.branches import ReadWatcher
-from lightning_pp.replay.crossing import refuse_gradient_across_cut
+from lightning_pp.replay.crossing import Receive, refuse_gradient_across_cut
 from lightning_pp.replay.intercept import Call, Handler
 from lightning_pp.replay.joins import Share, keep
 from lightning_pp.replay.plan import Route
@@ -28,18 +28,9 @@ from lightning_pp.replay.tape import CallKey, CallKeys, Tape, ValueKey
 from lightning_pp.replay.values import Delivery, Offer, Values, numbers_in
 from lightning_pp.state.guards import Filled
 from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities import torch_functions
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.rng_state import RngState
-from lightning_pp.utilities.torch_functions import (
-    DIFFERENTIATION,
-    FREEZING,
-    HOOKS,
-    METADATA,
-    NORMS,
-    SET_DATA,
-    writes_first_argument,
-    written_by,
-)
 from lightning_pp.utilities.trees import detached, fresh_copy, reachable_tensors, tensors_in
 
 
@@ -100,31 +91,26 @@ class Pass(TorchFunctionMode, Handler):
         self.values.add_free(reachable_tensors(micro_batch))
         if self._replaying:
             self._rng.move_to(self._position)
-        output = CutError.latest = None
-        try:
-            with torch.set_grad_enabled(torch.is_grad_enabled()), self._compiler.off(), self:
-                output = step(micro_batch)
-        except _Leave:
-            pass
-        except Exception:
-            self._raise_swallowed()
-            raise
-        else:
-            self._raise_swallowed()
+        with unswallowed(), contextlib.suppress(_Leave):
+            try:
+                with torch.set_grad_enabled(torch.is_grad_enabled()), self._compiler.off(), self:
+                    output = step(micro_batch)
+            except Exception:
+                self._refuse_caught_signal()
+                raise
+            self._refuse_caught_signal()
             self._finish(output)
-        if CutError.latest is not None:
-            raise CutError.latest
-        return output
+            return output
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._inside or self.handover:
             return function(*args, **kwargs)
-        if function in METADATA:
+        if function in torch_functions.METADATA:
             if args and id(args[0]) in self.values.stand_ins:
                 args = (self.values.stand_ins[id(args[0])][1], *args[1:])
             return function(*args, **kwargs)
-        if function in FREEZING and isinstance(args[0], nn.Parameter):
+        if function in torch_functions.FREEZING and isinstance(args[0], nn.Parameter):
             return function(*args, **kwargs)
         self._inside = "op"
         try:
@@ -141,7 +127,7 @@ class Pass(TorchFunctionMode, Handler):
             return forward(*args, **kwargs)
         key = self._keys.of_layer(path)
         self._within("layer", self._arrive, path, key, (args, kwargs))
-        if path in self._route.opened:
+        if path in self._route.layers.opened:
             return forward(*args, **kwargs)
         return self._within("layer", self._closed_layer, path, key, forward, args, kwargs)
 
@@ -153,7 +139,7 @@ class Pass(TorchFunctionMode, Handler):
             return self._within("function", self._opaque, key, "function", lambda: apply(*args, **kwargs), args, kwargs)
 
     def node(self, name: str) -> None:
-        self._state.has_code_in_backward |= name != "_Receive"
+        self._state.has_code_in_backward |= name != Receive.__name__
         if not (self._inside or self.handover):
             raise CutError(
                 f"{call_site()} calls the autograd Function {name} through an alias that the pipeline cannot follow. "
@@ -242,34 +228,34 @@ class Pass(TorchFunctionMode, Handler):
         return result
 
     def _op(self, key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
-        inputs = tensors_in(kwargs.values(), tensors_in(args, []))
+        inputs = tensors_in(*args, kwargs)
         if self._replaying:
             if (entry := self._upcoming()) and entry.key == key:
-                if function not in HOOKS:
+                if function not in torch_functions.HOOKS:
                     return self._replay(key, inputs, [*args, *kwargs.values()])
                 self._replayed += 1
                 return RemovableHandle(OrderedDict())
             if self.values.any_taped(inputs):
                 self._diverge(key)
             result = function(*args, **kwargs)
-            self.values.add_free(tensors_in((result,), []))
+            self.values.add_free(tensors_in(result))
             return result
         if self.values.all_free(inputs):
             return self._free_op(key, function, inputs, args, kwargs)
-        if function in DIFFERENTIATION:
+        if function in torch_functions.DIFFERENTIATION:
             if function is not torch.autograd.grad and self._route.joins and not self._route.joins.only_logs:
                 raise UncuttableError(f"{call_site()} runs a backward of its own. Add that loss to the step's.")
             refuse_gradient_across_cut(function, args, kwargs, self.values.made_here)
-        if function in HOOKS and self.values.made_earlier(args[0]):
+        if function in torch_functions.HOOKS and self.values.made_earlier(args[0]):
             raise CutError(
                 f"{call_site()} puts a hook on a tensor of an earlier chunk, where it would see only a part of the "
                 "gradient. Register the hook as soon as the tensor is made, before the next layer is called."
             )
-        writes = inputs[1:3] if function in NORMS and kwargs.get("training") else []
-        if inputs and writes_first_argument(function):
+        writes = inputs[1:3] if function in torch_functions.NORMS and kwargs.get("training") else []
+        if inputs and torch_functions.writes_first_argument(function):
             self._allow_writes(inputs[:1])
             # No version counter shows these writes.
-            writes = inputs[:1] if function == SET_DATA or inputs[0].is_inference() else []
+            writes = inputs[:1] if function == torch_functions.SET_DATA or inputs[0].is_inference() else []
         return self._record(key, inputs, [*args, *kwargs.values()], lambda: function(*args, **kwargs), writes)
 
     def _free_op(self, key: CallKey, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
@@ -277,13 +263,13 @@ class Pass(TorchFunctionMode, Handler):
         position = self._rng.position()
         result = function(*args, **kwargs)
         if kwargs.get("generator") is None and all(map(torch.equal, position, self._rng.position())):
-            self.values.add_free(tensors_in((result,), []))
+            self.values.add_free(tensors_in(result))
             return result
-        writes = written_by(function, inputs, kwargs)
+        writes = torch_functions.written_by(function, inputs, kwargs)
         return self.values.record(key, inputs, [*args, *kwargs.values()], lambda: result, writes)[0]
 
     def _taped(self, key: CallKey, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        inputs, arguments = tensors_in(kwargs.values(), tensors_in(args, [])), [*args, *kwargs.values()]
+        inputs, arguments = tensors_in(*args, kwargs), [*args, *kwargs.values()]
         return (
             self._replay(key, inputs, arguments) if self._replaying else self._record(key, inputs, arguments, call, [])
         )
@@ -352,10 +338,10 @@ class Pass(TorchFunctionMode, Handler):
         self._resume_if_due(key)
         if self._replaying:
             return
-        segment, segments, region = self._route.layers[path], self._route.segments, self._region
-        if path in self._route.unprobed:
+        segment, segments, region = self._route.layers.segment_of[path], self._route.segments, self._region
+        if path in self._route.layers.unprobed:
             raise UnplannedError(f"{call_site()} calls `{path}`, which the same micro-batch did not call in a probe.")
-        earliest = max(self._chunk, self._route.not_before.get(path, 0))
+        earliest = max(self._chunk, self._route.layers.not_before.get(path, 0))
         if segment is None or (segment == segments[self._chunk] and earliest == self._chunk):
             if region and segment is not None:
                 region.has_layers = True
@@ -372,7 +358,7 @@ class Pass(TorchFunctionMode, Handler):
             # The next chunk runs the region from its start.
             del self.values.entries[region.entries :]
             key, inputs, position = region.key, region.inputs, region.position
-        self._hand_over(segments.index(segment, earliest), key, position, tensors_in(inputs, []))
+        self._hand_over(segments.index(segment, earliest), key, position, tensors_in(inputs))
         raise _Leave
 
     def _hand_over(self, next_chunk: int, key: CallKey | None, position: list[Tensor], wanted: list[Tensor]) -> None:
@@ -395,9 +381,7 @@ class Pass(TorchFunctionMode, Handler):
         else:
             self._hand_over(len(self._route.segments) - 1, None, self._rng.position(), results)
 
-    def _raise_swallowed(self) -> None:
-        if CutError.latest is not None:
-            raise CutError.latest
+    def _refuse_caught_signal(self) -> None:
         if self.handover:
             raise CutError(
                 f"The step caught the signal that ends a chunk at {(self.handover.tape.resume_at or '??')[1]}. Write "

@@ -11,8 +11,7 @@ from lightning_pp.replay.batch_draws import BatchDraws
 from lightning_pp.replay.joins import Joins, Timing
 from lightning_pp.replay.tape import ValueKey
 from lightning_pp.schedule.actions import Cost, Edge, Placement
-from lightning_pp.state.cells import Address
-from lightning_pp.state.views import Attribute, Outline
+from lightning_pp.state.views import Outline, SideEffects
 
 
 @dataclass(frozen=True)
@@ -77,41 +76,42 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class LayerMap:
+    """A layer map says which modules a step treats as layers, and where each may run."""
+
+    segment_of: Mapping[str, int | None] = field(default_factory=dict)
+    opened: frozenset[str] = frozenset()
+    probed: frozenset[str] = frozenset()  # the layers that a probe has seen called
+    unprobed: frozenset[str] = frozenset()  # the other layers, if their first call needs planning again
+    # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
+    not_before: Mapping[str, int] = field(default_factory=dict)
+
+    def modules(self, root: nn.Module) -> dict[str, nn.Module]:
+        return {path: root.get_submodule(path) for path in self.segment_of}
+
+
+@dataclass(frozen=True)
 class Route:
-    """A route says how one kind of step, such as `training_step`, runs over the plan."""
+    """A route is the execution plan of one kind of step, such as `training_step`: how it runs over the `Plan`."""
 
     segments: tuple[int, ...]  # chunk -> segment. A step that calls a layer twice visits its segment twice.
     placement: Placement
-    opened: frozenset[str] = frozenset()
-    layers: Mapping[str, int | None] = field(default_factory=dict)  # layer -> segment
-    probed: frozenset[str] = frozenset()  # the layers that a probe has seen called
-    unprobed: frozenset[str] = frozenset()  # the other layers, if their first call needs planning again
+    layers: LayerMap = field(default_factory=LayerMap)
+    effects: SideEffects = field(default_factory=SideEffects)
     # (chunk, a value that is alive at its cut) -> the chunks that read it
     readers: Mapping[tuple[int, ValueKey], frozenset[int]] = field(default_factory=dict)
-    watched: frozenset[Attribute] = frozenset()  # attributes that the step changes
-    unmoved: frozenset[Attribute] = frozenset()  # those of them that it has so far set only to equal values
-    carried: frozenset[tuple[int, Attribute]] = frozenset()  # (chunk, an attribute that is final by that chunk's cut)
-    glue_writes: frozenset[Address] = frozenset()  # the module's tensors that code between layers changes in place
-    layer_writes: frozenset[Address] = frozenset()  # tensors changed in place that only their own layer touches
-    # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
-    not_before: Mapping[str, int] = field(default_factory=dict)
-    bitwise: bool = False  # whether it runs as BitwiseChunks
-    homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
-    costs: tuple[Cost, ...] = field(default=(Cost(),), compare=False)  # by chunk
-    unshared: frozenset[str] = field(default=frozenset(), compare=False)  # parameters that only one layer call uses
-    recomputed: frozenset[int] = frozenset()  # the chunks that run again for their backward
-    defers: bool = False  # whether its backwards leave weight gradients for later
     has_strays: bool = False  # whether the glue uses results of autograd that no call on the tape has made
     joins: Joins | None = None  # None if each micro-batch is a batch of its own
     batch_draws: BatchDraws = field(default_factory=BatchDraws)
+    costs: tuple[Cost, ...] = field(default=(Cost(),), compare=False)  # by chunk
+    recomputed: frozenset[int] = frozenset()  # the chunks that run again for their backward
+    defers: bool = False  # whether its backwards leave weight gradients for later
+    bitwise: bool = False  # whether it runs as BitwiseChunks
+    homes: Mapping[str, int] = field(default_factory=dict)  # if so: parameter -> the first chunk that uses it
 
     @property
     def shortcuts(self) -> set[Edge]:
         return {(chunk, reader) for (chunk, _), readers in self.readers.items() for reader in readers}
-
-    @property
-    def closed(self) -> set[str]:
-        return self.layers.keys() - self.opened
 
     @property
     def is_cut(self) -> bool:
@@ -127,8 +127,8 @@ class Route:
         """Return whether every forward must come before the first backward."""
         return self.joins is not None and self.joins.timing is Timing.LATE
 
-    def outline(self, root: nn.Module) -> Outline:
-        return Outline(root, self.closed, self.watched, self.layer_writes)
+    def outline(self, root: nn.Module, everywhere: bool = False) -> Outline:
+        return Outline(root, self.layers.segment_of.keys() - self.layers.opened, self.effects, everywhere)
 
     def sending_everything(self) -> "Route":
         """Return a route on which each value that is alive at a cut goes to every later chunk."""

@@ -49,7 +49,7 @@ def count_of(function: Any, args: Any, kwargs: Any) -> Count:
     """Return a mean's denominator, up to a factor that is the same for every part of a batch."""
     labels = counted_labels(function, args)
     if labels is None:
-        return max(tensor.numel() for tensor in tensors_in(args[:2] or kwargs.values(), []))
+        return max(tensor.numel() for tensor in tensors_in(args[:2] or kwargs))
     counts, weights = labels != kwargs["ignore_index"], kwargs["weight"]
     return counts.sum() if weights is None else (weights.detach()[(labels * counts).long()].double() * counts).sum()
 

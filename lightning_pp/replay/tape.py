@@ -1,13 +1,15 @@
 """The tape records the calls that earlier chunks made for a micro-batch, so that later chunks can replay them."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_pp.errors import CutError
 from lightning_pp.placeholders.tensors import Spec
 from lightning_pp.utilities.call_sites import call_site
-from lightning_pp.utilities.pickling import take_apart
+from lightning_pp.utilities.pickling import put_together, take_apart
 
 # A call is known by the layer call before it, its site, and how often that site has come up since. A position on the
 # tape would shift whenever a branch changed.
@@ -66,6 +68,19 @@ class Entry(NamedTuple):
     parts: tuple[Made | Known, ...]
     adopted: tuple[int, ...]  # inputs from outside the tape that the call wrote to or made a view of
     reshaped: tuple[tuple[int, Spec], ...]  # inputs whose shape or `requires_grad` it changed
+
+    def result(self, made: Mapping[int, Tensor], **among: Any) -> Any:
+        """Rebuild the result from the tensors `made`, by position, and from what the pass has `among` its own."""
+        if isinstance(self.skeleton, str):
+            raise CutError(
+                f"{self.key[1]} returns {self.skeleton}, so later chunks cannot have it. Return tensors and plain "
+                "containers, or choose `PPAlignStrategy(cuts=[...])` so that the last chunk makes this call."
+            )
+        parts = [
+            among[part.among][part.address] if isinstance(part, Known) and at not in made else made[at]
+            for at, part in enumerate(self.parts)
+        ]
+        return parts[0] if self.skeleton is None else put_together(self.skeleton, parts)
 
 
 class Tape(NamedTuple):

@@ -19,11 +19,10 @@ from torch import Tensor, nn
 
 from lightning_pp._compat.torch_internals import base_of, storage_of, version_of
 from lightning_pp.errors import CutError, UncuttableError
-from lightning_pp.placeholders.tensors import Placeholder, PlaceholderTensor, Spec, refuse
-from lightning_pp.placeholders.tensors import describe as describe_origin
+from lightning_pp.placeholders.tensors import Placeholder, PlaceholderTensor, Spec, describe_origin, refuse
 from lightning_pp.replay.tape import CallKey, Entry, Known, Made, Tape, ValueKey, split_result
 from lightning_pp.utilities.call_sites import call_site
-from lightning_pp.utilities.pickling import UNPICKLABLE, put_together
+from lightning_pp.utilities.pickling import UNPICKLABLE
 
 
 class Offer(NamedTuple):
@@ -163,26 +162,12 @@ class Values:
 
     def replay(self, entry: Entry, inputs: list[Tensor], arguments: list[Any]) -> Any:
         """Rebuild the result of a call that an earlier chunk made."""
-        if isinstance(entry.skeleton, str):
-            raise CutError(
-                f"{entry.key[1]} returns {entry.skeleton}, so later chunks cannot have it. Return tensors and plain "
-                "containers, or choose `PPAlignStrategy(cuts=[...])` so that the last chunk makes this call."
-            )
         for index in entry.adopted:
             self._catch_up((entry.key, -1 - index), inputs[index])
         for index, spec in entry.reshaped:
             self.stand_ins[id(inputs[index])] = inputs[index], PlaceholderTensor(spec, (entry.key, index))
-        among: dict[str, Any] = {
-            "inputs": inputs,
-            "arguments": arguments,
-            "values": self._kept,
-            "modules": self._modules,
-        }
-        parts = [
-            among[part.among][part.address] if isinstance(part, Known) else self._receive((entry.key, position), part)
-            for position, part in enumerate(entry.parts)
-        ]
-        return parts[0] if entry.skeleton is None else put_together(entry.skeleton, parts)
+        made = {at: self._receive((entry.key, at), part) for at, part in enumerate(entry.parts) if type(part) is Made}
+        return entry.result(made, inputs=inputs, arguments=arguments, values=self._kept, modules=self._modules)
 
     def stop_replaying(self) -> None:
         """Drop the stand-ins of received tensors, whose shapes are now right. Placeholders still need theirs."""

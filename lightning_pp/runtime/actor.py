@@ -1,30 +1,26 @@
 """Perform the actions of a stage's program, and keep the stage in step with the other replicas."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lightning_pp.distributed.failures import AbandonedError
-from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.parameters.reducer import GradientReducer
 from lightning_pp.replay.chunks import Packet, Worker
-from lightning_pp.runtime.batch_norms import BatchNorms
+from lightning_pp.runtime.stage import Stage
+from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.actions import Action, Kind
 
 
 class Actor:
-    def __init__(
-        self, chunks: Worker, micro_batches: int, ranks: Ranks, reducer: GradientReducer, batch_norms: BatchNorms
-    ) -> None:
-        self._chunks, self._last, self._ranks, self._reducer, self._batch_norms = (
-            chunks,
-            micro_batches - 1,
-            ranks,
-            reducer,
-            batch_norms,
-        )
+    def __init__(self, chunks: Worker, work: BatchWork, stage: Stage, reducer: GradientReducer) -> None:
+        self.micro_batches = len(work.micro_batches)
+        self._chunks, self._reducer, self._ranks, self._batch_norms = chunks, reducer, stage.ranks, stage.batch_norms
+        self.timing: Any = work.stopwatch.timing if work.stopwatch else contextlib.nullcontext
 
     def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         kind, chunk, index = action
-        self._reducer.before(action, index == self._last)
+        self._reducer.before(action, index == self.micro_batches - 1)
         if kind is Kind.WEIGHTS:
             self._chunks.weights(chunk, index)
             return []

@@ -6,6 +6,7 @@ stages. Each can invalidate the other, so the two repeat until they agree. Locks
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,13 +27,14 @@ from lightning_pp.microbatch.verdict import KEEP_APART, Policy, Rung, Verdict, d
 from lightning_pp.planning.step_planner import MOST_VISITS, Joining, StepPlanner
 from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.replay.plan import Plan, Request, Route
-from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.state.rest import TO_A_HOOK
 from lightning_pp.utilities.call_sites import described
 from lightning_pp.utilities.rng_state import RngState
 
 _MOST_CHECKS = 8  # split checks of one batch
+_CHANGES = operator.attrgetter("watched", "glue_writes", "layer_writes")
+_SENT = operator.attrgetter("joined", "parameters", "timing", "only_logs")
 
 
 class Decision(NamedTuple):
@@ -48,16 +50,10 @@ class Decision(NamedTuple):
 
 class Decider:
     def __init__(
-        self,
-        work: BatchWork,
-        standing: Standing,
-        interceptor: Interceptor,
-        rng: RngState,
-        request: Request,
-        is_large: bool,
+        self, work: BatchWork, interceptor: Interceptor, rng: RngState, request: Request, is_large: bool = False
     ) -> None:
         self.planned_from: MicroBatch | None = None  # the micro-batch of the latest dry run
-        self._work, self._task, self._standing = work, work.task, standing
+        self._work, self._task, self._standing = work, work.task, work.standing
         self._interceptor, self._rng, self._request = interceptor, rng, request
         self._is_large = is_large
 
@@ -84,11 +80,7 @@ class Decider:
         if cause is not None and cause.is_a(UncuttableError):
             raise UncuttableError(cause.text)
         may_check = task.policy is not Policy.APART and (verdict is None or joining.joins is not None)
-        pieces = (
-            work.micro_batches
-            if work.is_whole or not may_check
-            else task.pieces_to_check(work.batch, work.micro_batches)
-        )
+        pieces = work.micro_batches if work.is_whole or not may_check else work.pieces_to_check()
         if len(pieces) < 2 and verdict is None and task.policy.has_whole_batches:
             return self._in_lockstep(plan, None)._replace(whole=work.refusal)
         if not may_check or len(pieces) < 2:
@@ -100,7 +92,7 @@ class Decider:
                 raise
             except Exception as error:  # the step may still work on the whole batch
                 return Decision(plan, route, verdict, _once(error, cause), has_checked=True)
-            if found[1].opened == joining.opened and route and _changes_alike(route, found[1]):
+            if found[1].layers.opened == joining.opened and route and _changes_alike(route, found[1]):
                 return Decision(*found, verdict)
             (plan, route), cause = found, None
         return self._checked(pieces, plan, route, joining, cause, min(index, len(pieces) - 1))
@@ -109,9 +101,8 @@ class Decider:
         """Decide only the route, for a batch that gets no split check."""
         verdict, whole = self._standing.verdict, None
         joining = verdict.joining if verdict else Joining()
-        if cause is not None and (
-            cause.is_a(UncheckedError) or not cause.is_a(CutError)
-        ):  # other replicas' batches have been split
+        # Only a check could explain such a failure. It comes from another replica, whose batch has been split.
+        if cause is not None and (cause.is_a(UncheckedError) or not cause.is_a(CutError)):
             assert route is not None
             return Decision(plan, route, verdict, _once(self._work.error, cause))
         try:
@@ -120,7 +111,7 @@ class Decider:
             if self._work.refusal is None:
                 raise
             raise PipelineError(does_not_fit(self._task.name, self._work.refusal, error.detail)) from None
-        if joining.joins is not None and route.opened != joining.opened:
+        if joining.joins is not None and route.layers.opened != joining.opened:
             verdict, whole = None, Verdict(Rung.WHOLE)  # until the next check, since the calls have other keys now
             route = dataclasses.replace(route, joins=None)
         return Decision(plan, route, verdict, whole)
@@ -147,17 +138,14 @@ class Decider:
                 climb = Climb(_once(work.error, cause), climb.exploration, is_lasting=False)
             if climb.verdict.rung is Rung.WHOLE:
                 return self._whole(ladder, climb, None if is_first else plan, route, cause)
-            if (
-                route
-                and verdict.joining._replace(joins=None) == joining._replace(joins=None)
-                and _sends_alike(route, verdict)
-            ):
+            is_opened_alike = verdict.joining._replace(joins=None) == joining._replace(joins=None)
+            if route and is_opened_alike and _sends_alike(route, verdict):
                 found = plan, dataclasses.replace(route, joins=verdict.joining.joins)
             else:
                 found = self._cut_for(climb, None if is_first else plan, route, min(index, len(work.micro_batches) - 1))
-            if verdict.joining.joins is None or found[1].opened == verdict.joining.opened:
+            if verdict.joining.joins is None or found[1].layers.opened == verdict.joining.opened:
                 return Decision(*found, verdict, None, True, _idle_share(climb), verdict.warnings)
-            (plan, route), joining = found, Joining(None, verdict.joining.draws, found[1].opened)
+            (plan, route), joining = found, Joining(None, verdict.joining.draws, found[1].layers.opened)
 
     def _cut_for(self, climb: Climb, plan: Plan | None, route: Route | None, index: int) -> tuple[Plan | None, Route]:
         micro_batches, verdict = self._work.micro_batches, climb.verdict
@@ -250,20 +238,13 @@ def _once(error: Exception | None, cause: Failure) -> Verdict:
 
 def _changes_alike(first: Route, second: Route) -> bool:
     """Return whether the step changes the same state on both routes, so that no new split check is needed."""
-    return all(getattr(first, name) == getattr(second, name) for name in ("watched", "glue_writes", "layer_writes"))
+    return _CHANGES(first.effects) == _CHANGES(second.effects)
 
 
 def _sends_alike(route: Route, verdict: Verdict) -> bool:
     """Return whether the route already sends what the verdict's joins need, so that no new dry run is needed."""
     old, new = route.joins, verdict.joining.joins
-    if old is None or new is None:
-        return False
-    return (old.joined, old.parameters, old.timing, old.only_logs) == (
-        new.joined,
-        new.parameters,
-        new.timing,
-        new.only_logs,
-    )
+    return old is not None and new is not None and _SENT(old) == _SENT(new)
 
 
 def _idle_share(climb: Climb) -> float | None:

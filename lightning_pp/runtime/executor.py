@@ -11,15 +11,13 @@ from lightning_pp.schedule.programs import Program
 FAILED = Packet(None, ())
 
 
-def execute(
-    program: Program, actor: Actor, micro_batches: int, transport: Transport, step: Hashable
-) -> tuple[Exception, Action] | None:
+def execute(program: Program, actor: Actor, transport: Transport, step: Hashable) -> tuple[Exception, Action] | None:
     """Run the program. Return this stage's first exception and the action that raised it, or None.
 
     An exception never leaves a peer waiting: every scheduled message is still sent, if only to say that the
     micro-batch failed. A micro-batch that fails in its forward adds nothing to any gradient, so it can be run again.
 
-    Replicas that synchronise during a batch share one program, which may have more than this replica's `micro_batches`.
+    Replicas that synchronise during a batch share one program, which may have more than this replica has.
     """
 
     def topic(message: Message) -> Hashable:
@@ -34,12 +32,13 @@ def execute(
         inbox = {message.source: transport.take(program.placement[message.source], message) for message in inputs}
         for message in delivered:
             transport.release(message)
-        packets, is_own = [FAILED] * len(outputs), index < micro_batches
+        packets, is_own = [FAILED] * len(outputs), index < actor.micro_batches
         if (is_own and any(packet.header is None for packet in inbox.values())) or (failure and kind is Kind.FORWARD):
             lost.add(index)
         try:
             if index not in lost and is_own:
-                packets = actor.perform(action, inbox, [message.target for message in outputs])
+                with actor.timing(action):
+                    packets = actor.perform(action, inbox, [message.target for message in outputs])
             elif index not in lost:
                 actor.sit_out(action)
         except Exception as error:

@@ -38,18 +38,15 @@ class Gradients:
         Each parameter has one entry, set by its first stage, so a tied weight counts once in any layout.
         """
         is_whole = self._lockstep.is_running  # in lockstep every stage sees every gradient
-        if not (self._ranks.in_batch or is_whole):
-            self._ranks.fetch_requests.settle()
+        if not is_whole:
+            self._ranks.settle()
         given, named = set(map(id, gradients)), list(self._root.named_parameters())
         wide = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for _, p in named) else torch.float32
         norms = torch.zeros(len(named), dtype=wide, device=self._ranks.device)
         for position, (name, parameter) in enumerate(named):
             gradient = parameter.grad
-            if (
-                gradient is not None
-                and id(gradient) in given
-                and (is_whole or self._weights.holders_of(name)[0] == self._ranks.stage)
-            ):
+            is_counted_here = is_whole or self._weights.holders_of(name)[0] == self._ranks.stage
+            if gradient is not None and id(gradient) in given and is_counted_here:
                 norms[position] = _norm(gradient, order, wide)
         if self._ranks.pipeline is not None and not is_whole:
             dist.all_reduce(norms, group=self._ranks.pipeline)

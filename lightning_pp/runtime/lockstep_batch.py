@@ -1,6 +1,7 @@
 """Run a batch's step in lockstep, with its backward."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,36 +9,34 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.batchnorm import scope
-from lightning_pp.lockstep.session import Lockstep
-from lightning_pp.replay.intercept import Handler, Interceptor
-from lightning_pp.runtime.batch_norms import BatchNorms
+from lightning_pp.replay.intercept import Handler
+from lightning_pp.runtime.stage import Stage
+from lightning_pp.runtime.task import Mode
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.actions import Action, Kind
-from lightning_pp.utilities.rng_state import RngState
 from lightning_pp.utilities.trees import named_tensors
 
 
 class LockstepBatch:
-    def __init__(
-        self, work: BatchWork, lockstep: Lockstep, interceptor: Interceptor, rng: RngState, norms: BatchNorms
-    ) -> None:
+    def __init__(self, work: BatchWork, stage: Stage) -> None:
         self.notes: dict[tuple[int, int], list[Any]] = {}
-        self._work, self._task, self._lockstep = work, work.task, lockstep
-        self._interceptor, self._rng, self._norms = interceptor, rng, norms
+        self._work, self._task, self._stage, self._norms = work, work.task, stage, stage.batch_norms
 
-    def run(self, leave_barrier: Callable[[], None]) -> None:
+    def run(self) -> None:
         """Run each micro-batch. There is only one, unless the user has asked to treat several as separate batches."""
-        work, task, lockstep, norms = self._work, self._task, self._lockstep, self._norms
+        work, task, lockstep, norms = self._work, self._task, self._stage.lockstep, self._norms
         task.begin(work.micro_batches)
-        optimizers = task.optimizers if task.training else ()
-        with lockstep.running(f"in `{task.name}`", optimizers, updates=task.optimizes):
+        optimizers = self._stage.optimizers() if task.training else ()
+        around = self._synced if task.optimizes else operator.call
+        with lockstep.running(f"in `{task.name}`", optimizers, task.optimizes, around):
             if norms.are_synced:  # their statistics are taken with the dispatch modes off
                 lockstep.read([tensor for layer in norms.layers for _, tensor in named_tensors(layer)])
             for index in range(work.slots):
                 if index >= len(work.micro_batches):
-                    leave_barrier()
+                    self._stage.ranks.barrier.leave()
                 if task.optimizes:
-                    self._optimize()
+                    with scope.alone():
+                        task.finish(0, self._step(0))
                 else:
                     self._forward_and_backward(index)
 
@@ -59,34 +58,21 @@ class LockstepBatch:
             if start and loss is not None:
                 start.run(sum((0 * root for root, _ in roots), loss))
 
-    def _optimize(self) -> None:
-        """Run a step that calls backward itself. Each model call gets its own batch norm pass, as under DDP."""
-
-        def synced(call: Callable[[], Any]) -> Any:
-            def fed() -> Any:
-                with self._norms_fed():
-                    return call()
-
-            return self._norms.tied(fed)
-
-        usual, self._lockstep.around_call = self._lockstep.around_call, synced
-        try:
-            with scope.alone():
-                self._task.finish(0, self._step(0))
-        finally:
-            self._lockstep.around_call = usual
+    def _synced(self, call: Callable[[], Any]) -> Any:
+        """Give a model call its own batch norm pass, as under DDP, in a step that calls backward itself."""
+        return self._norms.tied(self._norms_fed()(call))
 
     def _step(self, index: int) -> Any:
-        task, rng = self._task, self._rng
+        task, rng = self._task, self._stage.rng
         is_seeded = task.is_seeded or len(self._work.micro_batches) > 1
         with rng.preserved() if is_seeded else contextlib.nullcontext():
             if is_seeded:
                 rng.seed(task.seed(index))
             with (
-                self._interceptor.handled_by(Handler(), self.notes.setdefault((index, 0), [])),
+                self._stage.interceptor.handled_by(Handler(), self.notes.setdefault((index, 0), [])),
                 torch.set_grad_enabled(torch.is_grad_enabled()),
             ):
-                return task.step(self._work.data(index), muted=False)
+                return task.step(self._work.data(index), Mode.LOCKSTEP, muted=False)
 
     @contextlib.contextmanager
     def _norms_fed(self) -> Iterator[None]:
@@ -94,7 +80,7 @@ class LockstepBatch:
         inner = scope.current()
 
         def fed(layer: nn.Module, x: Tensor) -> Tensor | None:
-            self._lockstep.read(x)
+            self._stage.lockstep.read(x)
             return inner(layer, x) if inner else None
 
         with scope.entered(fed) if self._norms.are_synced else contextlib.nullcontext():

@@ -12,7 +12,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.splitting import MicroBatch
 from lightning_pp.replay.chunks import Packet
 from lightning_pp.runtime.executor import FAILED
-from lightning_pp.state.views import Patch
+from lightning_pp.state.views import StateUpdate
 from lightning_pp.utilities.pickling import UNPICKLABLE
 from lightning_pp.utilities.trees import reachable
 
@@ -44,8 +44,8 @@ class Sharing:
                 "function or in `on_before_batch_transfer`."
             ) from error
 
-    def wrap_news(self, output: Any, patch: Patch) -> Packet | None:
-        return wire.wrap((output, patch), self._module_names) if output is not None or any(patch) else None
+    def wrap_news(self, output: Any, update: StateUpdate) -> Packet | None:
+        return wire.wrap((output, update), self._module_names) if output is not None or any(update) else None
 
     def send_batch(self, step: str, packet: Packet | None, enclosed: Any) -> None:
         header, tensors = packet or FAILED
@@ -61,7 +61,7 @@ class Sharing:
             return [], enclosed
         return wire.unwrap(Packet(header, tensors), lambda name: _local_definitions(own_batch)[name]), enclosed
 
-    def receive_news(self, step: str) -> tuple[Any, Patch]:
+    def receive_news(self, step: str) -> tuple[Any, StateUpdate]:
         return wire.unwrap(self._receive(("news", step)), self._modules.__getitem__)
 
     def _send(self, topic: tuple[str, str], packet: Packet) -> None:

@@ -1,16 +1,47 @@
-"""Record a step's latest split check verdict, and when its next check is due. Every rank keeps the same record."""
+"""Record how one kind of step runs at present, and when its next split check is due. All ranks agree on that."""
 
 from collections import deque
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from lightning_pp.microbatch.verdict import Rung, Verdict
+from lightning_pp.replay.plan import Route
+from lightning_pp.schedule.generators import Generator
+from lightning_pp.schedule.programs import Program, write_programs
+from lightning_pp.schedule.proof import prove_deadlock_free
+from lightning_pp.state.guards import Signatures
+from lightning_pp.state.views import Outline
 
 _GROWTH, _LARGE_GROWTH = 8, 64  # how fast check intervals grow; each check of a large model must fetch its weights
 _PATIENCE, _WINDOW = 8, 32  # this many unplanned checks in this many batches cost more than overlap gains
 
 
 @dataclass
+class CompiledRoute:
+    """This holds a route and what this rank derives from it, such as its programs."""
+
+    route: Route
+    layers: dict[str, nn.Module]
+    outline: Outline
+    generate: Generator
+    programs: dict[int, Program] = field(default_factory=dict)  # by number of micro-batches
+
+    def program(self, micro_batches: int, stage: int) -> Program:
+        if micro_batches not in self.programs:
+            placement = self.route.placement
+            programs = write_programs(
+                self.generate(placement, micro_batches, self.route.costs), placement, self.route.shortcuts
+            )
+            prove_deadlock_free(programs)
+            self.programs[micro_batches] = programs[stage]
+        return self.programs[micro_batches]
+
+
+@dataclass
 class Standing:
+    compiled: CompiledRoute | None = None  # None if the step runs in lockstep
+    signatures: Signatures = field(default_factory=Signatures)
     verdict: Verdict | None = None  # None until a batch with several micro-batches has been checked
     why_whole: Verdict | None = None  # for the latest batch that has been kept whole
     idle_share: float | None = None  # predicted for a run in micro-batches

@@ -1,15 +1,24 @@
 """Define what the pipeline needs to know about the step that it runs, and what it returns."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_pp.microbatch.joined_batch import JoinedBatch
 from lightning_pp.microbatch.ladder import Step
 from lightning_pp.microbatch.splitting import MicroBatch
 from lightning_pp.replay.chunks import Start
+
+
+class Mode(Enum):
+    """A mode says why the step is being called, and so what it may do."""
+
+    TRIAL = auto()  # for planning or a split check: nothing of it lasts
+    REPLAYED = auto()  # as one of several runs for a micro-batch
+    ONCE = auto()  # as the only run for a micro-batch, on a single stage
+    LOCKSTEP = auto()
 
 
 class Task(Step, Protocol):
@@ -20,22 +29,14 @@ class Task(Step, Protocol):
     precedes_plan: bool  # if true, the step runs in lockstep and no plan is made from it
     optimizes: bool  # whether the step runs its own backwards and optimizers
     takes_iterator: bool  # whether the step takes an iterator in place of a batch
+    is_seeded: bool  # whether the step gets its own seed in lockstep too. If not, it uses the global RNG state.
 
-    @property
-    def is_seeded(self) -> bool:
-        """Return whether the step gets its own seed in lockstep too. If not, it uses the global RNG state."""
-
-    @property
-    def optimizers(self) -> Sequence[Optimizer]: ...
     @property
     def effect(self) -> str | None:
         """Return a clause that says what a dry run has changed outside the module, or None."""
 
     def split(self, batch: Any) -> list[MicroBatch]: ...
-    def pieces_to_check(self, batch: Any, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        """Return the micro-batches, or smaller ones if a single one must be joined with other replicas'."""
-
-    def step(self, data: Any, muted: bool = True) -> Any:
+    def step(self, data: Any, mode: Mode = Mode.TRIAL, muted: bool = True) -> Any:
         """Run the user's step. If it is `muted`, nothing is logged."""
 
     def begin(self, micro_batches: list[MicroBatch]) -> None:

@@ -1,15 +1,14 @@
 """Measure when a stage starts and ends each action."""
 
+import contextlib
 import resource
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from lightning_pp.replay.chunks import Packet
-from lightning_pp.runtime.actor import Actor
 from lightning_pp.schedule.actions import Action
 
 
@@ -49,6 +48,12 @@ class Stopwatch:
         self.samples = 0
         self._device = device
 
+    @contextlib.contextmanager
+    def timing(self, action: Action) -> Iterator[None]:
+        start = self.now()
+        yield
+        self.marks.append((action, start, self.now()))
+
     def now(self) -> Any:
         if self._device.type != "cuda":
             return time.perf_counter()
@@ -61,23 +66,7 @@ class Stopwatch:
         end = self.now()
         if self._device.type == "cuda":
             end.synchronize()
-            spans = [
-                Span(a, -start.elapsed_time(end) / 1000, -stop.elapsed_time(end) / 1000)
-                for a, start, stop in self.marks
-            ]
+            spans = [Span(a, -t0.elapsed_time(end) / 1000, -t1.elapsed_time(end) / 1000) for a, t0, t1 in self.marks]
             return Measurement(spans, torch.cuda.max_memory_allocated(self._device), self.samples)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Measurement([Span(a, start - end, stop - end) for a, start, stop in self.marks], peak, self.samples)
-
-
-class TimedActor(Actor):
-    def __init__(self, stopwatch: Stopwatch, *args: Any) -> None:
-        super().__init__(*args)
-        self._stopwatch = stopwatch
-        stopwatch.marks.clear()  # a failed attempt may have left some
-
-    def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
-        start = self._stopwatch.now()
-        packets = super().perform(action, inbox, targets)
-        self._stopwatch.marks.append((action, start, self._stopwatch.now()))
-        return packets

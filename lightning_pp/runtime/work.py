@@ -5,22 +5,27 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from lightning_pp.distributed.failures import Failure
+from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.microbatch.assembly import Assembly
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.joined_batch import Gather, JoinedBatch, WholeRun
-from lightning_pp.microbatch.splitting import MicroBatch
+from lightning_pp.microbatch.splitting import MicroBatch, SplitError
 from lightning_pp.microbatch.trial import WHOLE
-from lightning_pp.microbatch.verdict import Verdict
+from lightning_pp.microbatch.verdict import Verdict, does_not_fit, unsplit
 from lightning_pp.microbatch.whole_pass import WholePass
 from lightning_pp.replay.batch_draws import Seeding
 from lightning_pp.replay.chunks import Packet, Start
-from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.replay.joins import Joins, Share
 from lightning_pp.replay.plan import Route
-from lightning_pp.runtime.task import Task
+from lightning_pp.runtime.stage import Stage
+from lightning_pp.runtime.standing import Standing
+from lightning_pp.runtime.task import Mode, Task
+from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.state.views import ModuleState
-from lightning_pp.utilities.rng_state import RngState, derive_seed
+from lightning_pp.utilities.rng_state import derive_seed
 from lightning_pp.utilities.trees import fresh_copy
 
 
@@ -28,6 +33,8 @@ from lightning_pp.utilities.trees import fresh_copy
 class BatchWork:
     task: Task
     batch: Any  # only the last stage's batch is used
+    standing: Standing
+    stopwatch: Stopwatch | None = None
     is_whole: bool = False  # whether the batch is kept unsplit
     micro_batches: list[MicroBatch] = field(default_factory=list)
     refusal: Verdict | None = None  # why the batch could not be split
@@ -40,6 +47,7 @@ class BatchWork:
     needs_lockstep: bool = False  # for this batch, even if its step has a route
     output: Any = None
     news: Packet | None = None
+    mode: Mode = Mode.REPLAYED  # of the current attempt
     joins: Joins | None = None  # of the current attempt
     joined: JoinedBatch | None = None  # only on the last stage
     is_taking_back: bool = False  # whether the attempt only subtracts the gradients of the last one
@@ -58,6 +66,26 @@ class BatchWork:
         """Return how many micro-batches have added to the gradients."""
         return 0 if self.is_joined and not (self.joined and self.joined.has_gradients) else len(self.finished)
 
+    def split(self) -> None:
+        task = self.task
+        try:
+            self.micro_batches = task.splitter.split_in_one(self.batch) if self.is_whole else task.split(self.batch)
+        except SplitError as error:
+            if not task.policy.has_whole_batches:
+                raise
+            self.micro_batches, self.refusal = task.splitter.split_in_one(self.batch), unsplit(error)
+
+    def pieces_to_check(self) -> list[MicroBatch]:
+        """Return the micro-batches, or smaller ones if a single one must be joined with other replicas'."""
+        is_pooled_whole = self.task.pools and len(self.micro_batches) == 1
+        return self.task.splitter.into(2).split(self.batch) if is_pooled_whole else self.micro_batches
+
+    def note_failure(self, error: Exception, place: str, ranks: Ranks, micro_batch: int = 0) -> None:
+        why_whole = self.refusal or (self.standing.why_whole if self.is_whole else None)
+        if isinstance(error, torch.OutOfMemoryError) and why_whole:
+            error.add_note(does_not_fit(self.task.name, why_whole, "the device has run out of memory"))
+        self.failure, self.error = Failure.of(error, f"stage {ranks.stage}, {place}", ranks.rank, micro_batch), error
+
     def data(self, index: int) -> Any:
         return self.micro_batches[index].data
 
@@ -65,27 +93,21 @@ class BatchWork:
         return self.task.seed(index)
 
     def step(self, data: Any) -> Any:
-        return self.task.step(data, muted=self.is_joined or self.is_taking_back)
+        return self.task.step(data, self.mode, muted=self.is_joined or self.is_taking_back)
 
-    def join(
-        self, route: Route, state: ModuleState, interceptor: Interceptor, rng: RngState, gather: Gather | None
-    ) -> None:
+    def join(self, route: Route, state: ModuleState, stage: Stage, gather: Gather | None) -> None:
         """Start an attempt whose micro-batches are joined, on the last stage."""
-        task, joins = self.task, route.joins
+        task, joins, rng = self.task, route.joins, stage.rng
         assert joins is not None
-        batch, seed = self.batch, self.seed(0)
+        batch, seed, own_seed = self.batch, self.seed(0), derive_seed(self.seed(0), "whole")
 
         def run_whole(assembly: Assembly, is_final: bool) -> WholeRun:
             counts, notes = is_final and not joins.only_logs, list[Any]()
             seeding = Seeding(rng, route.batch_draws, seed, task.batch_seed)
             whole_pass, view = WholePass(route, assembly, state.modules, seeding), WHOLE if is_final else WHOLE - 1
             state.restart(view, like=len(route.segments) - 1, within=joins.split_metrics)
-            with (
-                state.view(view),
-                interceptor.handled_by(whole_pass, notes),
-                rng.forked(derive_seed(seed, "whole")),
-            ):
-                step = functools.partial(task.step, muted=not counts)
+            with state.view(view), stage.interceptor.handled_by(whole_pass, notes), rng.forked(own_seed):
+                step = functools.partial(task.step, mode=self.mode, muted=not counts)
                 return WholeRun(whole_pass.run(step, fresh_copy(batch), state.changed_tensors), notes, whole_pass)
 
         objective = task.objective if task.training and not joins.only_logs else None

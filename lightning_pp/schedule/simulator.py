@@ -46,9 +46,9 @@ def simulate(schedule: Schedule, placement: Placement, costs: Sequence[Cost]) ->
     freeing = Kind.WEIGHTS if split else Kind.BACKWARD
     arrivals = Arrivals(placement, costs, 1 + max(action.micro_batch for action in schedule[placement[0]]))
     clocks, busy, held, peaks = ([0.0] * len(schedule) for _ in range(4))
-    done, awake = [0] * len(schedule), {placement[0]}
-    while awake:
-        stage = awake.pop()
+    done, unblocked = [0] * len(schedule), {placement[0]}
+    while unblocked:
+        stage = unblocked.pop()
         while done[stage] < len(schedule[stage]):
             kind, chunk, index = schedule[stage][done[stage]]
             if index >= len(known := arrivals.times[kind][chunk]):
@@ -56,7 +56,7 @@ def simulate(schedule: Schedule, placement: Placement, costs: Sequence[Cost]) ->
             clocks[stage] = max(clocks[stage], known[index]) + durations[chunk][kind]
             busy[stage] += durations[chunk][kind]
             done[stage] += 1
-            awake.add(arrivals.note_end(kind, chunk, clocks[stage]))
+            unblocked.add(arrivals.note_end(kind, chunk, clocks[stage]))
             if kind is Kind.FORWARD:
                 held[stage] += costs[chunk].activations
                 peaks[stage] = max(peaks[stage], held[stage])

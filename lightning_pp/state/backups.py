@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_pp._compat import torch_internals
 from lightning_pp._compat.torch_internals import is_copied_on_write, storage_of, version_of
 from lightning_pp.placeholders.paging import is_big_parameter
+from lightning_pp.utilities.memory import is_plain
 
 _LARGEST_COPY = 2**16  # elements; the limit for copying a tensor that cannot share memory with its backup
 _SAMPLE = 4096  # elements of a larger one that are compared
@@ -42,7 +43,8 @@ class Backups:
         # A dispatch mode may page weights in and out.
         may_share, found = not torch_internals.is_observed(), {id(tensor): (name, tensor) for name, tensor in tensors}
         with torch_internals.unobserved(), torch_internals.no_overrides():
-            self._backups = [_back_up(name, t, may_share) for name, t in found.values() if _is_plain(t)]
+            real = [(name, t) for name, t in found.values() if is_plain(t) and t.untyped_storage().nbytes()]
+            self._backups = [_back_up(name, tensor, may_share) for name, tensor in real]
         for backup in self._backups if compiled else ():
             backup.is_compiled = id(backup.tensor) in compiled
         self._watch(self._backups)
@@ -67,13 +69,8 @@ class Backups:
     def changed_unseen(self) -> list[tuple[Any, bool]]:
         """Like `changed`, but compare values, to find writes through `.data` to tensors without copy-on-write."""
         with torch_internals.unobserved(), torch_internals.no_overrides():
-            pairs = [
-                (b, _sample(b.data) if b.values is None else b.data, b.sample if b.values is None else b.values)
-                for b in self._unshared
-            ]
-            return [
-                (b.name, b.values is not None) for b, now, then in pairs if then is not None and not are_same(now, then)
-            ]
+            sampled = [b for b in self._unshared if b.sample is not None and not are_same(_sample(b.data), b.sample)]
+            return [(b.name, True) for b in self._unshared if _has_other_values(b)] + [(b.name, False) for b in sampled]
 
     def undo(self) -> None:
         for backup in self._backups:
@@ -95,11 +92,6 @@ def are_same(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_real = type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
-    return is_real and tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > 0
 
 
 def _back_up(name: Any, tensor: Tensor, may_share: bool) -> _Backup:

@@ -10,8 +10,6 @@ import functools
 import operator
 import pickle
 import random
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, no_overrides
+from lightning_pp.utilities.call_sites import is_users_module
 from lightning_pp.utilities.trees import children
 
 Address = tuple[Any, ...]  # a module's name, then an attribute's name and the keys below it
@@ -28,7 +27,6 @@ Address = tuple[Any, ...]  # a module's name, then an attribute's name and the k
 RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 CONTAINERS = (dict, list, set, deque)
 _FOREIGN_PACKAGES = ("lightning", "lightning_pp", "pytorch_lightning", "torch", "logging", "threading", "unittest")
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _TRAINING, _REQUIRES_GRAD = operator.attrgetter("training"), operator.attrgetter("requires_grad")
 _DEEPEST, _WIDEST = 6, 256  # how far the walk looks for containers within containers
 
@@ -110,16 +108,11 @@ def tensor_name(path: Address) -> str:
     return ".".join(str(key) for key in path if key not in ("", PARAMETERS, BUFFERS))
 
 
-def is_users_module(name: str) -> bool:
-    return _opens(name, Reach.USERS_OBJECTS)
-
-
 @functools.cache
 def _opens(module: str, reach: Reach) -> bool:
     if reach is Reach.CONTAINERS or module.partition(".")[0] in _FOREIGN_PACKAGES:
         return False
-    source = getattr(sys.modules.get(module), "__file__", None) or ""
-    return reach is Reach.OBJECTS or not source.startswith(_INSTALLED)
+    return reach is Reach.OBJECTS or is_users_module(module)
 
 
 def read(cell: Any) -> Any:
@@ -173,7 +166,7 @@ def write(cell: Any, content: Any) -> None:
 
 
 def difference(before: Any, after: Any) -> tuple[Any, Any]:
-    """Return what stays of a cell's content (for a dict, what goes) and what is new, so that only changes are sent."""
+    """Return what became of the old content (a dict's removed keys, or whether a list kept it), and what is new."""
     if isinstance(after, dict):
         new = {key: value for key, value in after.items() if key not in before or before[key] is not value}
         return [key for key in before if key not in after], new
@@ -194,11 +187,11 @@ def with_equals_of(before: Any, after: Any) -> Any:
     return list(map(chosen, before, after)) if isinstance(after, list) and len(before) == len(after) else after
 
 
-def patched(before: Any, stays: Any, new: Any) -> Any:
+def with_difference(before: Any, old: Any, new: Any) -> Any:
     """Apply the result of `difference` to `before`."""
     if isinstance(before, dict):
-        return {key: value for key, value in before.items() if key not in stays} | new
-    return before + new if stays else new
+        return {key: value for key, value in before.items() if key not in old} | new
+    return before + new if old else new
 
 
 def sketch(node: Any, depth: int = _DEEPEST) -> Any:

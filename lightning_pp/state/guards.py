@@ -15,14 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp._compat.torch_internals import (
-    forward_hooks,
-    in_backward,
-    is_compiled,
-    nodes_made,
-    storage_of,
-    version_of,
-)
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.torch_internals import nodes_made, storage_of, version_of
 from lightning_pp.errors import LeakError, UncheckedError
 from lightning_pp.state import cells
 from lightning_pp.state.cells import Address, Reach
@@ -44,8 +38,8 @@ class Filled(NamedTuple):
 
     def repeat_on(self, arguments: list[Any]) -> None:
         places = dict(_argument_cells(arguments, Reach.OBJECTS))
-        for path, stays, new in self.changes:
-            cells.write(places[path], cells.patched(cells.read(places[path]), stays, new))
+        for path, old, new in self.changes:
+            cells.write(places[path], cells.with_difference(cells.read(places[path]), old, new))
 
 
 class Signatures:
@@ -74,7 +68,7 @@ class LayerParts(NamedTuple):
 
     @staticmethod
     def of(path: str, layer: nn.Module) -> "LayerParts":
-        inner = () if is_compiled(layer) else layer.named_modules(prefix=path)
+        inner = () if torch_internals.is_compiled(layer) else layer.named_modules(prefix=path)
         modules = {name: module for name, module in inner if not _is_stock(module)}
         return LayerParts(any(map(is_sealed, layer.modules())), modules, inner_hooks(layer))
 
@@ -106,8 +100,10 @@ class Guard:
         draws, nodes, hooks = is_new and host_state(), nodes_made(), RemovableHandle.next_id
         versions = list(map(version_of, free))
         call = functools.partial(forward, *args, **kwargs)
-        is_followed = not (self._keeps_its_own or in_backward())  # a recomputation only repeats a watched call
-        watched = WatchedCall(call, tensors_in(arguments, [])) if is_new and is_followed else None
+        is_followed = not (
+            self._keeps_its_own or torch_internals.in_backward()
+        )  # a recomputation only repeats a watched call
+        watched = WatchedCall(call, tensors_in(arguments)) if is_new and is_followed else None
         kept, result = (watched.kept(), watched.result) if watched else ([], call())
         deed, changes = self._misdeed(given, draws), given.changes() if given else []
         if kept and not deed and set(map(id, kept)) - set(map(id, reachable_tensors(changes))):
@@ -175,12 +171,12 @@ class _Arguments:
 
 def inner_hooks(layer: nn.Module) -> list[dict[Any, Any]]:
     """Return the submodules' forward hooks. Hooks exist to carry values out, so a closed layer must have none."""
-    parts = [] if is_compiled(layer) else list(layer.modules())[1:]
-    return [hooks for part in parts for hooks in forward_hooks(part)]
+    parts = [] if torch_internals.is_compiled(layer) else list(layer.modules())[1:]
+    return [hooks for part in parts for hooks in torch_internals.forward_hooks(part)]
 
 
 def _has_other_writes(tensors: list[Tensor], versions: list[int], arguments: list[Any]) -> bool:
-    given = set(map(storage_of, tensors_in(arguments, [])))
+    given = set(map(storage_of, tensors_in(arguments)))
     pairs = zip(tensors, versions, strict=True)
     return any(version_of(tensor) != version and storage_of(tensor) not in given for tensor, version in pairs)
 

@@ -17,21 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp._compat.torch_internals import (
-    BUFFERS,
-    MODULE_INTERNALS,
-    PARAMETERS,
-    SUBMODULES,
-    any_gradient_hooks,
-    is_compiled,
-    is_held_by_torch,
-    is_sole_user_of_storage,
-    no_overrides,
-    set_version,
-    storage_of,
-    unobserved,
-    version_of,
-)
+from lightning_pp._compat import torch_internals
+from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, is_compiled, storage_of, version_of
 from lightning_pp.errors import StateError, UncuttableError, UnplannedError
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.state import cells
@@ -50,7 +37,7 @@ _BACKWARDS = ("backward", "on_before_backward", "on_after_backward")
 _FLAGS = ("", "<flags>")
 
 
-class Patch(NamedTuple):
+class StateUpdate(NamedTuple):
     """Holds what the step changed in the module during a batch."""
 
     contents: dict[Address, tuple[Any, Any]]
@@ -64,24 +51,38 @@ class _View:
     data: dict[Address, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class SideEffects:
+    """This lists what planning has seen a step change in its module."""
+
+    watched: frozenset[Attribute] = frozenset()  # the attributes that it changes
+    unmoved: frozenset[Attribute] = frozenset()  # those of them that it has so far set only to equal values
+    glue_writes: frozenset[Address] = frozenset()  # the tensors that code between layers changes in place
+    layer_writes: frozenset[Address] = frozenset()  # tensors changed in place that only their own layer touches
+    carried: frozenset[tuple[int, Attribute]] = frozenset()  # (chunk, an attribute that is final by that chunk's cut)
+
+    def plus(self, new: "SideEffects") -> "SideEffects":
+        """Add another probe's findings. `carried` is left out, since only a dry run can tell it."""
+        watched, glue_writes = self.watched | new.watched, self.glue_writes | new.glue_writes
+        moved = (self.watched - self.unmoved) | (new.watched - new.unmoved)
+        return SideEffects(watched, watched - moved, glue_writes, (self.layer_writes | new.layer_writes) - glue_writes)
+
+
 class Outline:
     """Lists the parts of a module in which to look for changes. It is made once for a route, and serves every batch."""
 
     def __init__(
-        self,
-        root: nn.Module,
-        closed: Collection[str],
-        watched: Collection[Attribute] | None,
-        layer_writes: Collection[Address] = (),
+        self, root: nn.Module, closed: Collection[str] = (), effects: SideEffects | None = None, everywhere: bool = True
     ) -> None:
-        """With `watched=None`, look everywhere. Otherwise look at the glue's modules and the watched attributes."""
+        """Unless it is to look `everywhere`, it covers the glue's modules and the attributes in `effects`."""
+        self.effects, watched = effects, None if everywhere or effects is None else effects.watched
         self.modules = dict(root.named_modules())
         self._parameters = list(root.parameters())
         self.flags = cells.Flags(list(self.modules.values()), self._parameters)
         self.watched = watched
         self.glue = self.modules.keys() if watched is None else glue_modules(root, closed).keys()
         self.visited = {name: self.modules[name] for name in (*self.glue, *(name for name, _ in watched or ()))}
-        self.layer_writes = layer_writes  # changed by their own layer alone, once for each call, so they need no views
+        self.layer_writes = effects.layer_writes if effects else ()  # these change once a call, so they need no views
         owners = {owner for name, _ in watched or () for owner in lineage(name)}
         self.changing_layers = set(closed) if watched is None or _FLAGS in watched else owners
         self.compiled = {id(t) for m in self.modules.values() if is_compiled(m) for _, t in named_tensors(m)}
@@ -98,7 +99,7 @@ class Outline:
         """Return whether the module has user code for the backward. A step can still add hooks and Functions."""
         own = (getattr(type(self.modules[""]), name, None) for name in _BACKWARDS)
         is_overridden = any(method and not method.__module__.startswith("lightning.") for method in own)
-        return is_overridden or any_gradient_hooks(list(self.modules.values()), self._parameters)
+        return is_overridden or torch_internals.any_gradient_hooks(list(self.modules.values()), self._parameters)
 
     def walk(self) -> Iterator[tuple[Address, Any]]:
         yield _FLAGS, self.flags  # first, so that `_changes` can skip them
@@ -106,18 +107,21 @@ class Outline:
             yield (name,), vars(module)
             for attribute, value in vars(module).items():
                 watched = self.watched is None or (name, attribute) in self.watched
-                usual = name in self.glue and (attribute == BUFFERS or attribute not in MODULE_INTERNALS)
-                if (watched or usual) and attribute != SUBMODULES and not isinstance(value, (int, float, str)):
+                usual = name in self.glue and (
+                    attribute == BUFFERS or attribute not in torch_internals.MODULE_INTERNALS
+                )
+                if (
+                    (watched or usual)
+                    and attribute != torch_internals.SUBMODULES
+                    and not isinstance(value, (int, float, str))
+                ):
                     yield from cells.walk(value, (name, attribute), Reach.OBJECTS if watched else Reach.USERS_OBJECTS)
 
 
 class ModuleState:
     """Holds the module's state at the start of a batch, and each chunk's changes since."""
 
-    def __init__(
-        self, outline: Outline, written: Collection[Address] | None, signatures: Signatures | None = None
-    ) -> None:
-        """`written` names the tensors that glue changes in place; None means all but the parameters."""
+    def __init__(self, outline: Outline, signatures: Signatures | None = None) -> None:
         self.modules, self._outline, self._signatures = outline.modules, outline, signatures
         self._guards: dict[str, Guard] = {}
         self._rest: Rest | None = None
@@ -131,8 +135,8 @@ class ModuleState:
             elif id(found) not in seen:
                 seen.add(id(found))
                 self._cells[path] = found, cells.read(found)
-        if written is None:
-            written = [path for path, tensor in self.tensors.items() if not isinstance(tensor, nn.Parameter)]
+        buffers = (path for path, tensor in self.tensors.items() if not isinstance(tensor, nn.Parameter))
+        written = outline.effects.glue_writes if outline.effects else buffers
         metric_states = [
             path for path in self.tensors if isinstance(self.modules[path[0]], METRICS) and path[1] != PARAMETERS
         ]
@@ -170,7 +174,7 @@ class ModuleState:
 
     @functools.cached_property
     def hooked(self) -> list[str]:
-        with no_overrides():
+        with torch_internals.no_overrides():
             return with_gradient_hooks(self.modules[""]) if self.has_code_in_backward else []
 
     def large_arrays(self) -> list[tuple[Address, Any]]:
@@ -237,7 +241,7 @@ class ModuleState:
                 if len(path) == 1:
                     removed, new = cells.difference(self._cells[path][1], content)
                     kept = {key: value for key, value in new.items() if carried((path[0], key))}
-                    view.contents[path] = cells.patched(self._cells[path][1], removed, kept)
+                    view.contents[path] = cells.with_difference(self._cells[path][1], removed, kept)
                 elif carried(path[:2]):
                     view.contents[path] = content
 
@@ -291,7 +295,9 @@ class ModuleState:
     def _may_be_saved(self, path: Address, tensor: Tensor) -> bool:
         """Return whether a backward may read the tensor. That of a training batch norm ignores its statistics."""
         is_unread = path[-1] in STATISTICS and self.modules[path[0]].training
-        return not is_unread and (is_held_by_torch(tensor) or not is_sole_user_of_storage(tensor))
+        return not is_unread and (
+            torch_internals.is_held_by_torch(tensor) or not torch_internals.is_sole_user_of_storage(tensor)
+        )
 
     def _replace(self, contents: dict[Address, Any], data: list[tuple[Tensor, Tensor]]) -> None:
         self._show(_View({path: self._cells[path][1] for path in self._changes()} | contents))
@@ -304,6 +310,12 @@ class ModuleState:
             (name, key): self._outline.flags if (name, key) == _FLAGS else vars(self.modules[name]).get(key)
             for name, key in self._attributes_in(self._changes())
         }
+
+    def side_effects(self) -> dict[str, Any]:
+        """Return what the step has left in the active view, by name."""
+        assert self._outline.effects is not None
+        written = [(path, find_tensor(self.modules, path)) for path in self._outline.effects.glue_writes]
+        return {tensor_name(path): value for path, value in (*written, *self.changed_attributes().items())}
 
     def moved_attributes(self) -> set[Attribute]:
         """Return the changed attributes, without those in which a number has only been replaced by an equal one."""
@@ -336,36 +348,36 @@ class ModuleState:
         changed = {id(t) for t, backup in self._backups if t.layout is torch.strided and not are_same(t.data, backup)}
         return sorted(tensor_name(p) for p in self._outline.layer_writes if id(find_tensor(self.modules, p)) in changed)
 
-    def patch(self, chunk: int, can_send: Callable[[Any], bool]) -> Patch:
+    def update_of(self, chunk: int, can_send: Callable[[Any], bool]) -> StateUpdate:
         """Return the last chunk's changes, to be sent to the other stages."""
         view = self._views[chunk]
-        patch = Patch(
+        update = StateUpdate(
             {}, [], {path: data for path, data in view.data.items() if not are_same(data, self._data[path][1])}
         )
         for path, content in view.contents.items():
-            stays, new = cells.difference(self._cells[path][1], content)
+            old, new = cells.difference(self._cells[path][1], content)
             if not can_send(new):
-                patch.incomplete.append(path)
+                update.incomplete.append(path)
                 if not isinstance(new, dict):
                     continue
                 new = {key: value for key, value in new.items() if can_send((key, value))}
-            patch.contents[path] = stays, new
-        return patch
+            update.contents[path] = old, new
+        return update
 
     def commit(self, chunk: int) -> None:
         """Make the last chunk's view the module's state."""
         self._show(_View(self._views[chunk].contents))
         self._overwrite(self._views[chunk].data)
 
-    def apply(self, patch: Patch, chunk: int) -> None:
+    def apply(self, update: StateUpdate, chunk: int) -> None:
         """Apply the last stage's changes. Where it could not send them, keep those that our own `chunk` made."""
         own = self._views.get(chunk, _View()).contents
-        self._show(_View({path: own[path] for path in patch.incomplete if path in own}))
-        self._overwrite(patch.data)
-        for path, (stays, new) in patch.contents.items():
+        self._show(_View({path: own[path] for path in update.incomplete if path in own}))
+        self._overwrite(update.data)
+        for path, (old, new) in update.contents.items():
             if path in self._cells:
                 cell = self._cells[path][0]
-                cells.write(cell, cells.patched(cells.read(cell), stays, new))
+                cells.write(cell, cells.with_difference(cells.read(cell), old, new))
 
     def check_write(self, tensor: Tensor) -> None:
         """Raise if `tensor` shares memory with one of the module's tensors of which the views have no copy."""
@@ -387,7 +399,7 @@ class ModuleState:
         }
         everything = registered | self.tensors
         # Keep each storage alive, or a new tensor could reuse its id. A dry run must not count this as a read.
-        with unobserved():
+        with torch_internals.unobserved():
             return {
                 storage_of(t): (path, t.detach()) for path, t in everything.items() if not isinstance(t, Placeholder)
             }
@@ -413,7 +425,7 @@ class ModuleState:
 def _set_all(entries: list[tuple[Tensor, Tensor, int]]) -> None:
     for tensor, data, version in entries:
         tensor.data = data
-        set_version(tensor, version)
+        torch_internals.set_version(tensor, version)
 
 
 def find_tensor(modules: Mapping[str, nn.Module], path: Address) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Plan a pipeline in one process, with no cluster and no weights."""
 
 import contextlib
-import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,22 +11,24 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
-from lightning_pp._compat import lightning_internals, torch_internals
+from lightning_pp._compat import torch_internals
 from lightning_pp._compat.attention import unfused
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS
-from lightning_pp.errors import CutError, PipelineError
-from lightning_pp.microbatch.ladder import Ladder, OneMicroBatch
-from lightning_pp.microbatch.splitting import MicroBatch, SplitError, is_empty
-from lightning_pp.microbatch.verdict import Policy, Rung, Verdict, uncuttable, unsplit, verdict_line
+from lightning_pp.errors import PipelineError
+from lightning_pp.microbatch.splitting import MicroBatch, is_empty
+from lightning_pp.microbatch.verdict import verdict_line
 from lightning_pp.options import parsing
 from lightning_pp.options.validation import Options
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.planning.costs import MACHINES
-from lightning_pp.planning.step_planner import Joining, StepPlanner
+from lightning_pp.planning.step_planner import Joining
 from lightning_pp.planning.table import Summary, summarise
 from lightning_pp.replay.intercept import Interceptor, OpWatcher
-from lightning_pp.replay.plan import Plan, Request
+from lightning_pp.replay.plan import LayerMap, Plan, Route
+from lightning_pp.runtime.decision import Decider
+from lightning_pp.runtime.standing import Standing
+from lightning_pp.runtime.work import BatchWork
 from lightning_pp.trainer.reporting import losses
 from lightning_pp.utilities.rng_state import RngState
 
@@ -52,18 +54,7 @@ def plan(
     The module may be on the meta device, and is left as it was. `accelerator`, `"cpu"` or `"cuda"`, says whose speeds
     to plan with, and need not be present. Without weights, the rung is judged from shapes alone.
     """
-    options = Options.as_typed(
-        stages=stages,
-        micro_batches=micro_batches,
-        micro_batch_size=micro_batch_size,
-        schedule=schedule,
-        chunks=chunks,
-        cuts=cuts,
-        recompute=recompute,
-        memory_limit=memory_limit,
-        split_batch=split_batch,
-        whole_batch=whole_batch,
-    )
+    options = Options.among(locals())
     machine = parsing.one_of("accelerator", "cuda" if accelerator == "gpu" else accelerator, list(MACHINES))
     if is_empty(batch):
         raise PipelineError("The batch has no samples to plan from.")
@@ -71,20 +62,37 @@ def plan(
         with torch.device("meta"):
             module.configure_model()
     silenced = [(part, "log", lambda *_, **__: None) for part in module.modules() if isinstance(part, LightningModule)]
-    step = _PlannedStep(module, options, stages)
-    with shadowed(silenced), unfused(), _without_values(module), torch.enable_grad():
-        found, verdict = _plan_for(step, batch, options.request(stages, machine))
-        return summarise(found, module, *verdict_line(verdict))
+    step: Any = _PlannedStep(module, options, stages)
+    work = BatchWork(step, batch, Standing(), is_whole=step.why_lockstep is not None)
+    with patched(silenced), unfused(), _without_values(module), torch.enable_grad():
+        work.split()
+        decider = _Forecaster(
+            work, Interceptor(module), RngState(torch.device("cpu")), options.request(stages, machine)
+        )
+        decision = decider.decide(None, None, None)
+        assert decision.plan is not None
+        return summarise(decision.plan, module, *verdict_line(decision.verdict or decision.whole))
+
+
+class _Forecaster(Decider):
+    """This decides as the strategy does, but without the dry run, which needs the weights' values."""
+
+    def _cut(self, micro_batches: Any, index: int, joining: Joining, plan: Plan | None, *_: Any) -> tuple[Plan, Route]:
+        plan = plan or self._step_planner(micro_batches, index, joining).explore(None, None).plan
+        return plan, Route((), (), LayerMap(opened=joining.opened))
 
 
 class _PlannedStep:
     """This adapter runs a module's `training_step` without a Trainer."""
 
-    name, training, pools, batch_seed = "training_step", True, False, 0
+    name, training, pools, batch_seed, effect = "training_step", True, False, 0, None
 
     def __init__(self, module: LightningModule, options: Options, stages: int) -> None:
         self.module, self.policy, self.splitter = module, options.training_policy, options.splitter(stages)
-        self.fewest_samples = options.fewest_samples(lightning_internals.has_batch_norm_in_training(module))
+        self.split = functools.partial(self.splitter.split, smallest=options.fewest_samples(module))
+        self.why_lockstep = None if module.automatic_optimization else "it optimizes manually"
+        if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+            self.why_lockstep = self.why_lockstep or "it takes `dataloader_iter`"
         self._index = [0] * (len(inspect.signature(module.training_step).parameters) > 1)
 
     def seed(self, index: int) -> int:
@@ -94,6 +102,9 @@ class _PlannedStep:
         return self.module.training_step(data, *self._index)
 
     def dry_run(self, micro_batch: MicroBatch, output: Any) -> None:
+        return None
+
+    def calibration(self) -> None:
         return None
 
     def loss(self, output: Any) -> Tensor | None:
@@ -110,66 +121,14 @@ class _PlannedStep:
         return {}
 
 
-def _plan_for(step: _PlannedStep, batch: Any, request: Request) -> tuple[Plan, Verdict | None]:
-    interceptor, rng = Interceptor(step.module), RngState(torch.device("cpu"))
-
-    def in_lockstep(verdict: Verdict | None, can_probe: bool = True) -> tuple[Plan, Verdict | None]:
-        whole = OneMicroBatch(step, step.splitter.split_in_one(batch)[0], 0)
-        alone = dataclasses.replace(request, micro_batches=1, recompute=False)
-        return StepPlanner(whole, interceptor, rng, alone).for_lockstep(can_probe, is_training=True), verdict
-
-    if not step.module.automatic_optimization:
-        return in_lockstep(Verdict(Rung.WHOLE, "it optimizes manually"), can_probe=False)
-    if is_param_in_hook_signature(step.module.training_step, "dataloader_iter", explicit=True):
-        return in_lockstep(Verdict(Rung.WHOLE, "it takes `dataloader_iter`"), can_probe=False)
-    try:
-        found, verdict = _pipelined(step, batch, request, interceptor, rng)
-    except CutError as error:
-        return in_lockstep(uncuttable(str(error), not step.policy.has_whole_batches))
-    return in_lockstep(verdict) if found is None else (found, verdict)
-
-
-def _pipelined(
-    step: _PlannedStep, batch: Any, request: Request, interceptor: Interceptor, rng: RngState
-) -> tuple[Plan | None, Verdict | None]:
-    """Plan the step for micro-batches. The plan is None if the batch must stay whole."""
-    verdict = None
-    try:
-        micro_batches = step.splitter.split(batch, step.fewest_samples)
-    except SplitError as error:
-        if step.policy is Policy.APART:
-            raise
-        return None, unsplit(error)
-    request = dataclasses.replace(request, micro_batches=len(micro_batches))
-    if len(micro_batches) > 1 and step.policy is not Policy.APART:
-        ladder = Ladder(step, batch, micro_batches, interceptor, rng, request)
-        verdict, exploration, _ = ladder.climb(None, None, Joining(), None, 0)
-        if verdict.rung is Rung.WHOLE:
-            ladder.require_room_for_whole(verdict)
-            return None, verdict
-        if verdict.rung is Rung.TAIL:
-            request = dataclasses.replace(request, schedule="gpipe")
-        elif exploration is not None:
-            return exploration.plan, verdict
-    joining = verdict.joining if verdict else None
-    step_planner = StepPlanner(OneMicroBatch(step, micro_batches[0], 0), interceptor, rng, request, joining)
-    return step_planner.explore(None, None).plan, verdict
-
-
 @contextlib.contextmanager
 def _without_values(root: nn.Module) -> Iterator[None]:
     """Swap weights without values for fake CPU tensors, so that code which depends only on the batch runs for real."""
     mode = torch_internals.FakeTensorMode(allow_non_fake_inputs=True)
     stand_ins: dict[int, Tensor] = {}
-    places = [
-        (vars(m)[kind], key, t)
-        for m in root.modules()
-        for kind in (PARAMETERS, BUFFERS)
-        for key, t in vars(m)[kind].items()
-    ]
-    places = [
-        (holder, key, t) for holder, key, t in places if t is not None and (t.is_meta or isinstance(t, Placeholder))
-    ]
+    holders = [vars(module)[kind] for module in root.modules() for kind in (PARAMETERS, BUFFERS)]
+    entries = ((holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None)
+    places = [(holder, key, t) for holder, key, t in entries if t.is_meta or isinstance(t, Placeholder)]
 
     def stand_in(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):

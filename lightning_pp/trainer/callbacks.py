@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import Patch, patched
 from lightning_pp.placeholders.tensors import Placeholder
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 from lightning_pp.trainer.checkpointing import whole_on_rank_zero
 
 _AVERAGING_HOOKS = (
@@ -30,14 +30,14 @@ _AVERAGING_HOOKS = (
 
 
 @contextlib.contextmanager
-def callbacks_adapted(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
-    ranks, callbacks = pipeline.ranks, trainer.callbacks  # type: ignore[attr-defined]
+def callbacks_adapted(trainer: Trainer, stage: Stage) -> Iterator[None]:
+    ranks, callbacks = stage.ranks, trainer.callbacks  # type: ignore[attr-defined]
     with contextlib.ExitStack() as stack:
         for callback in callbacks:
             if isinstance(callback, (WeightAveraging, StochasticWeightAveraging)):
-                stack.enter_context(shadowed(_averaging_by_stage(callback, trainer, pipeline)))
+                stack.enter_context(patched(_averaging_by_stage(callback, trainer, stage)))
             elif isinstance(callback, BaseFinetuning):
-                stack.enter_context(_parameters_told_by_identity())
+                stack.enter_context(patched([(BaseFinetuning, "filter_on_optimizer", staticmethod(_not_yet_in))]))
             elif isinstance(callback, ThroughputMonitor):
                 for throughput in lightning_internals.throughputs_of(callback):
                     if throughput.world_size == ranks.size:  # so its "device" is a replica
@@ -51,23 +51,23 @@ def callbacks_adapted(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
         yield
 
 
-def _averaging_by_stage(callback: Any, trainer: Trainer, pipeline: Pipeline) -> list[tuple[Any, str, Any]]:
+def _averaging_by_stage(callback: Any, trainer: Trainer, stage: Stage) -> list[Patch]:
     """Return patches that shard the averaged model like the model, so that each stage updates its own part."""
-    holder, average = lightning_internals.average_of(callback, pipeline.ranks.device)
+    holder, average = lightning_internals.average_of(callback, stage.ranks.device)
     if average is None:
         return []
-    pipeline.weights.copies.append(average)
+    stage.weights.copies.append(average)
     models = dict.fromkeys([trainer.lightning_module, average, holder])
 
     def on_own_part(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        pipeline.fetcher.return_all()
+        stage.fetcher.return_all()
         walks = [(model, name, getattr(model, name)) for model in models for name in ("parameters", "buffers")]
         present = [(model, name, functools.partial(_present, walk)) for model, name, walk in walks]
-        with shadowed(present), pipeline.fetcher.edits.by_stage():
+        with patched(present), stage.fetcher.edits.by_stage():
             hook(*args, **kwargs)
 
     def on_the_whole(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with whole_on_rank_zero(pipeline):
+        with whole_on_rank_zero(stage):
             return hook(*args, **kwargs)
 
     saving = "on_save_checkpoint" if isinstance(callback, WeightAveraging) else "state_dict"
@@ -79,20 +79,10 @@ def _present(walk: Callable[..., Iterable[Tensor]], *args: Any, **kwargs: Any) -
     return (tensor for tensor in walk(*args, **kwargs) if not isinstance(tensor, Placeholder))
 
 
-@contextlib.contextmanager
-def _parameters_told_by_identity() -> Iterator[None]:
-    """Make BaseFinetuning find an optimizer's parameters by identity. It compares values, which a stage may lack."""
-
-    def filter_on_optimizer(optimizer: Optimizer, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-        known, given = {id(p) for group in optimizer.param_groups for p in group["params"]}, list(params)
-        new = [parameter for parameter in given if id(parameter) not in known]
-        if len(new) < len(given):
-            rank_zero_warn("Some parameters to unfreeze are in the optimizer already, and stay in their groups.")
-        return new
-
-    stock = vars(BaseFinetuning)["filter_on_optimizer"]
-    BaseFinetuning.filter_on_optimizer = staticmethod(filter_on_optimizer)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        BaseFinetuning.filter_on_optimizer = stock  # type: ignore[method-assign]
+def _not_yet_in(optimizer: Optimizer, params: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    """Find the parameters that the optimizer lacks by identity. BaseFinetuning compares values, which a stage lacks."""
+    known, given = {id(p) for group in optimizer.param_groups for p in group["params"]}, list(params)
+    new = [parameter for parameter in given if id(parameter) not in known]
+    if len(new) < len(given):
+        rank_zero_warn("Some parameters to unfreeze are in the optimizer already, and stay in their groups.")
+    return new

@@ -11,15 +11,15 @@ from lightning.pytorch.plugins import CheckpointIO
 from torch.optim import Optimizer
 
 from lightning_pp.checkpoint import files, save_and_load, versions
-from lightning_pp.distributed.hang_report import is_library
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 from lightning_pp.trainer.optimization.window import Window
 from lightning_pp.trainer.steps.runner import Steps
+from lightning_pp.utilities.call_sites import is_framework
 
 
 def _warning_users(method: Callable[..., Any]) -> Callable[..., Any]:
     def read(*args: Any) -> Any:
-        if not is_library(sys._getframe(1)):
+        if not is_framework(sys._getframe(1)):
             warnings.warn(
                 "This finds no optimizer state: when a large model resumes, it reaches the stages with the first "
                 "batch, and replaces what is there. Read or change it in `on_before_optimizer_step`.",
@@ -37,20 +37,20 @@ _AwaitedState = type("AwaitedState", (defaultdict,), {n: _warning_users(getattr(
 class Checkpoints:
     """Every method is collective over the world."""
 
-    def __init__(self, pipeline: Pipeline, steps: Steps, window: Window, sharded: bool) -> None:
-        self._pipeline, self._steps, self._window, self._sharded = pipeline, steps, window, sharded
-        self._ranks = pipeline.ranks
+    def __init__(self, stage: Stage, steps: Steps, window: Window, sharded: bool) -> None:
+        self._stage, self._steps, self._window, self._sharded = stage, steps, window, sharded
+        self._ranks = stage.ranks
         self._waiting: Sequence[Mapping[str, Any]] = ()  # optimizer states on rank 0, until there is a plan
 
     def showing_weights(self) -> contextlib.AbstractContextManager[None]:
         """Enter this around `state_dict`. Unless the checkpoint is sharded, rank 0 then sees all the weights."""
-        return contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._pipeline)
+        return contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._stage)
 
     def optimizer_state(self, own: dict[str, Any], number: int) -> dict[str, Any]:
         self._ranks.fetch_requests.settle()
         if self._waiting:
-            return {**own, "state": files.awake(dict(self._waiting[number]["state"]))}
-        return own if self._sharded or self._ranks.replica else self._pipeline.weights.merge_optimizer_state(own)
+            return {**own, "state": files.materialized(dict(self._waiting[number]["state"]))}
+        return own if self._sharded or self._ranks.replica else self._stage.weights.merge_optimizer_state(own)
 
     def save(self, io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any, alone: bool) -> None:
         """Write the checkpoint. `alone` means that the run broke off with the model whole, so use no collectives."""
@@ -67,7 +67,7 @@ class Checkpoints:
             save_and_load.write_file(io, {**checkpoint, **ours}, path, storage_options)
 
     def resume(self, checkpoint: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> None:
-        ranks, weights, saved = self._ranks, self._pipeline.weights, checkpoint["optimizer_states"]
+        ranks, weights, saved = self._ranks, self._stage.weights, checkpoint["optimizer_states"]
         if entry := checkpoint.get(versions.KEY):
             self._steps.seed, self._window.unit = entry["seed"], entry["weight_unit"]
             for state in entry["random_states"][ranks.replica :][:1]:
@@ -79,7 +79,7 @@ class Checkpoints:
             self._waiting = ()
             for optimizer in optimizers:
                 optimizer.state = defaultdict(dict)
-            save_and_load.hand_out_state(saved, optimizers, self._pipeline)
+            save_and_load.hand_out_state(saved, optimizers, self._stage)
 
         if weights.is_large and weights.plan is None:
             self._waiting, weights.after_planning = saved, hand_out
@@ -90,15 +90,15 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def whole_on_rank_zero(pipeline: Pipeline) -> Iterator[None]:
+def whole_on_rank_zero(stage: Stage) -> Iterator[None]:
     """Fetch the other stages' weights into rank 0's host memory. A `state_dict` taken in the block keeps them."""
-    ranks, fetcher = pipeline.ranks, pipeline.fetcher
+    ranks, fetcher = stage.ranks, stage.fetcher
     ranks.fetch_requests.settle()
     fetcher.return_all()
     try:
         if ranks.rank == 0:
             fetcher.borrow_all(on_host=True)
-        if not pipeline.weights.is_whole:
+        if not stage.weights.is_whole:
             ranks.fetch_requests.serve()
         yield
     finally:

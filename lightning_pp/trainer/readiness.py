@@ -9,7 +9,8 @@ from torch import nn
 
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.placeholders import meta, paging
-from lightning_pp.placeholders.tensors import fill, materialize, source_of
+from lightning_pp.placeholders.lazy import LazyWeight, source_of
+from lightning_pp.placeholders.weights import fill
 
 
 def device_memory(ranks: Ranks, ranks_on_node: int) -> float:
@@ -48,5 +49,5 @@ def give_values(module: nn.Module, ranks: Ranks, is_large: bool) -> None:
         if ranks.rank == 0:
             meta.require_values(module)
         for tensor in (*module.parameters(), *module.buffers()):
-            if source_of(tensor) and not (is_large and paging.is_big_parameter(tensor)):
-                materialize(tensor) if ranks.rank == 0 else fill(tensor, torch.zeros_like(tensor))
+            if isinstance(tensor, LazyWeight) and not (is_large and paging.is_big_parameter(tensor)):
+                tensor.materialize() if ranks.rank == 0 else fill(tensor, torch.zeros_like(tensor))

@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 from lightning_pp._compat import lightning_internals, old_package
 from lightning_pp.errors import PipelineError
 from lightning_pp.options.validation import Options
-from lightning_pp.placeholders.tensors import Placeholder, source_of
+from lightning_pp.placeholders.tensors import is_remote
 from lightning_pp.trainer.optimization.optimizers import has_own_kernels
 from lightning_pp.utilities.trees import named_tensors
 
@@ -37,7 +37,7 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
     if lightning_internals.is_compiled_whole(module):
         _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
     for name, tensor in named_tensors(module):
-        if isinstance(tensor, Placeholder) and not source_of(tensor) and not is_taken_over:
+        if is_remote(tensor) and not is_taken_over:
             _refuse(
                 f"`{name}`, which an earlier run left on another rank",
                 "Use that run's Trainer, build the module anew, or pass a `ckpt_path`.",

@@ -1,7 +1,10 @@
 """A fingerprint is a few sums over tensors, by which they can be compared later without being kept."""
 
 import functools
+import hashlib
 import math
+import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,15 +30,12 @@ class Fingerprint(NamedTuple):
             for blocks, block in enumerate(flat.split(_BLOCK), blocks + 1):  # noqa: B020
                 block = block.double().nan_to_num(0.0, 0.0, 0.0)
                 square = square.to(block.device) + block.dot(block)
-                products = products.to(block.device) + _patterns(block.device)[:, : len(block)] @ block * (
-                    1 + math.cos(blocks) / 2
-                )
+                salt = 1 + math.cos(blocks) / 2
+                products = products.to(block.device) + _patterns(block.device)[:, : len(block)] @ block * salt
         return Fingerprint(math.sqrt(square), tuple(products.tolist()))
 
     def plus(self, other: "Fingerprint") -> "Fingerprint":
-        return Fingerprint(
-            self.norm + other.norm, tuple(a + b for a, b in zip(self.products, other.products, strict=True))
-        )
+        return Fingerprint(self.norm + other.norm, tuple(map(operator.add, self.products, other.products)))
 
     def times(self, factor: float) -> "Fingerprint":
         return Fingerprint(self.norm * factor, tuple(product * factor for product in self.products))
@@ -45,9 +45,16 @@ class Fingerprint(NamedTuple):
         return max(abs(a - b) for a, b in zip(self.products, other.products, strict=True))
 
 
+def digest_of(parts: Iterable[bytes | memoryview]) -> str:
+    """Return a short hash, for comparisons that must be exact."""
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()[:16]
+
+
 @functools.cache
 def _patterns(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.randn(3, _BLOCK, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu").to(
-            device
-        )
+        generator = torch.Generator().manual_seed(0)
+        return torch.randn(3, _BLOCK, generator=generator, dtype=torch.float64, device="cpu").to(device)

@@ -22,8 +22,7 @@ def outermost_calls(
     With `may_compile`, the interception is removed during each call, since the compiler would trace it. That takes a
     millisecond, and invalidates Python's attribute cache for every subclass.
     """
-    thread, stock = threading.get_ident(), {(kind, name): vars(kind)[name] for kind, name in methods}
-    patches, is_on, is_open = contextlib.ExitStack(), True, True
+    thread, patches, is_on, is_open = threading.get_ident(), contextlib.ExitStack(), True, True
 
     def intercepting(method: Any) -> Any:
         @functools.wraps(method)
@@ -43,15 +42,11 @@ def outermost_calls(
         if may_compile:
             patches.close()
             if on:
-                install()
+                patches.enter_context(patched(replacements))
         is_on = on
 
-    def install() -> None:
-        for (kind, name), replacement in replacements.items():
-            patches.enter_context(patched(kind, name, replacement))
-
-    replacements = {place: intercepting(method) for place, method in stock.items()}
-    install()
+    replacements = [(kind, name, intercepting(vars(kind)[name])) for kind, name in dict.fromkeys(methods)]
+    patches.enter_context(patched(replacements))
     try:
         yield
     finally:

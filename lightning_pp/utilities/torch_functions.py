@@ -75,7 +75,7 @@ def written_by(function: Callable[..., Any], inputs: list[Tensor], kwargs: Any) 
     written = inputs[:1] if writes_first_argument(function) or kwargs.get("inplace") else []
     if function in NORMS and kwargs.get("training"):
         written += inputs[1:3]
-    return written + tensors_in((kwargs.get("out"),), [])
+    return written + tensors_in(kwargs.get("out"))
 
 
 def dims_moved(function: Any, args: Any, kwargs: Any) -> set[int]:

@@ -49,6 +49,17 @@ def reachable(node: Any, seen: set[int] | None = None) -> Iterator[Any]:
             yield from reachable(child, seen)
 
 
+def graph_of(tensors: list[Tensor]) -> Iterator[Any]:
+    """Yield each autograd node that the tensors depend on."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [earlier for earlier, _ in node.next_functions]
+
+
 def named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
@@ -83,15 +94,14 @@ def detached(node: Any) -> Any:
     return map_arrays(lambda array: array.detach() if isinstance(array, Tensor) else array, node)
 
 
-def tensors_in(items: Any, found: list[Tensor]) -> list[Tensor]:
-    """Add the tensors in plain nested containers to `found`. This is the quick walk, for the arguments of each op."""
+def tensors_in(*items: Any) -> list[Tensor]:
+    """Return the tensors in plain nested containers. This is the quick walk, for the arguments of each operator."""
+    found = []
     for item in items:
         if isinstance(item, Tensor):
             found.append(item)
-        elif isinstance(item, (tuple, list)):
-            tensors_in(item, found)
-        elif isinstance(item, dict):
-            tensors_in(item.values(), found)
+        elif isinstance(item, (tuple, list, dict)) and item:
+            found += tensors_in(*(item.values() if isinstance(item, dict) else item))
         elif type(item) is slice:
-            tensors_in((item.start, item.stop), found)
+            found += tensors_in(item.start, item.stop)
     return found

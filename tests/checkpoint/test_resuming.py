@@ -147,7 +147,7 @@ def test_a_save_that_breaks_off_leaves_the_previous_checkpoint_whole(kind, fault
     with pytest.raises(AssertionError, match=None if fault == "kill" else "File too large"):
         launch(2, work)
     assert (tmp_path / "about to save").exists()
-    checkpoint = files.awake(files.read(path, weights_only=True))
+    checkpoint = files.materialized(files.read(path, weights_only=True))
     assert checkpoint["global_step"] == 1
     assert all(state["step"] == 1 for state in checkpoint["optimizer_states"][0]["state"].values())
 
@@ -192,7 +192,7 @@ def test_a_shard_with_damaged_contents_is_named(layout):
         victim = max(path.glob("*.distcp"))
         victim.write_bytes(bytes(victim.stat().st_size))
         with pytest.raises(PipelineError, match=r"saved.ckpt is cut short or damaged"):
-            files.awake(files.read(path, weights_only=True))
+            files.materialized(files.read(path, weights_only=True))
 
 
 def test_a_folder_that_is_no_checkpoint_is_never_replaced(tmp_path):

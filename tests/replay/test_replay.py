@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pp.errors import CutError, UnplannedError
-from lightning_pp.placeholders.tensors import fill, make_placeholder
+from lightning_pp.placeholders.weights import fill, make_placeholder
 from lightning_pp.planning.dry_run import DryRunner
 from lightning_pp.planning.step_planner import StepPlanner
 from lightning_pp.replay.chunks import Chunks, Start
@@ -146,8 +146,8 @@ def run_cut(work, interceptor, plan, route):
     """Every chunk in turn, with nothing but what the route sends it."""
     module, count = interceptor.root, len(route.segments)
     edges = sorted(route.shortcuts | {(chunk, chunk + 1) for chunk in range(count - 1)})
-    with interceptor.installed({path: module.get_submodule(path) for path in route.layers}):
-        state = ModuleState(route.outline(module), route.glue_writes)
+    with interceptor.installed(route.layers.modules(module)):
+        state = ModuleState(route.outline(module))
         chunks, mail = Chunks(route, work, interceptor, state, RNG), defaultdict(dict)
         for run, order, ends in ((chunks.forward, 1, edges), (chunks.backward, -1, [edge[::-1] for edge in edges])):
             for chunk in range(count)[::order]:

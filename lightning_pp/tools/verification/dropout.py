@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 
 _KINDS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
@@ -19,7 +19,7 @@ def without_dropout(module: nn.Module) -> AbstractContextManager[Any]:
     def attend_to_all(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Tensor:
         return attend(*(0.0 if position == 4 else arg for position, arg in enumerate(args)), **kwargs)  # type: ignore[arg-type]
 
-    return shadowed(
+    return patched(
         [
             *((nn.functional, name, keep) for name in _KINDS),
             (nn.functional, "scaled_dot_product_attention", attend_to_all),

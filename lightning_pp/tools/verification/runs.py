@@ -4,7 +4,6 @@ import contextlib
 import functools
 import shutil
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -184,12 +183,11 @@ def _shares(batch: Any, layout: Layout) -> list[Any]:
 
 
 def _split(job: Job, layout: Layout) -> Split:
-    given = {field.name: layout.options[field.name] for field in fields(Options) if field.name in layout.options}
-    options = Options.as_typed(**given).agreeing_with(job.data, layout.replicas)
+    options = Options.among(layout.options).agreeing_with(job.data, layout.replicas)
     splitter = options.splitter(layout.stages)
 
     def split(batch: Any) -> list[list[MicroBatch]]:
-        smallest = options.fewest_samples(lightning_internals.has_batch_norm_in_training(job.module))
+        smallest = options.fewest_samples(job.module)
         shares = [batch] if layout.pieces is Pieces.POOLED else _shares(batch, layout)
         with contextlib.suppress(SplitError) if layout.may_climb else contextlib.nullcontext():
             if layout.pieces is Pieces.MICRO_BATCHES:

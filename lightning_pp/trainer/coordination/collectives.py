@@ -11,20 +11,20 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_pp.distributed.failures import AbandonedError
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.replay.intercept import Handler
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.utilities.call_sites import call_site
 
 
 class Collectives:
-    def __init__(self, ranks: Ranks, counting: Counting, pipeline: Pipeline | None) -> None:
-        """`pipeline` is None during the `setup` hooks, which run before it is built."""
-        self._ranks, self._counting, self._pipeline = ranks, counting, pipeline
+    def __init__(self, ranks: Ranks, counting: Counting, stage: Stage | None) -> None:
+        """`stage` is None during the `setup` hooks, which run before it is built."""
+        self._ranks, self._counting, self._stage = ranks, counting, stage
 
     @property
     def _alone(self) -> bool:
         """Whether to skip communication. Planning runs on one rank, and assumes that all replicas have its values."""
-        return self._ranks.replicas == 1 or bool(self._pipeline and self._pipeline.router.is_planning)
+        return self._ranks.replicas == 1 or bool(self._stage and self._stage.is_planning)
 
     def reduce(self, tensor: Tensor, operation: Any, stock: Callable[[Tensor, Any, Any], Tensor]) -> Tensor:
         def run(tensor: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class Collectives:
             self.meet()
             return stock(tensor, self._ranks.peers, operation)
 
-        handler = self._pipeline.interceptor.handler if self._pipeline else Handler()
+        handler = self._stage.interceptor.handler if self._stage else Handler()
         return handler.function("reduce", run, (tensor,), {})
 
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
@@ -61,10 +61,9 @@ class Collectives:
         return gradients[self._ranks.replica]
 
     def meet(self) -> None:
-        if self._pipeline is not None:
-            self._pipeline.lockstep.muster()
-        if not self._ranks.in_batch:
-            self._ranks.fetch_requests.settle()
+        if self._stage is not None:
+            self._stage.lockstep.barrier()
+        self._ranks.settle()
         if self._ranks.in_batch and not self._ranks.barrier.attend():
             raise AbandonedError(
                 f"{call_site()} gathers or reduces over the replicas, but one of them did not make that call. Every "

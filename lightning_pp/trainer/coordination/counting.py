@@ -15,11 +15,10 @@ from typing import Any
 
 from lightning_pp._compat.torch_internals import default_group_set_to
 from lightning_pp.distributed.failures import AbandonedError
-from lightning_pp.distributed.hang_report import is_library
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.world import is_our_group
 from lightning_pp.errors import PipelineError, UncuttableError
-from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.call_sites import call_site, is_framework
 
 
 class Counting:
@@ -83,7 +82,7 @@ class Counting:
     def _warn(self, frame: FrameType, message: str, through_torch: bool = False) -> None:
         while through_torch and _passes_calls_on(frame) and frame.f_back is not None:
             frame = frame.f_back
-        if self._ranks.stages > 1 and message not in self._said and not is_library(frame):
+        if self._ranks.stages > 1 and message not in self._said and not is_framework(frame):
             self._said.add(message)
             if self._ranks.rank == 0:
                 warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno)

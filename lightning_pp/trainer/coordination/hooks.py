@@ -7,7 +7,6 @@ calling rank fetches the weights that it lacks, and the other ranks serve them a
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -26,9 +25,11 @@ from lightning_pp.distributed.world import is_our_group
 from lightning_pp.lockstep.session import PeerFailure
 from lightning_pp.parameters.edits import Edits
 from lightning_pp.placeholders.tensors import Placeholder
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.fingerprints import digest_of
+from lightning_pp.utilities.memory import host_bytes
 from lightning_pp.utilities.outermost_calls import generate_methods, outermost_calls
 from lightning_pp.utilities.trees import reachable_tensors
 
@@ -50,24 +51,24 @@ _WITHIN_A_BATCH = (
 
 @contextlib.contextmanager
 def weights_fetched_for_hooks(
-    trainer: Trainer, pipeline: Pipeline, counting: Counting, settle: Callable[[], None]
+    trainer: Trainer, stage: Stage, counting: Counting, settle: Callable[[], None]
 ) -> Iterator[None]:
-    ranks, edits, main_thread = pipeline.ranks, pipeline.fetcher.edits, threading.get_ident()
+    ranks, edits, main_thread = stage.ranks, stage.fetcher.edits, threading.get_ident()
     within_a_batch = users_hooks(trainer, ranks)
     methods = [(nn.Module, "__call__"), *generate_methods(trainer.lightning_module.modules())]
 
     def around(name: str, hook: Callable[[], Any]) -> Any:
         may_fetch = name in _BATCH_ENDS or name in _SELDOM or name in within_a_batch
-        if ranks.in_batch or pipeline.weights.is_whole or not may_fetch:
+        if ranks.in_batch or stage.weights.is_whole or not may_fetch:
             return hook()
         # No rank may run ahead into a hook that changes its weights, as averaging does around validation.
         if name in _SELDOM:
             ranks.fetch_requests.settle()
         with (
             ranks.fetch_requests.allowed(),
-            pipeline.fetcher.fetching(),
+            stage.fetcher.fetching(),
             edits.in_order(),
-            outermost_calls(functools.partial(_call, pipeline), methods),
+            outermost_calls(functools.partial(_call, stage), methods),
         ):
             result = hook()
         if name not in _BATCH_ENDS:
@@ -76,7 +77,7 @@ def weights_fetched_for_hooks(
 
     def before_collective(group: Any, name: str) -> None:
         if group is ranks.of_steps and threading.get_ident() == main_thread:
-            pipeline.lockstep.muster()
+            stage.lockstep.barrier()
         counting.before_collective(group, name)
         # Serve fetches first: a hook may sample from the model on rank 0, and then call `torch.distributed.barrier`.
         if group.size() == ranks.size and not is_our_group(group) and threading.get_ident() == main_thread:
@@ -98,18 +99,18 @@ def _is_users(owner: Any, name: str) -> bool:
     return hook is not None and not (getattr(hook, "__module__", None) or "").startswith("lightning.")
 
 
-def _call(pipeline: Pipeline, module: nn.Module, call: Any, arguments: tuple[Any, ...]) -> Any:
+def _call(stage: Stage, module: nn.Module, call: Any, arguments: tuple[Any, ...]) -> Any:
     """Run a hook's call of a module. If a backward may follow, fetch the weights so that the graph can read them."""
-    weights, edits = pipeline.weights, pipeline.fetcher.edits
+    weights, edits = stage.weights, stage.fetcher.edits
     has_graph = torch.is_grad_enabled() and call.func.__name__ != "generate"
     fetchable = set(map(id, weights.fetchable()))
     is_spread = any(id(tensor) in fetchable for tensor in itertools.chain(module.parameters(), module.buffers()))
-    if has_graph or not is_spread or edits.is_by_stage or not _is_made_by_all(pipeline, module, arguments):
+    if has_graph or not is_spread or edits.is_by_stage or not _is_made_by_all(stage, module, arguments):
         return call()
 
     def in_lockstep() -> Any:
         try:
-            with edits.by_stage(), pipeline.lockstep.running("in a hook"):
+            with edits.by_stage(), stage.lockstep.running("in a hook"):
                 return call()
         except PeerFailure as stopped:
             raise stopped.failure.as_error(None) from None
@@ -120,19 +121,16 @@ def _call(pipeline: Pipeline, module: nn.Module, call: Any, arguments: tuple[Any
 
 
 @waits_for("the other ranks to call the model too, or to end their hooks")
-def _is_made_by_all(pipeline: Pipeline, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
+def _is_made_by_all(stage: Stage, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
     """Return whether every rank makes this call, with the same arguments on all stages of each replica."""
-    ranks, tensors, note = pipeline.ranks, reachable_tensors(arguments), None
-    if not pipeline.fetcher.has_borrowed and all(
+    ranks, tensors, note = stage.ranks, reachable_tensors(arguments), None
+    if not stage.fetcher.has_borrowed and all(
         t.layout is torch.strided and not isinstance(t, Placeholder) for t in tensors
     ):
         plain = [argument for argument in arguments if isinstance(argument, (int, float, str))]
-        digest = hashlib.blake2b(repr((plain, [part.training for part in module.modules()])).encode())
-        for tensor in tensors:
-            dense = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-            digest.update(dense.flatten().view(torch.uint8).numpy().data)
-        note = call_site(), digest.digest()
-    everyone = ranks.exchange(FetchRequest((), pipeline.fetcher.edits.progress, note))
+        settings = repr((plain, [part.training for part in module.modules()])).encode()
+        note = call_site(), digest_of([settings, *map(host_bytes, tensors)])
+    everyone = ranks.exchange(FetchRequest((), stage.fetcher.edits.progress, note))
     notes = [
         other.note if type(other) is FetchRequest and other.progress == everyone[ranks.rank].progress else None
         for other in everyone

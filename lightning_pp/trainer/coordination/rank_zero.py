@@ -4,37 +4,33 @@ All stages must read such a tensor together, but only rank 0 prints and has work
 their arguments on every rank before they make the call.
 """
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_pp._compat.patching import patched, shadowed
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp._compat.patching import Patch
+from lightning_pp.runtime.stage import Stage
 
 Read = Callable[..., None]
 
 
-@contextlib.contextmanager
-def output_on_rank_zero(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
-    """Enter this around a step that runs in lockstep."""
-    module, read = trainer.lightning_module, pipeline.lockstep.read
-    printing = module.print if pipeline.ranks.rank == 0 else lambda *args, **kwargs: None
-    methods = [
+def patched_output(trainer: Trainer, stage: Stage) -> list[Patch]:
+    """Return the patches for a step that runs in lockstep."""
+    module, read = trainer.lightning_module, stage.lockstep.read
+    printing = module.print if stage.ranks.rank == 0 else lambda *args, **kwargs: None
+    methods: list[Patch] = [
         (logger, name, _reading(read, getattr(logger, name)))
         for logger in trainer.loggers
         for name in dir(type(logger))
         if name.startswith("log_") and inspect.isfunction(getattr(type(logger), name))
     ]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(shadowed([(module, "print", _reading(read, printing)), *methods]))
-        for kind in set(map(type, trainer.loggers)) if pipeline.weights.is_spread else ():
-            if isinstance(stock := getattr(kind, "experiment", None), property):
-                stack.enter_context(patched(kind, "experiment", property(functools.partial(_experiment, read, stock))))
-        yield
+    for kind in set(map(type, trainer.loggers)) if stage.weights.is_spread else ():
+        if isinstance(stock := getattr(kind, "experiment", None), property):
+            methods.append((kind, "experiment", property(functools.partial(_experiment, read, stock))))
+    return [(module, "print", _reading(read, printing)), *methods]
 
 
 def _experiment(read: Read, stock: property, logger: Any) -> Any:

@@ -6,13 +6,13 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.patching import Patch
 from lightning_pp.distributed.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Signals:
     def received(self) -> tuple[int, ...]:
         return tuple(self._received)
 
-    def replacements(self) -> list[tuple[Any, str, Any]]:
+    def replacements(self) -> list[Patch]:
         """Return patches that replace Lightning's handlers, which would run collectives in the middle of a batch."""
         return lightning_internals.signals_redirected(self._trainer, self._receive)
 

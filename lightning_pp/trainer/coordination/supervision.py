@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.watchdog import Watchdog, is_lost_contact
 from lightning_pp.trainer.coordination.data_fetchers import agree_on_the_end
@@ -30,7 +30,7 @@ class Supervisor:
         """Run the watchdog and defer signals during the block. Collective over the world."""
         self._watchdog = Watchdog(self._ranks) if self._ranks.size > 1 else None
         try:
-            with shadowed(
+            with patched(
                 [*self.signals.replacements(), lightning_internals.loop_wrapped(self._trainer, self._run_loop)]
             ):
                 yield
@@ -38,9 +38,8 @@ class Supervisor:
             self._stop_watching()
 
     def settle(self) -> None:
-        """Serve fetch requests before a collective of the user's or Lightning's, which a waiting rank would miss."""
-        if not self.out_of_step and not self._ranks.in_batch:
-            self._ranks.fetch_requests.settle()
+        if not self.out_of_step:
+            self._ranks.settle()
 
     def on_exception(self, error: BaseException) -> None:
         agreed = error is self._ranks.agreed or (isinstance(error, SIGTERMException) and self._trainer.received_sigterm)

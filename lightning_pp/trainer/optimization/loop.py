@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp.errors import PipelineError
 from lightning_pp.lockstep.session import Lockstep
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 from lightning_pp.trainer.coordination.hooks import users_hooks
 from lightning_pp.trainer.optimization import precision
 from lightning_pp.trainer.optimization.optimizers import updating_in_lockstep
@@ -28,18 +28,19 @@ from lightning_pp.utilities.rng_state import RngState
 class PipelineLoop(lightning_internals.AutomaticOptimization):
     """Lightning calls the step, `zero_grad`, then backward. This loop runs step and backward in one schedule."""
 
-    def __init__(self, trainer: Trainer, pipeline: Pipeline, window: Window, digests: Digests | None) -> None:
+    def __init__(self, trainer: Trainer, stage: Stage, window: Window, digests: Digests | None) -> None:
         super().__init__(trainer)
-        self._updates = Lockstep(pipeline.ranks, pipeline.weights, RngState(pipeline.ranks.device))
-        self._window, self._digests, self._edits = window, digests, pipeline.fetcher.edits
-        self._pipeline = pipeline
-        self._zeroes_afterwards = "on_before_zero_grad" in users_hooks(trainer, pipeline.ranks)
+        self.optim_progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress  # has `global_step`
+        self._updates = Lockstep(stage.ranks, stage.weights, RngState(stage.ranks.device))
+        self._window, self._digests, self._edits = window, digests, stage.fetcher.edits
+        self._stage = stage
+        self._zeroes_afterwards = "on_before_zero_grad" in users_hooks(trainer, stage.ranks)
         self._until_stepped = contextlib.ExitStack()
 
     @override
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> dict[str, Any]:
         with self._until_stepped:
-            self._until_stepped.enter_context(updating_in_lockstep(optimizer, self._updates, self._pipeline))
+            self._until_stepped.enter_context(updating_in_lockstep(optimizer, self._updates, self._stage))
             outputs = super().run(optimizer, batch_idx, kwargs)
         digests = self._digests and self._digests.after_update()
         return {"digests": digests, **outputs} if digests else outputs
@@ -47,7 +48,7 @@ class PipelineLoop(lightning_internals.AutomaticOptimization):
     @override
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
         trainer = self.trainer
-        with shadowed([(trainer, "accumulate_grad_batches", 1)]):
+        with patched([(trainer, "accumulate_grad_batches", 1)]):
             zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
         # Lightning goes by the batch's index, which misses a window's start once a callback has changed its length.
         opens_window = batch_idx == 0 or not self._window.is_open
@@ -100,15 +101,3 @@ class _Closure:
         if self._result is None:
             raise PipelineError("The closure was never called. In `optimizer_step`, pass it to `optimizer.step`.")
         return self._result
-
-
-@contextlib.contextmanager
-def pipeline_loop(trainer: Trainer, pipeline: Pipeline, window: Window, digests: Digests | None) -> Iterator[None]:
-    epoch_loop = trainer.fit_loop.epoch_loop
-    stock, ours = epoch_loop.automatic_optimization, PipelineLoop(trainer, pipeline, window, digests)
-    ours.optim_progress = stock.optim_progress  # it holds `global_step`
-    epoch_loop.automatic_optimization = ours
-    try:
-        yield
-    finally:
-        epoch_loop.automatic_optimization = stock

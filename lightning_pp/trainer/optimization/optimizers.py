@@ -14,10 +14,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.lockstep.session import Lockstep, PeerFailure
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 
 _WITH_OWN_KERNELS = ("apex", "bitsandbytes", "deepspeed", "transformer_engine")
 
@@ -52,7 +52,7 @@ def may_couple_parameters(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, pipeline: Pipeline) -> Iterator[None]:
+def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, stage: Stage) -> Iterator[None]:
     """Run the update in lockstep if the optimizer needs it. The closure stays outside, so micro-batches overlap."""
     step = optimizer.step
 
@@ -61,7 +61,7 @@ def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, pipeline: Pip
             with lockstep.paused(keeps_state=True):
                 return closure()
 
-        with _update(optimizer, lockstep, pipeline.ranks):
+        with _update(optimizer, lockstep, stage.ranks):
             return step(closure=paused, **kwargs)
 
     def after_the_closure(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -70,8 +70,8 @@ def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, pipeline: Pip
             def then_lockstep() -> Any:
                 stack.close()  # in case it is called again
                 loss = closure() if closure else None
-                if pipeline.weights.is_spread:
-                    stack.enter_context(_update(optimizer, lockstep, pipeline.ranks))
+                if stage.weights.is_spread:
+                    stack.enter_context(_update(optimizer, lockstep, stage.ranks))
                 return loss
 
             if closure is not None:
@@ -82,7 +82,7 @@ def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, pipeline: Pip
     repeats = repeats_closure(type(optimizer))  # type: ignore[arg-type]
     replacement: Any = throughout if repeats else after_the_closure
     needed = repeats or may_couple_parameters(optimizer)
-    with shadowed([(optimizer, "step", functools.update_wrapper(replacement, step))] * needed):
+    with patched([(optimizer, "step", functools.update_wrapper(replacement, step))] * needed):
         yield
 
 
@@ -93,10 +93,10 @@ def _update(optimizer: Optimizer, lockstep: Lockstep, ranks: Ranks) -> Iterator[
         with lockstep.running(place, [optimizer], updates=True):
             yield
     except PeerFailure as stopped:
-        ranks.in_batch = True  # the update is half made, so no checkpoint may be saved
+        ranks.break_off()
         raise stopped.failure.as_error(None) from None
     except Exception as error:
         if error is not ranks.agreed:  # the ranks have already agreed on an error from the closure
-            ranks.in_batch = True
+            ranks.break_off()
             error.add_note(f"This happened on rank {ranks.rank}, stage {ranks.stage}, {place}.")
         raise

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import NORM_FOR_CLIPPING
 from lightning_pp.runtime.gradients import Gradients
 
@@ -35,7 +35,7 @@ def clipping_by_whole_norm(plugin: Precision, gradients: Gradients) -> Iterator[
         return nn.utils.get_total_norm(tensors, order, *rest)
 
     methods = [(plugin, "clip_grad_by_norm", clip_grad_by_norm), (plugin, "clip_grad_by_value", clip_grad_by_value)]
-    with shadowed([*methods, (*NORM_FOR_CLIPPING, total_norm)]):
+    with patched([*methods, (*NORM_FOR_CLIPPING, total_norm)]):
         yield
 
 
@@ -75,10 +75,10 @@ def overflow_shared(plugin: Precision, optimizer: Optimizer, device: torch.devic
     def witnessed() -> Iterator[None]:
         parameters.append(witness)
         try:
-            with shadowed([(optimizer, "step", step_unwitnessed)]):
+            with patched([(optimizer, "step", step_unwitnessed)]):
                 yield
         finally:
             dismiss()
 
-    with shadowed([(scaler, "unscale_", witnessed()(scaler.unscale_)), (scaler, "step", witnessed()(scaler.step))]):
+    with patched([(scaler, "unscale_", witnessed()(scaler.unscale_)), (scaler, "step", witnessed()(scaler.step))]):
         yield

@@ -14,15 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from lightning_pp._compat.patching import shadowed
-from lightning_pp._compat.torch_internals import function_of, in_backward
+from lightning_pp._compat.batchnorm_internals import in_backward
+from lightning_pp._compat.patching import patched
+from lightning_pp._compat.torch_internals import function_of
 from lightning_pp.utilities.layers import with_gradient_hooks
+from lightning_pp.utilities.trees import graph_of
 
 
 def may_be_nonlinear(loss: Tensor, root: nn.Module, has_new_hooks: bool) -> bool:
     if has_new_hooks or with_gradient_hooks(root):
         return True
-    functions = (function_of(node) for node in _graph_of(loss) if isinstance(node, BackwardCFunction))
+    functions = (function_of(node) for node in graph_of([loss]) if isinstance(node, BackwardCFunction))
     return any(not function.__module__.startswith(("lightning_pp.", "torch.")) for function in functions)
 
 
@@ -47,15 +49,5 @@ def own_backwards(factor: float, weights: Callable[[], list[Tensor]]) -> Iterato
         with weights_gradients_times(factor, [] if factor == 1 or in_backward() else weights()):
             stock(*args, **kwargs)
 
-    with shadowed([(torch.autograd, "backward", backward)]):
+    with patched([(torch.autograd, "backward", backward)]):
         yield calls
-
-
-def _graph_of(loss: Tensor) -> Iterator[Any]:
-    pending: list[Any] = [loss.grad_fn]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += [earlier for earlier, _ in node.next_functions]

@@ -1,16 +1,16 @@
 """Hash an optimizer step independently of the layout, so that two runs can be compared by comparing strings."""
 
-import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.runtime.stage import Stage
 from lightning_pp.trainer.reporting.losses import Score
+from lightning_pp.utilities.fingerprints import digest_of
+from lightning_pp.utilities.memory import host_bytes
 
 _LOGGED_DIGITS = 6  # loggers take numbers, and TensorBoard's float32 holds 24 bits
 
@@ -18,13 +18,13 @@ _LOGGED_DIGITS = 6  # loggers take numbers, and TensorBoard's float32 holds 24 b
 class Digests:
     """Every method is collective over the world."""
 
-    def __init__(self, trainer: Trainer, pipeline: Pipeline, of_tensors: bool) -> None:
-        self._trainer, self._pipeline, self._of_tensors = trainer, pipeline, of_tensors
+    def __init__(self, trainer: Trainer, stage: Stage, of_tensors: bool) -> None:
+        self._trainer, self._stage, self._of_tensors = trainer, stage, of_tensors
         self._found: dict[str, str] = {}
 
     def before_update(self, window: Sequence[Score | None]) -> None:
         losses = [score and sorted((name, value.hex()) for name, value in score.losses.items()) for score in window]
-        self._found = {"losses": _digest([repr(losses).encode()])}
+        self._found = {"losses": digest_of([repr(losses).encode()])}
         if self._of_tensors:
             parameters = self._trainer.lightning_module.named_parameters()
             self._found["gradients"] = self._of_all_stages({name: p.grad for name, p in parameters if self._owns(name)})
@@ -43,21 +43,12 @@ class Digests:
         return found
 
     def _owns(self, name: str) -> bool:
-        ranks = self._pipeline.ranks
-        return ranks.replica == 0 and self._pipeline.weights.holders_of(name)[0] == ranks.stage
+        ranks = self._stage.ranks
+        return ranks.replica == 0 and self._stage.weights.holders_of(name)[0] == ranks.stage
 
     def _of_all_stages(self, own: Mapping[str, Tensor | None]) -> str:
-        hashed = [(name, _digest([_memory(tensor)])) for name, tensor in own.items() if tensor is not None]
-        everyone = self._pipeline.ranks.exchange(hashed)
-        return _digest(repr(entry).encode() for entry in sorted(entry for part in everyone for entry in part))
-
-
-def _memory(tensor: Tensor) -> memoryview:
-    return tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-
-
-def _digest(parts: Iterable[bytes | memoryview]) -> str:
-    state = hashlib.sha256()
-    for part in parts:
-        state.update(part)
-    return state.hexdigest()[:16]
+        hashed = [
+            (name, digest_of([host_bytes(tensor.to_dense())])) for name, tensor in own.items() if tensor is not None
+        ]
+        everyone = self._stage.ranks.exchange(hashed)
+        return digest_of(repr(entry).encode() for entry in sorted(entry for part in everyone for entry in part))

@@ -18,6 +18,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_pp._compat.patching import Patch
 from lightning_pp.errors import PipelineError
 from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.trainer.reporting.losses import weighted_mean
@@ -46,10 +47,10 @@ class Recorder:
         self._owners = {path: m for path, m in interceptor.root.named_modules() if isinstance(m, LightningModule)}
         self._metric_paths = {id(metric): path for path, metric in interceptor.metrics.items()}
 
-    def replacements(self) -> list[tuple[Any, str, Any]]:
+    def replacements(self) -> list[Patch]:
         return [(module, "log", functools.partial(self._note, path)) for path, module in self._owners.items()]
 
-    def direct(self) -> list[tuple[Any, str, Any]]:
+    def direct(self) -> list[Patch]:
         """Return the patches for a step that logs for itself. With one replica, they mute the `sync_dist` advice."""
         merged = {"sync_dist": True, "sync_dist_group": MERGED}
         owners = self._owners.values() if self._replicas == 1 else ()

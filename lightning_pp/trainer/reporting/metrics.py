@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import Patch, patched
 from lightning_pp.utilities.layers import lineage
 from lightning_pp.utilities.trees import detached
 
@@ -30,7 +30,7 @@ def synced_over_replicas(trainer: Trainer, gather: Gather) -> Iterator[None]:
         for metric in (part for part in owner.modules() if isinstance(part, Metric) and part.process_group is None):
             function = metric.dist_sync_fn
             metric.dist_sync_fn = _Sync(function.own if isinstance(function, _Sync) else function, module, gather)
-    with shadowed([(torchmetrics.metric, "gather_all_tensors", _Sync(None, module, gather))]):
+    with patched([(torchmetrics.metric, "gather_all_tensors", _Sync(None, module, gather))]):
         yield
 
 
@@ -61,7 +61,7 @@ class StepValues:
         self._calls: list[tuple[Metric, Any, Any]] = []
         self._fed: dict[int, Metric] = {}
 
-    def replacements(self) -> list[tuple[Any, str, Any]]:
+    def replacements(self) -> list[Patch]:
         return [(m, "forward", functools.partial(self._forward, m, m.forward)) for m in self._metrics]
 
     def begin_batch(self) -> None:

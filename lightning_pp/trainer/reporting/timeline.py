@@ -10,29 +10,25 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp.runtime.pipeline import Pipeline
+from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.runtime.timeline import Measurement, Stopwatch, duration, from_zero, idle_share
 from lightning_pp.trainer.reporting.charts import picture, trace
 
 
 class Timeline:
-    def __init__(self, trainer: Trainer, pipeline: Pipeline) -> None:
-        self._trainer, self._pipeline = trainer, pipeline
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        self._trainer, self._ranks = trainer, ranks
         self._folder = Path(trainer.log_dir or trainer.default_root_dir, "timeline")
         self._measured = 0
 
     @contextlib.contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Enter this around a training batch. Collective over the world."""
-        pipeline, ranks = self._pipeline, self._pipeline.ranks
-        if not lightning_internals.logs_this_batch(self._trainer):
-            yield
+    def measuring(self) -> Iterator[Stopwatch | None]:
+        """Enter this around a training batch. It yields a stopwatch if the batch is logged. All ranks must call it."""
+        ranks = self._ranks
+        stopwatch = Stopwatch(ranks.device) if lightning_internals.logs_this_batch(self._trainer) else None
+        yield stopwatch
+        if stopwatch is None:
             return
-        stopwatch = pipeline.stopwatch = Stopwatch(ranks.device)
-        try:
-            yield
-        finally:
-            pipeline.stopwatch = None
         ranks.exchange(None)
         everyone = ranks.gather(stopwatch.read())
         stages = everyone[:: ranks.replicas][::-1]  # of replica 0

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp._compat.patching import shadowed
+from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import no_overrides, unobserved, version_of
 from lightning_pp.errors import PipelineError, UncuttableError
 from lightning_pp.placeholders.tensors import Placeholder
@@ -25,7 +25,7 @@ from lightning_pp.state import cells
 from lightning_pp.state.cells import Reach
 from lightning_pp.state.rest import TO_A_HOOK, read_only
 from lightning_pp.state.snapshots import ATOMS, Snapshot, is_long
-from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.call_sites import call_site, is_users_module
 from lightning_pp.utilities.trees import children
 
 _COPIED = 256 * 2**20  # bytes of tensors and arrays that are copied, the smallest first
@@ -39,7 +39,7 @@ class Surroundings:
         self.effect: str | None = None  # a clause that names the first thing that a run has changed
         self._trainer, self._is_running = trainer, False
         self._steps = contextlib.ExitStack()
-        self._steps.enter_context(shadowed([(each, "step", self._guarded(each.step)) for each in trainer.optimizers]))
+        self._steps.enter_context(patched([(each, "step", self._guarded(each.step)) for each in trainer.optimizers]))
         self._is_deep: bool | None = None
 
     @contextlib.contextmanager
@@ -122,7 +122,7 @@ class Surroundings:
 def _parts_of(trainer: Trainer, is_deep: bool) -> Iterator[tuple[str, Any]]:
     """Yield containers, tensors and arrays, each with a name. Lists are searched only if `is_deep`."""
     module, seen, visited = trainer.lightning_module, set[int](), set[int]()
-    callbacks = [c for c in trainer.callbacks if cells.is_users_module(type(c).__module__)]  # type: ignore[attr-defined]
+    callbacks = [c for c in trainer.callbacks if is_users_module(type(c).__module__)]  # type: ignore[attr-defined]
     loaders = [loader for loader in lightning_internals.loaders_of(trainer) if isinstance(loader, DataLoader)]
     pending = [
         *(value for value in vars(module).values() if isinstance(value, (Optimizer, LRScheduler))),

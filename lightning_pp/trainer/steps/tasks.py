@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat import lightning_internals
@@ -16,14 +14,14 @@ from lightning_pp.microbatch.joined_batch import JoinedBatch
 from lightning_pp.microbatch.splitting import MicroBatch, Splitter
 from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.replay.chunks import Start
-from lightning_pp.trainer.coordination.signals import Signals
+from lightning_pp.runtime.task import Mode
 from lightning_pp.trainer.optimization import precision
 from lightning_pp.trainer.optimization.stock_scale import may_be_nonlinear, own_backwards, weights_gradients_times
-from lightning_pp.trainer.optimization.window import Window
+from lightning_pp.trainer.optimization.window import Window, position_of
 from lightning_pp.trainer.reporting import logs, losses, outputs
 from lightning_pp.trainer.reporting.losses import Score
-from lightning_pp.trainer.reporting.metrics import StepValues
-from lightning_pp.trainer.steps.surroundings import Surroundings
+from lightning_pp.trainer.steps.calling import StepCall
+from lightning_pp.utilities.rng_state import derive_seed
 from lightning_pp.utilities.trees import detached
 
 
@@ -43,49 +41,38 @@ class StageReport(NamedTuple):
 @dataclass
 class Evaluation:
     name: str
-    trainer: Trainer
-    run_step: Callable[[Any, bool], Any]
+    call: StepCall
     splitter: Splitter
-    policy: Policy
-    seed: Callable[[int], int]
-    batch_seed: int
-    step_values: StepValues
-    signals: Signals
-    surroundings: Callable[[], Surroundings | None]  # returns the current batch's watcher of side effects
-    is_seeded: bool = False
+    seed_parts: tuple[int | str, ...]  # what the batch's seeds are derived from
     why_lockstep: str | None = None
-    precedes_plan: bool = False
-    takes_iterator: bool = False
-    fewest_samples: int = 1  # in a micro-batch
-    pools: bool = False
-    closes_window: bool = False
-    positions: outputs.Positions | None = None
-    training = optimizes = False
+
+    training = optimizes = precedes_plan = takes_iterator = pools = closes_window = False
 
     def __post_init__(self) -> None:
+        setting = self.call.setting
+        self.trainer, self.step_values, self._ranks = setting.trainer, setting.step_values, setting.stage.ranks
+        self.policy, self.is_seeded = setting.options.evaluation_policy, setting.options.is_seeded
+        self.batch_seed = derive_seed(*self.seed_parts, "batch")
+        self.positions: outputs.Positions | None = None
+        self._fewest_samples = 1  # in a micro-batch
         self._samples: list[int] = []
         self._whole: Any = None  # the batch, if it has not been split
         self._scores: dict[int, Score | None] = {}
         self._outputs: dict[int, Any] = {}
 
     @property
-    def optimizers(self) -> list[Optimizer]:
-        return self.trainer.optimizers
-
-    @property
     def effect(self) -> str | None:
-        found = self.surroundings()
-        return None if found is None else found.effect
+        return self.call.surroundings.effect if self.call.surroundings else None
+
+    def seed(self, index: int) -> int:
+        return derive_seed(*self.seed_parts, position_of(index, self._ranks.replica, self._ranks.replicas))
 
     def split(self, batch: Any) -> list[MicroBatch]:
-        return self.splitter.split(batch, self.fewest_samples)
+        return self.splitter.split(batch, self._fewest_samples)
 
-    def pieces_to_check(self, batch: Any, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        return self.splitter.into(2).split(batch) if self.pools and len(micro_batches) == 1 else micro_batches
-
-    def step(self, data: Any, muted: bool = True) -> Any:
+    def step(self, data: Any, mode: Mode = Mode.TRIAL, muted: bool = True) -> Any:
         self.step_values.begin_pass()
-        return self.run_step(data, muted)
+        return self.call(data, mode, muted)
 
     def begin(self, micro_batches: list[MicroBatch]) -> None:
         self._samples, self._scores, self._outputs = [micro_batch.samples for micro_batch in micro_batches], {}, {}
@@ -138,7 +125,7 @@ class Evaluation:
             calls = logs.to_plain(notes, [size] if size else self._samples)
         else:
             calls = logs.to_plain({(0, 0): whole_notes}, [size or sum(self._samples)])
-        return StageReport(calls, whole_notes is not None, self.trainer.should_stop, self.signals.received)
+        return StageReport(calls, whole_notes is not None, self.trainer.should_stop, self.call.setting.signals.received)
 
     def _merged(self) -> tuple[Any, list[Score | None]]:
         order = range(len(self._samples))
@@ -193,31 +180,35 @@ class ManualTraining(Evaluation):
 class Training(Evaluation):
     window: Window
     factors: Mapping[str, float]
-    delayed: bool
-    in_lockstep: Callable[[], bool]
     training = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        options, window = self.call.setting.options, self.window
+        self.policy, self.delayed = options.training_policy, options.delay_loss_scaling
+        self.is_seeded |= window.has_stated_weights or not self.policy.has_whole_batches
+        self.pools = options.is_aligned and self._ranks.replicas > 1 and self.policy is Policy.STATED
+        self.closes_window = lightning_internals.closes_window(self.trainer)
+        self.batch_seed = derive_seed(*self.seed_parts, "batch", len(window.scores))
+        self._fewest_samples = options.fewest_samples(self.trainer.lightning_module)
         self._calibration: tuple[float, bool] | None = None
-        self._has_made_hooks = False
+        self._is_whole = self._has_made_hooks = False  # the first says that the batch runs in one piece, in lockstep
 
-    def step(self, data: Any, muted: bool = True) -> Any:
+    def seed(self, index: int) -> int:
+        return super().seed(self.window.own_micro_batches + index)
+
+    def step(self, data: Any, mode: Mode = Mode.TRIAL, muted: bool = True) -> Any:
+        is_stock = self.policy.has_whole_batches and not self.window.has_stated_weights
+        self._is_whole = is_stock and len(self._samples) == 1 and mode is Mode.LOCKSTEP
         if not self._is_whole:
-            return super().step(data, muted)
+            return super().step(data, mode, muted)
         hooks, is_first = RemovableHandle.next_id, not self.window.scores
         with own_backwards(1.0 if is_first else self._factor, self._weights) as backwards:
-            output = super().step(data, muted)
+            output = super().step(data, mode, muted)
         if backwards and is_first:  # the stock loop zeroes the gradients between the step and its backward
-            self.optimizers[0].zero_grad()
+            self.trainer.optimizers[0].zero_grad()
         self._has_made_hooks = RemovableHandle.next_id != hooks
         return output
-
-    @property
-    def _is_whole(self) -> bool:
-        """Whether the batch runs in one piece, in lockstep."""
-        is_stock = self.policy.has_whole_batches and not self.window.has_stated_weights
-        return is_stock and len(self._samples) == 1 and self.in_lockstep()
 
     @property
     def _factor(self) -> float:
@@ -226,7 +217,7 @@ class Training(Evaluation):
         return self._samples[0] * self.trainer.accumulate_grad_batches / self.window.unit if self.delayed else 1.0
 
     def _weights(self) -> list[Tensor]:
-        optimized = (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
+        optimized = (p for each in self.trainer.optimizers for group in each.param_groups for p in group["params"])
         return list(dict.fromkeys((*self.trainer.lightning_module.parameters(), *optimized)))
 
     def finish(self, index: int, output: Any) -> Start | None:

@@ -1,0 +1,88 @@
+"""Call a LightningModule's step in the surroundings that the call's mode needs."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_pp._compat.batchnorm_internals import in_backward
+from lightning_pp._compat.patching import patched
+from lightning_pp.errors import UncuttableError
+from lightning_pp.options.validation import Options
+from lightning_pp.replay.bitwise import casting_each_use
+from lightning_pp.runtime.stage import Stage
+from lightning_pp.runtime.task import Mode
+from lightning_pp.trainer.coordination.counting import Counting
+from lightning_pp.trainer.coordination.rank_zero import patched_output
+from lightning_pp.trainer.coordination.signals import Signals
+from lightning_pp.trainer.reporting.metrics import StepValues
+from lightning_pp.trainer.steps.surroundings import Surroundings
+from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.outermost_calls import generate_methods
+
+
+@dataclass
+class Setting:
+    """A setting holds what all the steps of one Trainer run share."""
+
+    trainer: Trainer
+    stage: Stage
+    options: Options
+    counting: Counting
+    signals: Signals
+
+    def __post_init__(self) -> None:
+        self.step_values = StepValues(self.stage.interceptor.metrics)
+        may_refuse = self.stage.ranks.stages > 1 and not self.options.bitwise
+        models = (module for module in self.stage.root.modules() if may_refuse and hasattr(module, "generation_config"))
+        self.no_generation = [(kind, name, _refuse_generation) for kind, name in generate_methods(models)]
+
+
+class StepCall:
+    """An instance makes all the calls of one step for one batch. Close it when the batch has ended."""
+
+    def __init__(self, setting: Setting, hook: str, rest: tuple[Any, ...]) -> None:
+        self.setting, self._hook, self._rest = setting, hook, rest
+        self.surroundings: Surroundings | None = None
+        self._unregistered = setting.stage.gradients.unregistered() if hook == "training_step" else []
+        short = {"training_step": "train_step", "validation_step": "val_step"}.get(hook, hook)
+        self._precision = getattr(setting.trainer.precision_plugin, f"{short}_context")
+
+    def __call__(self, data: Any, mode: Mode, muted: bool) -> Any:
+        # Loggers do nothing outside rank 0, so a muted step pretends to be on rank 1.
+        with (
+            self._precision(),
+            casting_each_use() if self.setting.options.bitwise else contextlib.nullcontext(),
+            patched([(rank_zero_only, "rank", 1)] * muted),
+            self._restricted(mode),
+            self.setting.counting.step(in_lockstep=mode is Mode.LOCKSTEP),
+        ):
+            output = getattr(self.setting.trainer.lightning_module, self._hook)(data, *self._rest)
+        if self._unregistered and mode is not Mode.LOCKSTEP:  # raised after the step, so that planning saw the layers
+            raise UncuttableError(
+                f"The optimizer trains a tensor of shape {tuple(self._unregistered[0].shape)} that is no parameter of "
+                "the module. Make it an `nn.Parameter` of the module."
+            )
+        return output
+
+    def close(self) -> None:
+        if self.surroundings:
+            self.surroundings.close()
+        self.surroundings = None
+
+    @contextlib.contextmanager
+    def _restricted(self, mode: Mode) -> Iterator[None]:
+        setting, kept = self.setting, None
+        if mode is Mode.TRIAL or (mode is Mode.REPLAYED and not setting.options.bitwise and not in_backward()):
+            self.surroundings = self.surroundings or Surroundings(setting.trainer)
+            kept = self.surroundings.kept(on_trial=mode is Mode.TRIAL)
+        patches = patched_output(setting.trainer, setting.stage) if mode is Mode.LOCKSTEP else setting.no_generation
+        with kept or contextlib.nullcontext(), patched(patches):
+            yield
+
+
+def _refuse_generation(*args: Any, **kwargs: Any) -> None:
+    raise UncuttableError(f"{call_site()} calls `generate`, which needs every stage for each token.")
