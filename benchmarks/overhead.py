@@ -27,7 +27,7 @@ MODEL, REPLAY = "the layers' forwards", "replay, tape, guards, loss"
 WATCHING = "of all this, watching the step"
 CALLS = [(Guard, "__init__"), (Guard, "call"), (Rest, "__init__"), (Rest, "release"), (Surroundings, "__init__")]
 CALLS += [(Agreement, "read"), (Leftovers, "note"), (ModuleState, "as_saved"), (ModuleState, "require_foreseen")]
-CALLS += [(ModuleState, "audit")]
+CALLS += [(ModuleState, "unseen_writes")]
 BLOCKS = [(Rest, "kept"), (Surroundings, "kept"), (Agreement, "following")]
 TIMED = {
     REPLAY: [(Chunks, "forward")],

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import sys
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -57,13 +58,14 @@ class UncuttableError(CutError):
 
 @contextlib.contextmanager
 def unswallowed() -> Iterator[None]:
-    """Raise the first `CutError` of the block when it ends, even if the user's code has caught that error."""
+    """Raise the latest `CutError` of the block when it ends, even if the user's code has caught that error."""
     _raised.append([])
     try:
         yield
     finally:
-        for error in _raised.pop()[:1]:
-            raise error
+        errors = _raised.pop()
+        if errors and not isinstance(sys.exception(), (KeyboardInterrupt, SystemExit)):
+            raise errors[-1]
 
 
 def require_whole_number(name: str, value: object, least: int = 1, or_none: bool = False) -> None:

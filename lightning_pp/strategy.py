@@ -22,9 +22,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pp._compat import lightning_internals
+from lightning_pp._compat import lightning_internals, rnn
 from lightning_pp._compat.patching import patched
 from lightning_pp.checkpoint import files, save_and_load
+from lightning_pp.distributed import devices, network
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.world import count_replicas
@@ -239,8 +240,9 @@ class PPAlignStrategy(DDPStrategy):
         supervisor = self._supervisor = Supervisor(trainer, ranks)
         self._run = None
         enter(supervisor.watching())
-        memory = readiness.device_memory(ranks, self.num_processes)
-        self._request = self._options.request(ranks.stages, self.root_device.type, memory)
+        memory = devices.usable_memory(ranks, self.parallel_devices or [])
+        self._request = self._options.request(ranks.stages, devices.rates(ranks, self._options.bitwise), memory)
+        enter(rnn.never_flattened())
         # Other ranks may not see the checkpoint that rank 0 has chosen.
         enter(patched([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
         enter(patched([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
@@ -252,6 +254,21 @@ class PPAlignStrategy(DDPStrategy):
             return AgreeingFetcher(trainer, ranks, supervisor.signals.obey, self._sit_out_prediction)
 
         enter(lightning_internals.trainer_adjusted(trainer, ranks.replicas, fetcher))
+
+    @override
+    def setup_distributed(self) -> None:
+        cluster = self.cluster_environment
+        assert cluster is not None
+        self.set_world_ranks()
+        store = None  # kept until the ranks have connected, since rank 0's also serves the others
+        if self.num_nodes > 1 and not dist.is_initialized():
+            os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+            waiting = {"timeout": self._patience} if self._patience else {}
+            store, rank, size = next(dist.rendezvous("env://", cluster.global_rank(), cluster.world_size(), **waiting))
+            network.choose_interface(dist.PrefixStore("lightning_pp", store), rank, size, cluster.main_address)
+        uses_gloo = self.num_nodes > 1 and self._get_process_group_backend() == "gloo"
+        with network.explained() if uses_gloo else contextlib.nullcontext():
+            super().setup_distributed()
 
     def _sit_out_prediction(self, loader: int) -> None:
         self._current.steps.predict([], (), loader)
@@ -446,7 +463,8 @@ class PPAlignStrategy(DDPStrategy):
                 weights.reassemble()
             elif weights.layout is not None:
                 self._left_spread = self.lightning_module, weights.layout
-        super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm
+        with rnn.never_flattened():
+            super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm
 
 
 def seed_every_batch(strategy: PPAlignStrategy) -> None:

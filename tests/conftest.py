@@ -5,6 +5,11 @@ import os
 import signal
 from collections import defaultdict
 
+import emulation
+
+if os.environ.get("TEST_DEVICE") == "emulated":
+    emulation.install()
+
 import torch
 
 torch.set_num_threads(1)

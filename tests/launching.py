@@ -20,7 +20,10 @@ def free_port():
 
 
 def launch(ranks, work, seconds=DEADLINE):
-    """Return what `work(folder)` returns on each rank. Fail if one raises, dies or is still running at the deadline."""
+    """Return what `work(folder)` returns on each rank. Fail if one raises, dies or is still running at the deadline.
+
+    Work in several parts may touch `folder / "progress"` after each, which gives it `seconds` more from then.
+    """
     port = free_port()
 
     def run(rank, folder):
@@ -37,13 +40,15 @@ def launch(ranks, work, seconds=DEADLINE):
         os._exit(0)
 
     with tempfile.TemporaryDirectory() as name:
-        folder, deadline = Path(name), time.monotonic() + seconds
+        folder = Path(name)
+        (progress := folder / "progress").touch()
         processes = [multiprocessing.get_context("fork").Process(target=run, args=(r, folder)) for r in range(ranks)]
         try:
             for process in processes:
                 process.start()
             while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
-                assert time.monotonic() < deadline, f"the ranks were still running after {seconds} seconds"
+                waited = time.time() - progress.stat().st_mtime
+                assert waited < seconds, f"the ranks were still running after {seconds} seconds"
                 time.sleep(0.01)
             codes = [process.exitcode for process in processes]
         finally:

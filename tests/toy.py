@@ -179,6 +179,7 @@ def on_ranks(*layouts, in_turn=False):
         names = ["request", *inspect.signature(body).parameters]
         test.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])
         test.body, test.layouts_in_turn = body, layouts if in_turn else ()
+        test = pytest.mark.timeout(0)(test)  # the first waits for all that share its launch, and each has a deadline
         return pytest.mark.parametrize("layout", layouts, ids=lambda layout: "{}x{}".format(*layout))(test)
 
     return decorate
@@ -199,6 +200,7 @@ def _launch_alike(first):
         rank, failures = int(os.environ["RANK"]), []
         for number, item in enumerate(items):
             rank_zero_only.rank = rank
+            (folder / "progress").touch()
             layout = Layout(*item.callspec.params["layout"], folder / str(number))
             try:
                 item.function.body(**{**item.callspec.params, "layout": layout})
@@ -208,7 +210,7 @@ def _launch_alike(first):
         return failures
 
     try:
-        results = launch(ranks(first), work, seconds=240)
+        results = launch(ranks(first), work)
     except AssertionError as error:
         results = [[f"The launch that this test shares with others broke off: {error}"] * len(items)]
     for item, failures in zip(items, zip(*results, strict=True), strict=True):

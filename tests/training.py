@@ -17,6 +17,7 @@ from lightning_pp import PPAlignStrategy
 WIDTH, CLASSES = 8, 3
 # For models this small "auto" takes the plainest schedule, which would leave the most untested.
 SCHEDULE = os.environ.get("TEST_SCHEDULE", "zero_bubble_v")
+ACCELERATOR = "cpu" if os.environ.get("TEST_DEVICE", "cpu") == "cpu" else "cuda"
 
 
 class Module(L.LightningModule):
@@ -78,7 +79,7 @@ def make_trainer(ranks, folder, options=None, **flags):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    flags = {"accelerator": "cpu", "max_epochs": 1, "default_root_dir": folder, **quiet, **flags}
+    flags = {"accelerator": ACCELERATOR, "max_epochs": 1, "default_root_dir": folder, **quiet, **flags}
     flags.setdefault("strategy", PPAlignStrategy(**{"schedule": SCHEDULE, **(options or {})}))
     return L.Trainer(devices=ranks, **flags)
 

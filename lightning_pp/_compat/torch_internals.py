@@ -54,6 +54,7 @@ PRODUCTS = {
     _NODES.MmBackward0: ("_raw_saved_self", "_saved_self"),
 }
 lazy_clone, is_copied_on_write = torch._lazy_clone, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+memory_of = torch._C._data_address  # type: ignore[attr-defined]  # unlike `data_ptr`, it does not end copy-on-write
 nodes_made = torch._C._autograd._get_sequence_nr  # by autograd, on this thread
 current_backward = torch._C._current_graph_task_id
 # Among the methods of a group. A monitored barrier has a timeout of its own to keep.
@@ -394,12 +395,12 @@ def intercept_collectives(before: Callable[[Any, str], None]) -> AbstractContext
 
         return call
 
-    kind = torch.distributed.ProcessGroup
-    names = [name for name, method in vars(kind).items() if _COLLECTIVE.search(name) and callable(method)]
-    return patched([(kind, name, announced(name, getattr(kind, name))) for name in names])
+    kinds = {torch.distributed.ProcessGroup, type(torch.distributed.group.WORLD)}  # a backend may be a Python subclass
+    methods = [(kind, name) for kind in kinds for name, method in vars(kind).items() if callable(method)]
+    return patched([(k, name, announced(name, getattr(k, name))) for k, name in methods if _COLLECTIVE.search(name)])
 
 
 def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:
-    """Broadcast from the group's first rank, packed into large messages as DDP does it."""
+    """Broadcast from the group's first rank, with small tensors packed together. The packing copies them."""
     if tensors:
-        torch.distributed._broadcast_coalesced(group, tensors, 250 * 2**20, 0)
+        torch.distributed._broadcast_coalesced(group, tensors, 2**20, 0)

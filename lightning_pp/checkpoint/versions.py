@@ -21,14 +21,17 @@ def check_version(checkpoint: Mapping[str, Any]) -> None:
         )
 
 
-def random_state() -> dict[str, Any]:
+def random_state(device: torch.device) -> dict[str, Any]:
     """Return the state of the generators that loaders and hooks draw from. Steps have their own RNG state."""
     numpy: Any = np.random.get_state(legacy=False)
     numpy["state"] = {key: np.asarray(value).tolist() for key, value in numpy["state"].items()}
-    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), **on_gpu}
 
 
-def restore_random_state(state: Mapping[str, Any]) -> None:
+def restore_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    if "cuda" in state and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"].clone(), device)
     random.setstate(state["python"])
     torch.set_rng_state(state["torch"].clone())
     if state["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:

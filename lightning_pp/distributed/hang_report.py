@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lightning_pp.distributed import gathering
 from lightning_pp.schedule.actions import Action, Kind, Message
 from lightning_pp.utilities.call_sites import is_framework
 
@@ -35,6 +36,8 @@ def awaited(stack: Stack) -> str | None:
             return _waits[frame.f_code].format_map({name: _word(value) for name, value in frame.f_locals.items()})
         if not is_framework(frame):
             break
+    if stack and stack[0][0].f_code.co_filename == gathering.__file__:
+        return "a message from every rank"
     return f"other ranks, in the collective of `{own[0].f_code.co_name}`" if len(own) < len(stack) else None
 
 

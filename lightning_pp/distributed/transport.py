@@ -4,11 +4,14 @@ A receive must be posted with a size, but only the sender knows how large a pack
 as a frame of bytes, and both ends size the receive by the largest earlier frame on the same topic; what does not fit
 follows in a second message. Under NCCL the device's tensors follow separately, on a communicator for this sender and
 receiver in this direction alone. The frame's header is read on the host, so nothing waits for the device.
+
+NCCL starts a transfer when the current stream has finished its earlier work. A receive is therefore launched from a
+stream of its own, so that it overlaps with the kernels before it. Only `take` makes the compute stream wait for it.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,6 +27,13 @@ _FRAME, _OVERFLOW, _OBJECT = range(3)  # gloo tags
 _SMALLEST = 256
 
 
+class _Arrival(NamedTuple):
+    frame: Tensor
+    packing: wire.Packing
+    block: Tensor | None
+    work: Any  # the block's receive, which may still be running
+
+
 class Transport:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -34,17 +44,20 @@ class Transport:
         self._largest: dict[Hashable, int] = defaultdict(int)
         self._expected: dict[int, deque[tuple[Hashable, Hashable]]] = defaultdict(deque)
         self._posted: dict[int, deque[tuple[Hashable, Hashable, Tensor, Any]]] = defaultdict(deque)
-        self._arrived: dict[Hashable, Packet] = {}
+        self._arrived: dict[Hashable, _Arrival | Packet] = {}
+        self._unlaunched: dict[Hashable, tuple[Tensor, int]] = {}  # blocks to send, each with its receiving stage
+        self._device = torch.get_device_module(ranks.device)
+        self._receiving = self._device.Stream()
         self._sending: dict[Hashable, list[tuple[Any, Tensor]]] = {}
 
     def uses_block(self, tensor: Tensor) -> bool:
-        return tensor.device.type != "cpu" and self._has_device_lane()
+        return tensor.device.type != "cpu" and self._ranks.has_device_lane
 
     def connect(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Create a device communicator for each (sender, receiver) pair of stages. All ranks must call this."""
         ranks = self._ranks
         between_ranks = {(sender, receiver) for sender, receiver in pairs if sender != receiver}
-        for pair in sorted(between_ranks - self._channels.keys()) if self._has_device_lane() else ():
+        for pair in sorted(between_ranks - self._channels.keys()) if ranks.has_device_lane else ():
             members = [[ranks.rank_of(stage, replica) for stage in pair] for replica in range(ranks.replicas)]
             channel = self._channels[pair] = [ranks.group(both, pair) for both in members][ranks.replica]
             # NCCL's first send blocks the host until the receiver answers. Do it here, in the same order everywhere.
@@ -59,7 +72,8 @@ class Transport:
         self._expected[peer].extend(messages)
         self._post(peer)
 
-    def send(self, peer: int, name: Hashable, topic: Hashable, packet: Packet) -> None:
+    def send(self, peer: int, name: Hashable, topic: Hashable, packet: Packet, later: bool = False) -> None:
+        """Start a send. With `later`, only the frame goes now, and the device's tensors wait for `launch`."""
         ranks = self._ranks
         if peer == ranks.stage:
             self._arrived[name] = packet
@@ -68,18 +82,38 @@ class Transport:
         packing, capacity = wire.packing_of(packet, self.uses_block), self._capacities[link]
         frame, length, block = wire.write(packet, packing, packing == self._packings.get(link), capacity, ranks.device)
         self._packings[link], self._largest[link] = packing, max(self._largest[link], length)
-        parts = [(frame[:capacity], ranks.host, _FRAME)]
-        if length > capacity:
-            parts.append((frame[capacity:], ranks.host, _OVERFLOW))
+        parts = {_FRAME: frame[:capacity]} | ({_OVERFLOW: frame[capacity:]} if length > capacity else {})
+        receiver = ranks.rank_of(peer)
+        self._sending[name] = [(dist.isend(data, receiver, ranks.host, tag), data) for tag, data in parts.items()]
         if block is not None:
-            parts.append((block, self._channels[ranks.stage, peer], 0))
-        self._sending[name] = [(dist.isend(data, ranks.rank_of(peer), group, tag), data) for data, group, tag in parts]
+            self._unlaunched[name] = block, peer
+        if not later:
+            self.launch(ranks.stage, name)
+
+    @waits_for("stage {sender} to send {name}")
+    def launch(self, sender: int, name: Hashable) -> None:
+        """Launch this stage's end of a message's transfer on the device, if it has one."""
+        if name in self._unlaunched:
+            block, peer = self._unlaunched.pop(name)
+            work = dist.isend(block, self._ranks.rank_of(peer), self._channels[sender, peer])
+            self._sending[name].append((work, block))
+        while self._ranks.has_device_lane and sender != self._ranks.stage and name not in self._arrived:
+            self._receive(sender)
 
     @waits_for("stage {peer} to send {name}")
     def take(self, peer: int, name: Hashable) -> Packet:
         while name not in self._arrived:
             self._receive(peer)
-        return self._arrived.pop(name)
+        arrival = self._arrived.pop(name)
+        if isinstance(arrival, Packet):  # from this stage
+            return arrival
+        frame, packing, block, work = arrival
+        if block is not None:
+            work.wait()
+            # A later receive may be given the block's memory, so it must wait until that has been read.
+            block = block.clone()
+            self._receiving.wait_stream(self._device.current_stream())
+        return wire.read(frame, packing, block)
 
     @waits_for("another stage to take {name}")
     def release(self, name: Hashable) -> None:
@@ -115,9 +149,6 @@ class Transport:
             packing = packing._replace(slots=tuple(slot._replace(device="cpu") for slot in packing.slots))
         return wire.unwrap(wire.read(frame, packing, None))
 
-    def _has_device_lane(self) -> bool:
-        return self._ranks.device.type != "cpu" and dist.get_backend() != "gloo"
-
     def _post(self, peer: int) -> None:
         ranks, expected, posted = self._ranks, self._expected[peer], self._posted[peer]
         while expected and len(posted) < LOOKAHEAD:
@@ -139,6 +170,7 @@ class Transport:
             frame = torch.cat([frame, rest])
         packing = self._packings[link] = wire.read_packing(frame, self._packings.get(link))
         if packing.block_bytes:
-            block = torch.empty(packing.block_bytes, dtype=torch.uint8, device=ranks.device)
-            dist.recv(block, ranks.rank_of(peer), self._channels[peer, ranks.stage])
-        self._arrived[name] = wire.read(frame, packing, block)
+            with self._device.stream(self._receiving):
+                block = torch.empty(packing.block_bytes, dtype=torch.uint8, device=ranks.device)
+                work = dist.irecv(block, ranks.rank_of(peer), self._channels[peer, ranks.stage])
+        self._arrived[name] = _Arrival(frame, packing, block, work)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_pp.distributed import network
 from lightning_pp.errors import PipelineError
 
 # Groups hold threads and sockets, so every Trainer in a process shares them. The key begins with the world group.
@@ -26,6 +27,23 @@ def _let_gloo_finish() -> None:
 
 def is_our_group(group: Any) -> bool:
     return any(group is own for own in _groups.values())
+
+
+def _new_group(members: list[int], timeout: timedelta | None, backend: str | None) -> Any:
+    """Create a group that connects when it is first used, and involves only its members.
+
+    Lightning binds the default group to a device. Torch would then split every new group from NCCL's communicator of
+    all ranks. For a gloo group, only the ranks outside it would call that collective.
+    """
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        group = dist.new_group(members, timeout=timeout, backend=backend)
+    finally:
+        world.bound_device_id = device
+    if backend is None and isinstance(group, dist.ProcessGroup):
+        group.bound_device_id = device  # a barrier would have to guess it
+    return group
 
 
 def count_replicas(world_size: int, stages: int) -> int:
@@ -52,7 +70,9 @@ class World:
         self.last_stage = stages - 1
         self.is_last = self.stage == self.last_stage
         self.device, self.timeout = device, timeout
-        self.host = self.group(range(self.size), "host", "gloo")
+        self.has_device_lane = device.type != "cpu" and dist.get_backend() != "gloo"  # for tensors, as with NCCL
+        with network.explained():
+            self.host = self.group(range(self.size), "host", "gloo")
         self.pipeline = self.pipeline_for("pipeline")
         self.peers = self.peers_for("users")
         # This is the default group inside the user's step. Unlike the others, it exists for a single replica too.
@@ -85,7 +105,7 @@ class World:
     def _group(self, members: list[int], purpose: Any, backend: str | None) -> Any:
         key = self.everyone, tuple(sorted(members)), purpose, backend, self.timeout
         if key not in _groups:
-            _groups[key] = dist.new_group(sorted(members), timeout=self.timeout, backend=backend)
+            _groups[key] = _new_group(sorted(members), self.timeout, backend)
         return _groups[key]
 
     def sever(self) -> None:

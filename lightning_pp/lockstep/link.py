@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pp._compat.torch_internals import unobserved
@@ -98,7 +97,7 @@ class Link:
         if enclosed is not None:
             data.copy_(torch.frombuffer(bytearray(enclosed), dtype=torch.uint8))
             return
-        is_direct = data.is_cpu or dist.get_backend(self._ranks.pipeline) != "gloo"
+        is_direct = data.is_cpu or self._ranks.has_device_lane
         group, buffer = self._host if data.is_cpu else self._ranks.pipeline, data if is_direct else data.cpu()
         last = self.stages - 1  # a group counts its members from the last stage
         if self.stage == source:

@@ -17,7 +17,17 @@ from lightning_pp._compat.torch_internals import tree_map_only
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.placeholders.tensors import PlaceholderTensor, Spec
 from lightning_pp.replay.joins import Joins, Kept, Layout, Share, Timing
-from lightning_pp.replay.reductions import Reduction, combine, count_of, counted_labels, reduction_of
+from lightning_pp.replay.reductions import (
+    Count,
+    Reduction,
+    combine,
+    count_of,
+    counted_labels,
+    divided,
+    may_count,
+    reduction_of,
+    zero_if_empty,
+)
 from lightning_pp.replay.tape import CallKey, Entry, Made, ValueKey
 from lightning_pp.utilities.trees import tensors_in
 
@@ -28,7 +38,7 @@ class Total(NamedTuple):
     """A total holds one replica's result of a reduction."""
 
     value: Tensor  # a mean is multiplied by its count
-    size: float  # the count, for a mean
+    size: Count  # the count, for a mean
 
 
 class Pool(NamedTuple):
@@ -88,7 +98,7 @@ class Assembly:
         reduction = reduction_of(function, args, kwargs)
         if reduction is None:
             return result
-        count = float(count_of(function, args, kwargs)) if reduction == "mean" else 1.0
+        count = count_of(function, args, kwargs) if reduction == "mean" else 1.0
         total = self._total(key, reduction, [_weighted(result, reduction, count)], count, result.dtype)
         return result if self._pool is None else total
 
@@ -139,16 +149,16 @@ class Assembly:
         reduction, first = reduction_of(function, args, kwargs), next(iter(kept.values())).tensors[position]
         if reduction is None or any(each.reduction != reduction for each in kept.values()):
             raise Doubt(f"{key[1]} reduces in another way than it did", mixing=[key])
-        pieces = {i: _weighted(each.tensors[position], reduction, float(each.size)) for i, each in kept.items()}
-        count = sum(float(each.size) for each in kept.values())
-        counted = {index for index, each in kept.items() if each.size}
+        pieces = {i: _weighted(each.tensors[position], reduction, each.size) for i, each in kept.items()}
+        count = sum(each.size for each in kept.values())
+        counted = {index for index, each in kept.items() if may_count(each.size)}
         if self._is_forecast:
             growth = sum(self._samples) / self._samples[0]
             if reduction == "mean" and not isinstance(counted_labels(function, args), PlaceholderTensor):
-                exact = float(count_of(function, args, kwargs))
-                count, growth = exact, exact / count if count else 0.0
+                exact = count_of(function, args, kwargs)
+                count, growth = exact, divided(exact, count, 0.0)
             else:
-                count *= growth
+                count = count * growth
             grows = reduction in ("sum", "mean") and first.is_floating_point()
             pieces = {
                 i: pieces[0] * (growth * n / sum(self._samples)) if grows else pieces[0]
@@ -156,12 +166,12 @@ class Assembly:
             }
             if first.requires_grad:  # a first micro-batch with no labels must not make sqrt's slope infinite
                 pieces = {i: piece.masked_fill(piece == 0, 1) for i, piece in pieces.items()}
-            counted = set(pieces) if count else set()
+            counted = set(pieces) if may_count(count) else set()
         leaves = [self._leaf((i, value), piece, first.requires_grad and i in counted) for i, piece in pieces.items()]
         total = self._total(key, reduction, leaves, count, first.dtype)
         return total.requires_grad_().clone() if first.requires_grad and not total.requires_grad else total
 
-    def _total(self, key: CallKey, reduction: Reduction, pieces: list[Tensor], count: float, dtype: Any) -> Tensor:
+    def _total(self, key: CallKey, reduction: Reduction, pieces: list[Tensor], count: Count, dtype: Any) -> Tensor:
         own = combine("sum" if reduction == "mean" else reduction, pieces, count)
         self.totals[key] = Total(own.detach(), count)
         others = [totals[key] for totals in self._pool.others if key in totals] if self._pool else []
@@ -179,12 +189,10 @@ class Assembly:
         return leaf
 
 
-def _weighted(result: Tensor, reduction: Reduction, count: float) -> Tensor:
+def _weighted(result: Tensor, reduction: Reduction, count: Count) -> Tensor:
     """Widen a float to 32 bits or more, and multiply a mean by its count. An empty mean gives 0, not NaN."""
     wide = result.to(torch.promote_types(result.dtype, torch.float32)) if result.is_floating_point() else result
-    if reduction != "mean":
-        return wide
-    return wide * count if count else torch.zeros_like(wide)
+    return zero_if_empty(wide, count) * count if reduction == "mean" else wide
 
 
 def _with_rows(tensor: Tensor, dim: int, rows: int) -> Tensor:

@@ -4,9 +4,9 @@ That loss is a function of the *joins*, the values that micro-batches hand over,
 gradient with respect to them. A schedule such as 1F1B needs that gradient before the last forward, so it is forecast
 from the first micro-batch, which is exact for a sum divided by a count that the batch gives. After the last forward,
 the step runs on the whole batch and tests the forecast. If it was wrong, the batch runs again.
+The test's result is read only when the batch ends, so that the host need not wait for the device.
 """
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from lightning_pp.microbatch.assembly import Assembly, Leaf, Pool
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.whole_pass import WholePass
 from lightning_pp.replay.joins import Joins, Share, Timing
+from lightning_pp.replay.reductions import Count, may_count, zero_if_empty
 from lightning_pp.replay.tape import ValueKey
 
 _TOLERANCE = 1e-5  # a correct forecast differs only by the rounding of a few scalar operations
@@ -47,12 +48,12 @@ class JoinedBatch:
         """`objective` maps the step's output to the loss to differentiate. Without it there is no backward."""
         self.whole: WholeRun | None = None
         self.pooled_output: Any = None  # the step's output with the totals of all replicas
-        self.factor = 1.0  # by which the gradients of all the backwards must be multiplied
+        self.proportion: Tensor | float = 1.0  # of the actual gradients to the forecast, for `confirmed`
         self.observations: set[Hashable] = set()
         self._joins, self._samples, self._run_whole, self._objective = joins, samples, run_whole, objective
         self._gather = gather if joins.pooling else None
         self._shares: list[Share] = []
-        self._roots: dict[int, dict[ValueKey, tuple[Tensor, float]]] = {}  # by micro-batch: each join and its count
+        self._roots: dict[int, dict[ValueKey, tuple[Tensor, Count]]] = {}  # by micro-batch: each join and its count
         self._gradients: dict[Leaf, Tensor] = {}
         self._outside: list[tuple[Tensor, Tensor]] = []
         self._leaves: list[Leaf] = []
@@ -73,9 +74,11 @@ class JoinedBatch:
         """Return the scalar on which to run this micro-batch's backward."""
         roots = self._roots.pop(index, {})
         terms = [
-            (root, self._gradients[index, value] * count)
+            (zero_if_empty(root, count), self._gradients[index, value] * count)
             for value, (root, count) in roots.items()
-            if count and (index, value) in self._gradients and root.shape == self._gradients[index, value].shape
+            if may_count(count)
+            and (index, value) in self._gradients
+            and root.shape == self._gradients[index, value].shape
         ]
         terms += self._outside if index == len(self._samples) - 1 else []
         products = [(root * gradient.conj()).real.sum() for root, gradient in terms]
@@ -85,13 +88,20 @@ class JoinedBatch:
     def has_gradients(self) -> bool:
         return bool(self._gradients or self._outside)
 
+    def confirmed(self, proportion: float) -> float:
+        """Given `self.proportion` as a number, return the factor that the gradients need, or raise a `Doubt`."""
+        if proportion == 1 or (proportion and self._joins.timing is Timing.UP_TO_A_FACTOR):
+            return proportion
+        timing = Timing.UP_TO_A_FACTOR if proportion else Timing.LATE
+        raise Doubt("the gradient of the loss cannot be known from the first micro-batch", timing=timing)
+
     def earliest_timing(self) -> Timing:
         """Return the earliest timing that would have worked. Call this after a batch with `Timing.LATE`."""
         try:
             forecast = self._forecast()
         except Doubt:
             return Timing.LATE
-        factor = proportion({name: forecast.get(name) for name in self._leaves}, self._gradients)
+        factor = float(proportion({name: forecast.get(name) for name in self._leaves}, self._gradients))
         return Timing.EARLY if factor == 1 else Timing.UP_TO_A_FACTOR if factor else Timing.LATE
 
     def _forecast(self) -> dict[Leaf, Tensor]:
@@ -102,10 +112,8 @@ class JoinedBatch:
             raise
         except Exception as error:
             raise Doubt(f"the first micro-batch cannot stand for all: {error!r}", timing=Timing.LATE) from error
-        # An infinity or a NaN could never be subtracted from the accumulated gradients again.
-        if forecast and not torch.cat([gradient.flatten() for gradient in forecast.values()]).isfinite().all():
-            raise Doubt("the first micro-batch gives the loss a gradient that is not finite", timing=Timing.LATE)
-        return forecast
+        # An infinity or a NaN could never be subtracted from the accumulated gradients again. Zeros fail the test.
+        return {name: gradient.nan_to_num(0.0, 0.0, 0.0) for name, gradient in forecast.items()}
 
     def _conclude(self, checked: frozenset[Hashable] | None) -> None:
         assembly = Assembly(self._joins, self._shares, self._samples)
@@ -125,8 +133,10 @@ class JoinedBatch:
             if self._joins.timing is Timing.LATE:
                 self._gradients = gradients
             else:
-                self._hold_forecast_against(gradients)
-            self._outside = [(tensor, gradient / self.factor) for tensor, gradient in outside]
+                self.proportion = proportion({name: self._gradients.get(name) for name in self._leaves}, gradients)
+            self._outside = [
+                (tensor, gradient / (self.proportion + (self.proportion == 0))) for tensor, gradient in outside
+            ]
         self.whole = whole
 
     def _observe(self, by_micro_batch: Mapping[int, set[Hashable]], checked: frozenset[Hashable] | None) -> None:
@@ -163,17 +173,9 @@ class JoinedBatch:
         }
         return gradients, [pair for pair in zip(outside, found[len(leaves) :], strict=True) if pair[1] is not None]
 
-    def _hold_forecast_against(self, gradients: Mapping[Leaf, Tensor]) -> None:
-        factor = proportion({name: self._gradients.get(name) for name in self._leaves}, gradients)
-        if factor == 1 or (factor and self._joins.timing is Timing.UP_TO_A_FACTOR):
-            self.factor = factor
-            return
-        timing = Timing.UP_TO_A_FACTOR if factor else Timing.LATE
-        raise Doubt("the gradient of the loss cannot be known from the first micro-batch", timing=timing)
 
-
-def proportion(forecast: Mapping[Leaf, Tensor | None], actual: Mapping[Leaf, Tensor]) -> float | None:
-    """Return the one non-zero factor by which the actual gradients differ from the forecast, or None."""
+def proportion(forecast: Mapping[Leaf, Tensor | None], actual: Mapping[Leaf, Tensor]) -> Tensor | float:
+    """Return the one factor by which the actual gradients differ from the forecast, or 0. This reads no device."""
     pairs = []
     for name, guess in forecast.items():
         if (known := actual.get(name, guess)) is not None:  # a missing gradient counts as zeros
@@ -182,23 +184,21 @@ def proportion(forecast: Mapping[Leaf, Tensor | None], actual: Mapping[Leaf, Ten
     if not pairs:
         return 1.0
     if any(a.shape != b.shape for a, b in pairs):
-        return None
+        return 0.0
     expected, found = (torch.cat([pair[side].flatten() for pair in pairs]) for side in (0, 1))
-    if torch.allclose(expected, found, rtol=_TOLERANCE, atol=0, equal_nan=True):
-        return 1.0
+    is_right = torch.isclose(expected, found, rtol=_TOLERANCE, atol=0).all()
     wide = torch.promote_types(expected.dtype, torch.float64)
     expected, found = expected.to(wide), found.to(wide)
-    factor = (torch.vdot(expected, found) / torch.vdot(expected, expected)).real.item()
-    fits = math.isfinite(factor) and torch.allclose(expected * factor, found, rtol=_TOLERANCE, atol=0)
-    return factor if fits and factor else None
+    factor = (torch.vdot(expected, found) / torch.vdot(expected, expected)).real
+    fits = factor.isfinite() & torch.isclose(expected * factor, found, rtol=_TOLERANCE, atol=0).all()
+    return torch.where(is_right, 1.0, torch.where(fits, factor, 0.0))
 
 
-def _take_roots(share: Share) -> dict[ValueKey, tuple[Tensor, float]]:
+def _take_roots(share: Share) -> dict[ValueKey, tuple[Tensor, Count]]:
     """Return the joins that need gradients, and detach them in `share`, so that it does not keep the graph alive."""
     roots = {}
     for key, kept in share.kept.items():
-        count = float(kept.size)
-        roots.update({(key, at): (tensor, count) for at, tensor in kept.tensors.items() if tensor.requires_grad})
+        roots.update({(key, at): (tensor, kept.size) for at, tensor in kept.tensors.items() if tensor.requires_grad})
         values = {at: tensor.detach().requires_grad_(tensor.requires_grad) for at, tensor in kept.tensors.items()}
-        share.kept[key] = kept._replace(tensors=values, size=count)
+        share.kept[key] = kept._replace(tensors=values)
     return roots

@@ -16,6 +16,7 @@ from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.options import parsing
 from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.generators import GENERATORS
+from lightning_pp.schedule.machines import Machine
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Options:
             )
         return replace(self, micro_batches=None, micro_batch_size=size, is_aligned=True, is_seeded=True)
 
-    def request(self, stages: int, accelerator: str, device_memory: float = math.inf) -> Request:
+    def request(self, stages: int, machine: Machine, device_memory: float = math.inf) -> Request:
         return Request(
             stages,
             chunks=1 if self.schedule == "1f1b" else self.chunks,
@@ -109,7 +110,7 @@ class Options:
             bitwise=self.bitwise,
             schedule=self.schedule,
             memory_limit=self.memory_limit,
-            accelerator=accelerator,
+            machine=machine,
             device_memory=device_memory,
             recompute=self.recompute if isinstance(self.recompute, bool) else tuple(self.recompute),
         )

@@ -24,6 +24,7 @@ from lightning_pp._compat.torch_internals import BUFFERS, NEVER_SET, PARAMETERS,
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.placeholders.tensors import local_device
+from lightning_pp.state.backups import Witness
 from lightning_pp.utilities.layers import METRICS
 from lightning_pp.utilities.memory import flat_bytes, host_bytes, is_dense
 
@@ -49,6 +50,12 @@ class _Small(NamedTuple):
     device: str | None  # None for an array
     content: bytes
 
+    @staticmethod
+    def of(value: Any, content: Any) -> "_Small":
+        if isinstance(value, Tensor):
+            return _Small(tuple(value.shape), value.dtype, value.device.type, bytes(host_bytes(content)))
+        return _Small(value.shape, value.dtype, None, value.tobytes())
+
     def unpacked(self) -> Any:
         if self.device is None:
             return np.frombuffer(self.content, self.dtype).reshape(self.shape).copy()
@@ -67,6 +74,7 @@ class Agreement:
         self._large: dict[Key, Any] = {}
         self._fetched: dict[Key, Any] = {}  # the last stage's large attributes, where they differ
         self._marks: dict[Key, tuple[weakref.ref[Any], Any]] = {}  # each large tensor's version after the latest batch
+        self._witnessed: dict[Key, tuple[Witness, _Small]] = {}  # the small tensors on the device, as last read
         self._changed: set[Key] = set()  # what has changed on this stage since the previous batch
         self._standing: set[Key] = set()  # the keys for which this stage keeps its own value
 
@@ -76,7 +84,7 @@ class Agreement:
             return None
         self._modules = {n: m for n, m in self._weights.root.named_modules() if not isinstance(m, METRICS)}
         before, (small, self._large) = self._own, self._read_tensors()
-        now = self._own = self._read_numbers() | _packed(small)
+        now = self._own = self._read_numbers() | self._packed(small)
         values = {} if before == now else {key: v for key, v in now.items() if before.get(key, _MISSING) != v}
         large = [key for key, value in self._large.items() if not self._is_as_marked(key, value)]
         self._changed = {*values, *large} if before else set()
@@ -203,6 +211,17 @@ class Agreement:
                     (small if value.nbytes <= _SMALL else large)[key] = value
         return small, large
 
+    def _packed(self, values: dict[Key, Any]) -> dict[Key, _Small]:
+        """Convert the values to bytes. The device is read once, and only if a tensor there may have changed."""
+        on_device = {key: value for key, value in values.items() if isinstance(value, Tensor) and not value.is_cpu}
+        known = {k: entry for k, entry in self._witnessed.items() if k in on_device and entry[0].vouches_for(values[k])}
+        unread = {key: flat_bytes(tensor) for key, tensor in on_device.items() if key not in known}
+        parts = torch.cat(list(unread.values())).cpu().split(list(map(len, unread.values()))) if unread else ()
+        for key, part in zip(unread, parts, strict=True):
+            known[key] = Witness(values[key]), _Small.of(values[key], part)
+        self._witnessed = known
+        return {key: known[key][1] if key in known else _Small.of(value, value) for key, value in values.items()}
+
     def _is_as_marked(self, key: Key, value: Any) -> bool:
         reference, version = self._marks.get(key, (None, 0))
         return reference is not None and reference() is value and version == _version(value)
@@ -212,19 +231,6 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.size > 0 and not value.dtype.hasobject
     return is_dense(value) and not value.requires_grad and value.numel() > 0
-
-
-def _packed(values: dict[Key, Any]) -> dict[Key, _Small]:
-    """Convert the values to bytes, with a single device-to-host copy for all of them."""
-    on_device = {key: flat_bytes(v) for key, v in values.items() if isinstance(v, Tensor) and not v.is_cpu}
-    parts = torch.cat(list(on_device.values())).cpu().split(list(map(len, on_device.values()))) if on_device else ()
-    read = dict(zip(on_device, parts, strict=True))
-    return {
-        key: _Small(tuple(v.shape), v.dtype, v.device.type, bytes(host_bytes(read.get(key, v))))
-        if isinstance(v, Tensor)
-        else _Small(v.shape, v.dtype, None, v.tobytes())
-        for key, v in values.items()
-    }
 
 
 def _version(value: Any) -> Any:

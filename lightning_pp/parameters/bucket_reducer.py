@@ -3,6 +3,9 @@
 A bucket is all-reduced as soon as it is complete, while the backward goes on, but the batch may still fail on any
 rank. So buckets are copies, and all of them are reduced in one order, whatever happens. The collectives then always
 match, and a batch that must be run again only has to drop their results.
+
+On a GPU an all-reduce occupies the device until the other replicas join it, and they may come to it at another point of
+the schedule. So there it begins only when no other stage can be waiting for this one, and never beside batch norm's.
 """
 
 import contextlib
@@ -50,6 +53,7 @@ class BucketReducer(GradientReducer):
         self._sums: list[_Sum] = []
         self._start: dict[nn.Parameter, Tensor | None] | None = None
         self._final = False  # whether the running backward is its chunk's last
+        self._may_launch = self._may_launch_later = False
         # These count each gradient's accumulations in the last micro-batch, for this optimizer step and the one before.
         self._arrivals: Counter[int] = Counter()
         self._usual: Counter[int] | None = None
@@ -58,6 +62,7 @@ class BucketReducer(GradientReducer):
     @contextlib.contextmanager
     def adding(self, route: Route, closes_window: bool, must_undo: bool) -> Iterator[None]:
         self._start = None
+        self._may_launch, self._may_launch_later = not self._ranks.has_device_lane, closes_window and not must_undo
         if must_undo:
             self._start = {p: None if p.grad is None else p.grad.clone() for p in self._root.parameters()}
         with self._summing() if closes_window else contextlib.nullcontext():
@@ -66,6 +71,12 @@ class BucketReducer(GradientReducer):
     @override
     def before(self, action: Action, is_last_micro_batch: bool) -> None:
         self._final = is_last_micro_batch and action.kind is not Kind.FORWARD
+
+    @override
+    def after_transfers(self) -> None:
+        if self._may_launch_later and not self._may_launch:
+            self._may_launch = True
+            self._launch_complete()
 
     @override
     def tally(self) -> Tally:
@@ -151,10 +162,12 @@ class BucketReducer(GradientReducer):
         self._buckets = sorted(everything, key=lambda bucket: (bucket.tied, -min(bucket.members)))
 
     def _arrive(self, index: int) -> None:
-        if not self._final:
-            return
-        self._arrivals[index] += 1
-        while self._usual is not None and len(self._sums) < len(self._buckets):
+        if self._final:
+            self._arrivals[index] += 1
+            self._launch_complete()
+
+    def _launch_complete(self) -> None:
+        while self._may_launch and self._usual is not None and len(self._sums) < len(self._buckets):
             bucket = self._buckets[len(self._sums)]
             if bucket.tied or any(self._arrivals[member] < self._usual[member] for member in reversed(bucket.members)):
                 return

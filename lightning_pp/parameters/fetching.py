@@ -8,13 +8,14 @@ sent while it is being updated.
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from lightning_pp._compat.torch_internals import is_held_by_torch, no_overrides, unobserved
+from lightning_pp._compat.torch_internals import is_held_by_torch, is_sole_user_of_storage, no_overrides, unobserved
 from lightning_pp.distributed.fetch_requests import FetchRequest
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
@@ -26,6 +27,11 @@ from lightning_pp.placeholders.lazy import make_lazy, source_of, values_of
 from lightning_pp.placeholders.sources import Source
 from lightning_pp.placeholders.tensors import Placeholder, is_remote
 from lightning_pp.placeholders.weights import fetched_by, fill, make_placeholder
+from lightning_pp.planning.by_weights import least_memory
+from lightning_pp.utilities.memory import is_dense, is_plain
+from lightning_pp.utilities.trees import tensors_in
+
+_PAGED_SHARE = 0.6  # the rest is for an operator's results, and for small tensors
 
 
 class WeightFetcher:
@@ -57,23 +63,45 @@ class WeightFetcher:
             self.return_all()
 
     @contextlib.contextmanager
-    def for_planning(self) -> Iterator[None]:
-        """Make every weight look real in the block, to autograd too. A large model keeps few in memory at a time."""
-        pager, tensors = paging.Pager(), self._weights.placed()
-        missing = {index: entry for index, entry in enumerate(tensors) if isinstance(entry[1], Placeholder)}
-        paged = {i for i, (_, t) in missing.items() if self._weights.is_large and paging.is_big_parameter(t)}
+    def for_planning(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        """Make every weight look real in the block, to autograd too, but keep few of a large model's in memory.
+
+        On a GPU, weights and activations move to the host as needed, so that planning takes no more than training.
+        """
+        weights, device = self._weights, self._ranks.device
+        pager = paging.Pager() if device.type == "cpu" else paging.Spiller(self._room_for_planning(optimizers))
+        missing = {index: entry for index, entry in enumerate(weights.placed()) if isinstance(entry[1], Placeholder)}
+        is_paging = weights.is_large or device.type != "cpu"
+        paged = {index for index, (_, tensor) in missing.items() if is_paging and paging.is_big_parameter(tensor)}
         try:
+            if isinstance(pager, paging.Spiller):
+                for parameter in filter(paging.is_big_parameter, weights.root.parameters()):
+                    if is_plain(parameter) and is_sole_user_of_storage(parameter):
+                        pager.take_on(parameter)
             self._borrow(sorted(missing.keys() - paged))
             for index in paged:
                 name, tensor = missing[index]
                 load = source_of(tensor) or functools.partial(self._fetch_one, index)
+                load = load if weights.is_large else functools.cache(load)
                 self._borrowed[id(tensor)] = tensor, name, source_of(tensor)
                 fill(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device))
                 pager.add(tensor, lambda load=load, dtype=tensor.dtype: load().to(dtype), has_values=False)  # type: ignore[misc]
-            with pager.active() if paged else contextlib.nullcontext():
+            with pager.active() if paged or device.type != "cpu" else contextlib.nullcontext():
                 yield
         finally:
+            for index in paged:
+                pager.drop(missing[index][1])
             self.return_all()
+            pager.keep_all()
+
+    def _room_for_planning(self, optimizers: Sequence[Optimizer]) -> float:
+        """Return the bytes that may be paged in: most of the plan's figure, less what cannot be paged out."""
+        root, plan = self._weights.root, self._weights.plan
+        least = least_memory(root, self._ranks.stages, bool(optimizers))
+        figure = plan.forecast.memory[self._ranks.stage] if plan else least
+        with no_overrides():
+            fixed = tensors_in([list(each.state.values()) for each in optimizers], [p.grad for p in root.parameters()])
+            return _PAGED_SHARE * (figure - sum(tensor.nbytes for tensor in fixed if is_dense(tensor)))
 
     def borrow_all(self, on_host: bool) -> None:
         self._borrow([i for i, (_, t) in enumerate(self._weights.placed()) if isinstance(t, Placeholder)], on_host)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pp._compat import rnn
 from lightning_pp._compat.torch_internals import broadcast_coalesced
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.transport import Transport
@@ -122,7 +123,10 @@ class Weights:
 
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Move the weights to follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
+        is_new = plan.holders != (self.layout.holders if self.layout else None)
         self._move(plan, optimizers)
+        if is_new:
+            rnn.flatten_held(self.root)
         self.plan, then, self.after_planning = plan, self.after_planning, None
         if then is not None:
             then()

@@ -43,6 +43,9 @@ class GradientReducer:
     def after(self, action: Action, worker: Worker) -> None:
         """Call this after each action, even one that was skipped."""
 
+    def after_transfers(self) -> None:
+        """Call this if actions remain when the stage has launched the last of its sends and receives."""
+
     def tally(self) -> Tally | None:
         return None
 

@@ -1,4 +1,4 @@
-"""Let code use more weights than fit in memory, by loading each tensor just before an operator needs it.
+"""Let code use more tensors than fit in memory, by loading each just before an operator needs it.
 
 A storage that is paged out has a size of zero but stays the same object. So its views, and the tensors that autograd
 has saved, come back with it.
@@ -6,6 +6,7 @@ has saved, come back with it.
 
 import contextlib
 import ctypes
+import math
 import sys
 import weakref
 from collections import OrderedDict
@@ -15,11 +16,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from lightning_pp._compat import torch_internals
+from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import no_overrides, storage_of, unobserved
 from lightning_pp.utilities.call_sites import Author, author_of
+from lightning_pp.utilities.memory import is_plain
 from lightning_pp.utilities.trees import tensors_in
 
 RESIDENT = 32 * 2**20  # bytes that stay in memory
@@ -45,28 +49,38 @@ def is_big_parameter(tensor: Tensor) -> bool:
 class _Page:
     storage: weakref.ref[UntypedStorage]
     size: int
-    load: Callable[[], Tensor]  # returns a tensor that fills the storage
+    load: Callable[[], Tensor] | None  # returns a tensor that fills the storage; None if only the storage has them
 
 
 class Pager(torch_internals.TorchDispatchMode):
     supports_higher_order_operators = True
+    _recent = 0  # how many of the latest storages stay in memory whatever the budget
 
-    def __init__(self) -> None:
+    def __init__(self, budget: float | None = None) -> None:
+        """`budget` is the number of bytes that stay in memory."""
         super().__init__()
+        self._budget, self._used = RESIDENT if budget is None else budget, 0
         self._pages: dict[int, _Page] = {}  # by storage
         self._resident: OrderedDict[int, int] = OrderedDict()  # sizes, least recently used first
         self._freed = 0  # bytes, since the heap was trimmed
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _RawAccess(self), self:
+        def saved_tensors(node: Any) -> Any:  # an autograd Function may give them to a compiled extension
+            self._bring(list(map(storage_of, tensors_in(saved := stock.__get__(node)))))
+            return saved
+
+        stock: Any = BackwardCFunction.saved_tensors
+        with patched([(BackwardCFunction, "saved_tensors", property(saved_tensors))]), _RawAccess(self), self:
             yield
 
-    def add(self, tensor: Tensor, load: Callable[[], Tensor], has_values: bool) -> None:
+    def add(self, tensor: Tensor, load: Callable[[], Tensor] | None, has_values: bool) -> None:
         key, storage = storage_of(tensor), tensor.untyped_storage()
+        self._forget(key)
         self._pages[key] = _Page(weakref.ref(storage, lambda _: self._forget(key)), storage.nbytes(), load)
         if has_values:
             self._resident[key] = storage.nbytes()
+            self._used += storage.nbytes()
         else:
             storage.resize_(0)
 
@@ -79,7 +93,12 @@ class Pager(torch_internals.TorchDispatchMode):
             self._bring([key])
             self._forget(key)
 
+    def drop(self, tensor: Tensor) -> None:
+        """Stop paging a tensor whose values are no longer needed."""
+        self._forget(storage_of(tensor))
+
     def keep_all(self) -> None:
+        self._budget = math.inf
         for key in list(self._pages):
             self._bring([key])
             self._forget(key)
@@ -100,31 +119,57 @@ class Pager(torch_internals.TorchDispatchMode):
 
     def _forget(self, key: int) -> None:
         self._pages.pop(key, None)
-        self._resident.pop(key, None)
+        self._used -= self._resident.pop(key, 0)
 
     def _bring(self, keys: list[int]) -> None:
         wanted = {key: self._pages[key] for key in keys if key in self._pages}
         missing = {key: page for key, page in wanted.items() if key not in self._resident}
+        self._used += sum(page.size for page in missing.values())
         for key, page in wanted.items():
             self._resident[key] = page.size
             self._resident.move_to_end(key)
-        while (
-            self._resident
-            and sum(self._resident.values()) > RESIDENT
-            and (key := next(iter(self._resident))) not in wanted
-        ):
-            self._freed += self._resident.pop(key)
-            if (storage := self._pages[key].storage()) is not None:
-                storage.resize_(0)
+        while self._used > self._budget and len(self._resident) > len(wanted) + self._recent:
+            key, size = self._resident.popitem(last=False)
+            self._used, self._freed = self._used - size, self._freed + size
+            self._page_out(self._pages[key])
         if self._freed > 2**25:
             self._freed = 0
             trim_heap()
         for page in missing.values():
             with unobserved(), no_overrides(), torch.no_grad():
+                assert page.load is not None
                 values, storage = page.load(), page.storage()
                 assert storage is not None
                 storage.resize_(page.size)
                 values.new_empty(0, device=storage.device).set_(storage).view(values.shape).copy_(values)
+
+    def _page_out(self, page: _Page) -> None:
+        if (storage := page.storage()) is not None:
+            if page.load is None:
+                with unobserved(), no_overrides():
+                    page.load = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().detach
+            storage.resize_(0)
+
+
+class Spiller(Pager):
+    """This pager also takes on what operators make on a GPU, and keeps it in host memory while it is paged out."""
+
+    _recent = 3  # a compiled extension reads its inputs without an operator, and those are nearly always new
+
+    def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+        written = [t for t in tensors_in(torch_internals.written_arguments(op, args, kwargs)) if self._has(t)]
+        result, given = op(*args, **kwargs), set(map(storage_of, inputs))
+        for tensor in (*written, *(t for t in tensors_in(result) if storage_of(t) not in given)):
+            self.take_on(tensor)
+        return result
+
+    def take_on(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage() if is_plain(tensor) and not tensor.is_cpu else None
+        if storage is not None and storage.resizable() and (storage.nbytes() >= SMALLEST or self._has(tensor)):
+            self.add(tensor, None, has_values=True)
+
+    def _has(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._pages
 
 
 class _RawAccess(TorchFunctionMode):

@@ -74,7 +74,7 @@ def fill(tensor: Tensor, data: Tensor) -> None:
     if isinstance(tensor, Placeholder):
         del tensor.origin
         vars(tensor).pop("source", None)
-        tensor.__class__ = type(tensor).__bases__[1]
+        tensor.__class__ = Tensor if isinstance(tensor, PlaceholderTensor) else type(tensor).__bases__[1]
     with torch_internals.no_overrides():  # this must not count as an edit by the user
         tensor.data = data
 

@@ -50,6 +50,12 @@ def plan_by_weights(root: nn.Module, request: Request, is_training: bool) -> Pla
     return Plan(placement, schedule, forecast, tuple(paths[start] for start in starts), frozenset(opened), segment_of)
 
 
+def least_memory(root: nn.Module, stages: int, is_training: bool) -> float:
+    """Return the bytes that the fullest stage needs under any plan."""
+    sized = (p for p in root.parameters() if not nn.parameter.is_lazy(p))
+    return sum(p.nbytes * (COPIES_IN_TRAINING if is_training and p.requires_grad else 1) for p in sized) / stages
+
+
 def _can_be_divided(layer: nn.Module) -> bool:
     return not is_sealed(layer) and sum(map(has_state, layer.children())) > 1
 

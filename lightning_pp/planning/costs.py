@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,32 +12,11 @@ from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from lightning_pp._compat.torch_internals import CPU_ATTENTION, PRECISION_CAST, storage_of
 from lightning_pp.schedule.actions import Cost
+from lightning_pp.schedule.machines import Machine
 
 _aten = torch.ops.aten
 
 
-class Machine(NamedTuple):
-    """Each field gives the seconds that one such unit of work takes. Only their proportions matter."""
-
-    flop: float
-    narrow_flop: float  # in 16 bits
-    byte: float  # read or written
-    operator: float
-    pass_: float  # to start a pass and pack what it sends
-    record: float  # to put a call on the tape
-    replay: float  # to answer a call from the tape
-    deferral: float  # to leave a weight gradient for later
-    message: float
-    message_byte: float
-
-
-MACHINES = {
-    "cpu": Machine(
-        1 / 80e9, 1 / 80e9, 1 / 12e9, 6e-6, 600e-6, 100e-6, 35e-6, 60e-6, 300e-6, 1 / 1.5e9
-    ),  # a core, over gloo
-    # A data-centre GPU on a PCIe link, by rough guesses. Its host works ahead of it, so Python counts for less.
-    "cuda": Machine(1 / 50e12, 1 / 250e12, 1 / 1.5e12, 4e-6, 200e-6, 25e-6, 12e-6, 20e-6, 50e-6, 1 / 20e9),
-}
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
 COPIES_IN_TRAINING = 4  # a weight, its gradient and two optimizer moments
 

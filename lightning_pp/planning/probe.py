@@ -20,7 +20,7 @@ from lightning_pp._compat import torch_internals
 from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, base_of, storage_of
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import UncuttableError
-from lightning_pp.planning.costs import MACHINES, Meter, Profile
+from lightning_pp.planning.costs import Meter, Profile
 from lightning_pp.replay.batch_draws import BatchDraws, Seeding
 from lightning_pp.replay.chunks import Work
 from lightning_pp.replay.intercept import Call, Handler, Interceptor, OpWatcher
@@ -101,7 +101,7 @@ class _Probe(Handler):
         self._users: dict[int, set[str | None]] = {storage: set() for storage in self._storages.values()}
         self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
         self._backups: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by storage, for all that was written to
-        self._meter = Meter(MACHINES[request.accelerator], {self._storages[path] for path in self._parameters})
+        self._meter = Meter(request.machine, {self._storages[path] for path in self._parameters})
         self._defers = not request.bitwise
 
     @contextlib.contextmanager

@@ -140,7 +140,7 @@ class Planner:
         costs = profile.costs(first_calls, shape.schedule in SPLITTING_BACKWARD, recomputed)
         # Once the pipeline is full, each further micro-batch adds the busiest stage's work.
         played = min(count, max(8, 2 * stages)) if shape.schedule != "gpipe" else min(count, 2)
-        if shape.schedule in SPLITTING_BACKWARD:
+        if GENERATORS[shape.schedule] is zero_bubble:
             schedule = zero_bubble(placement, played, costs, effort=_EFFORT)
         else:
             schedule = GENERATORS[shape.schedule](placement, played, costs)

@@ -38,10 +38,12 @@ class Receipt:
 
 
 def copy_with_memory(tensor: Tensor) -> Tensor:
-    """Copy the tensor with its whole storage, so that it keeps its offset and strides."""
+    """Copy the tensor with the memory before and within it, so that it keeps its offset and strides."""
     if tensor.layout is not torch.strided:
         return tensor.clone()
-    return Geometry.of(tensor, int(tensor.storage_offset())).over(tensor.untyped_storage().clone())
+    geometry = Geometry.of(tensor, int(tensor.storage_offset()))
+    length = geometry.offset + geometry.span // tensor.element_size() if tensor.numel() else 0
+    return geometry.over(tensor.as_strided((length,), (1,), 0).clone().untyped_storage())
 
 
 class Receive(torch.autograd.Function):

@@ -91,16 +91,18 @@ class Pass(TorchFunctionMode, Handler):
         self.values.add_free(reachable_tensors(micro_batch))
         if self._replaying:
             self._rng.move_to(self._position)
-        with unswallowed(), contextlib.suppress(_Leave):
-            try:
-                with torch.set_grad_enabled(torch.is_grad_enabled()), self._compiler.off(), self:
-                    output = step(micro_batch)
-            except Exception:
+        try:
+            with unswallowed(), torch.set_grad_enabled(torch.is_grad_enabled()), self._compiler.off(), self:
+                output = step(micro_batch)
+        except _Leave:
+            return None
+        except Exception as error:
+            if not isinstance(error, CutError):
                 self._refuse_caught_signal()
-                raise
-            self._refuse_caught_signal()
-            self._finish(output)
-            return output
+            raise
+        self._refuse_caught_signal()
+        self._finish(output)
+        return output
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

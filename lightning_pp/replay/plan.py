@@ -11,6 +11,7 @@ from lightning_pp.replay.batch_draws import BatchDraws
 from lightning_pp.replay.joins import Joins, Timing
 from lightning_pp.replay.tape import ValueKey
 from lightning_pp.schedule.actions import Cost, Edge, Placement
+from lightning_pp.schedule.machines import MACHINES, Machine
 from lightning_pp.state.views import Outline, SideEffects
 
 
@@ -25,7 +26,7 @@ class Request:
     schedule: str = "auto"
     memory_limit: int | None = None  # bytes
     micro_batches: int = 8
-    accelerator: str = "cpu"
+    machine: Machine = MACHINES["cpu"]
     device_memory: float = math.inf
     recompute: bool | tuple[int, ...] = False  # all segments, or these
 

@@ -46,19 +46,43 @@ def counted_labels(function: Any, args: Any) -> Tensor | None:
 
 
 def count_of(function: Any, args: Any, kwargs: Any) -> Count:
-    """Return a mean's denominator, up to a factor that is the same for every part of a batch."""
+    """Return a mean's denominator, up to a factor that is the same for every part of a batch.
+
+    A count of labels stays a tensor, since reading it would make the host wait for the device.
+    """
     labels = counted_labels(function, args)
     if labels is None:
         return max(tensor.numel() for tensor in tensors_in(args[:2] or kwargs))
     counts, weights = labels != kwargs["ignore_index"], kwargs["weight"]
-    return counts.sum() if weights is None else (weights.detach()[(labels * counts).long()].double() * counts).sum()
+    if weights is None:
+        return counts.sum()
+    # This one is read at once. If the weights add up to 0, the backward gives NaNs, and must not even start.
+    return float((weights.detach()[(labels * counts).long()].double() * counts).sum())
 
 
-def combine(reduction: Reduction, values: Sequence[Tensor], count: float) -> Tensor:
+def divided(value: Any, count: Count, if_empty: float) -> Any:
+    """Return `value / count`, or the constant `if_empty` for a count of 0."""
+    if isinstance(count, Tensor):
+        return torch.where(count > 0, value / count.masked_fill(count == 0, 1), if_empty)
+    return value / count if count else value + if_empty if math.isnan(if_empty) else if_empty
+
+
+def zero_if_empty(mean: Tensor, count: Count) -> Tensor:
+    """Replace the NaN that the mean of nothing gives."""
+    if isinstance(count, Tensor):
+        return torch.where(count > 0, mean, 0)
+    return mean if count else torch.zeros_like(mean)
+
+
+def may_count(count: Count) -> bool:
+    return isinstance(count, Tensor) or count > 0
+
+
+def combine(reduction: Reduction, values: Sequence[Tensor], count: Count) -> Tensor:
     """Return the whole batch's result. For a mean, each of `values` is a micro-batch's mean times its count."""
     stacked = torch.stack(list(values))
     if reduction == "norm":
         return torch.linalg.vector_norm(stacked, dim=0)
     if reduction == "mean":
-        return stacked.sum(0) / count if count else stacked.sum(0) + math.nan
+        return divided(stacked.sum(0), count, math.nan)
     return {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "logsumexp": torch.logsumexp}[reduction](stacked, 0)  # type: ignore[operator]

@@ -49,6 +49,9 @@ class Actor:
         """Return whether the error only echoes a peer's, in a batch that would be run again from its start."""
         return isinstance(error, AbandonedError) and self._batch_norms.are_synced
 
+    def end_transfers(self) -> None:
+        self._reducer.after_transfers()
+
     def follow_up(self, action: Action) -> None:
         """Do the gradient reducer's work, which can wait until the action's messages have been sent."""
         self._reducer.after(action, self._chunks)

@@ -25,7 +25,9 @@ from lightning_pp.runtime.standing import CompiledRoute
 from lightning_pp.runtime.task import Mode
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.actions import Kind
+from lightning_pp.state.rest import refuse_unseen_writes
 from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.readout import as_numbers
 
 
 class Status(NamedTuple):
@@ -99,7 +101,7 @@ class Attempt:
             work.stopwatch.marks, work.stopwatch.samples = [], sum(each.samples for each in work.micro_batches)
         work.task.begin(work.micro_batches)
         if work.slots:
-            program = self._compiled.program(work.slots, self._ranks.stage)
+            program = self._compiled.program(work.slots, self._ranks.stage, self._ranks.has_device_lane)
             failure = execute(program, actor, stage.transport, work.task.name)
         if failure is None:
             return False
@@ -117,20 +119,23 @@ class Attempt:
     def _status(self, state: ModuleState, view: int, chunks: Chunks, repairable: bool) -> Status:
         work, ranks = self._work, self._ranks
         summary = report = work.output = work.news = None
-        joined, whole = work.joined, work.joined.whole if work.joined else None
-        try:
-            if not work.failure:
-                state.audit()
-        except PipelineError as error:
-            work.note_failure(error, f"in `{work.task.name}`", ranks)
-            repairable = isinstance(error, CutError)
+        joined, whole, factor = work.joined, work.joined.whole if work.joined else None, 1.0
+        place = "while merging the micro-batches' results"
         try:
             if ranks.is_last and len(work.finished) == len(work.micro_batches) and not work.failure:
                 summary = self._conclude(state, view)
             report = work.task.report({} if work.is_joined else chunks.notes, whole.notes if whole else None)
+            if not work.failure:
+                # This is the batch's one read of the device.
+                tests = state.unseen_writes(), joined.proportion if joined else 1.0
+                summary, report, (writes, proportion) = as_numbers((summary, report, tests))
+                place, repairable = f"in `{work.task.name}`", True
+                refuse_unseen_writes(writes)
+                factor = joined.confirmed(proportion) if joined else 1.0
         except Exception as error:
-            work.note_failure(error, "while merging the micro-batches' results", ranks)
-            repairable = False
+            work.note_failure(error, place, ranks, max(0, len(work.micro_batches) - 1) * isinstance(error, Doubt))
+            repairable &= isinstance(error, (CutError, Doubt))
+        summary, report = (None, None) if work.failure else (summary, report)
         return Status(
             work.failure,
             repairable,
@@ -140,12 +145,12 @@ class Attempt:
             edits=self._stage.fetcher.edits.made(),
             refusal=work.refusal,
             backwards=work.backwards,
-            factor=joined.factor if joined else 1.0,
+            factor=factor,
             has_rough_logs=ranks.is_last and work.joins is not None and whole is None,
         )
 
     def _conclude(self, state: ModuleState, view: int) -> Any:
-        """Build the batch's output and the news for the other stages, on the last stage. Return the task's summary."""
+        """On the last stage, build the output and pack it with the changed attributes. Return the task's summary."""
         work, can_send = self._work, self._sharing.can_send
         with state.view(view):
             work.output, sendable, summary = work.task.conclude(can_send, work.joined if work.is_joined else None)

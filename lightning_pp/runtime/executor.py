@@ -1,6 +1,6 @@
 """Run one stage's program, whatever the schedule."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from lightning_pp.distributed.transport import Transport
 from lightning_pp.replay.chunks import Packet
@@ -17,17 +17,24 @@ def execute(program: Program, actor: Actor, transport: Transport, step: Hashable
     An exception never leaves a peer waiting: every scheduled message is still sent, if only to say that the
     micro-batch failed. A micro-batch that fails in its forward adds nothing to any gradient, so it can be run again.
 
-    Replicas that synchronise during a batch share one program, which may have more than this replica has.
+    Replicas that synchronise during a batch share one program, which may have more micro-batches than this one has.
     """
 
     def topic(message: Message) -> Hashable:
         return step, *message[:3]
 
+    def launch(transfers: Sequence[Message]) -> None:
+        for message in transfers:
+            transport.launch(program.placement[message.source], message)
+
     for peer, messages in program.incoming.items():
         transport.expect(peer, [(message, topic(message)) for message in messages])
     failure: tuple[Exception, Action] | None = None
     lost: set[int] = set()
-    for action, inputs, delivered, outputs in program.instructions:
+    for transfers, action, inputs, delivered, outputs in program.instructions:
+        launch(transfers)
+        if action is program.first_quiet_action:
+            actor.end_transfers()
         kind, index = action.kind, action.micro_batch
         inbox = {message.source: transport.take(program.placement[message.source], message) for message in inputs}
         for message in delivered:
@@ -51,7 +58,8 @@ def execute(program: Program, actor: Actor, transport: Transport, step: Hashable
         if index in lost:
             actor.abandon(action)
         for message, packet in zip(outputs, packets, strict=True):
-            transport.send(program.placement[message.target], message, topic(message), packet)
+            transport.send(program.placement[message.target], message, topic(message), packet, later=True)
         del inbox, packets
         actor.follow_up(action)
+    launch(program.last_transfers)
     return failure

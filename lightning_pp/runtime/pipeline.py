@@ -29,6 +29,7 @@ from lightning_pp.runtime.standing import CompiledRoute
 from lightning_pp.runtime.task import Outcome, Task
 from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.runtime.work import BatchWork
+from lightning_pp.utilities.readout import as_numbers
 
 
 class Pipeline:
@@ -142,6 +143,7 @@ class Pipeline:
                     work.output, _, summary = task.conclude(lambda item: True, None)
                     is_whole = len(work.micro_batches) == 1
                     report = task.report(batch.notes if ranks.is_last else {}, batch.notes[0, 0] if is_whole else None)
+                    summary, report = as_numbers((summary, report))
             except PeerFailure as stopped:
                 work.failure = stopped.failure
             except Exception as error:

@@ -37,6 +37,6 @@ class Stage:
     @contextlib.contextmanager
     def planning(self, needs_weights: bool) -> Iterator[list[str]]:
         """Let this rank run the whole model while the others wait. Yield the list of `BatchNorms.alone`."""
-        fetched = self.fetcher.for_planning() if needs_weights else contextlib.nullcontext()
+        fetched = self.fetcher.for_planning(self.optimizers()) if needs_weights else contextlib.nullcontext()
         with patched([(self, "is_planning", True)]), fetched, self.batch_norms.alone() as called:
             yield called

@@ -27,13 +27,12 @@ class CompiledRoute:
     generate: Generator
     programs: dict[int, Program] = field(default_factory=dict)  # by number of micro-batches
 
-    def program(self, micro_batches: int, stage: int) -> Program:
+    def program(self, micro_batches: int, stage: int, on_device: bool) -> Program:
         if micro_batches not in self.programs:
-            placement = self.route.placement
-            programs = write_programs(
-                self.generate(placement, micro_batches, self.route.costs), placement, self.route.shortcuts
-            )
-            prove_deadlock_free(programs)
+            placement, costs = self.route.placement, self.route.costs
+            schedule = self.generate(placement, micro_batches, costs)
+            programs = write_programs(schedule, placement, self.route.shortcuts, costs)
+            prove_deadlock_free(programs, on_device=on_device)
             self.programs[micro_batches] = programs[stage]
         return self.programs[micro_batches]
 

@@ -57,7 +57,10 @@ class Task(Step, Protocol):
 
     def calibrate(self, calibration: Any) -> None: ...
     def conclude(self, can_send: Callable[[Any], bool], joined: JoinedBatch | None) -> tuple[Any, Any, Any]:
-        """Return the batch's output, the part of it that can be sent, and a summary. Only the last stage calls this."""
+        """Return the batch's output, the part of it that can be sent, and a summary. Only the last stage calls this.
+
+        The pipeline turns the tensors in a summary or a report into Python numbers, all in one read of the device.
+        """
 
     def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> Any:
         """Return this stage's small report for all ranks, built from its `notes` by micro-batch and chunk.

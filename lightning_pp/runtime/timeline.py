@@ -9,17 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_pp.schedule.actions import Action
-
-
-class Span(NamedTuple):
-    action: Action
-    start: float  # seconds, relative to the moment at which all ranks had ended the batch
-    end: float
+from lightning_pp.schedule.actions import Action, Span
 
 
 class Measurement(NamedTuple):
-    spans: list[Span]
+    spans: list[Span]  # in seconds, relative to the moment at which all ranks had ended the batch
     peak_memory: int  # bytes
     samples: int
 

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+from lightning_pp.errors import PipelineError
+
 
 class Kind(IntEnum):
     FORWARD = 0
@@ -18,6 +20,16 @@ class Action(NamedTuple):
     def __str__(self) -> str:
         name = "weight backward" if self.kind is Kind.WEIGHTS else self.kind.name.lower()
         return f"{name} of chunk {self.chunk}, micro-batch {self.micro_batch}"
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float
+    end: float
+
+
+class DeadlockError(PipelineError):
+    """The stages would wait for each other for ever."""
 
 
 class Message(NamedTuple):

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_pp.schedule.actions import Cost, Kind, Placement, Schedule, splits_backward
-from lightning_pp.schedule.proof import DeadlockError
+from lightning_pp.schedule.actions import Cost, DeadlockError, Kind, Placement, Schedule, Span, splits_backward
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,13 @@ class Arrivals:
         return self._placement[chunk]
 
 
-def simulate(schedule: Schedule, placement: Placement, costs: Sequence[Cost]) -> Simulation:
-    """Simulate the schedule. Messages that skip chunks are left out: they arrive before those from the neighbour."""
+def simulate(
+    schedule: Schedule, placement: Placement, costs: Sequence[Cost], log: list[Span] | None = None
+) -> Simulation:
+    """Simulate the schedule. Messages that skip chunks are left out: they arrive before those from the neighbour.
+
+    Each action is added to `log`, after all those that it depends on.
+    """
     split = splits_backward(schedule)
     durations = [cost[:3] if split else (cost.forward, cost.backward + cost.weights) for cost in costs]
     freeing = Kind.WEIGHTS if split else Kind.BACKWARD
@@ -53,7 +57,10 @@ def simulate(schedule: Schedule, placement: Placement, costs: Sequence[Cost]) ->
             kind, chunk, index = schedule[stage][done[stage]]
             if index >= len(known := arrivals.times[kind][chunk]):
                 break
-            clocks[stage] = max(clocks[stage], known[index]) + durations[chunk][kind]
+            start = max(clocks[stage], known[index])
+            clocks[stage] = start + durations[chunk][kind]
+            if log is not None:
+                log.append(Span(schedule[stage][done[stage]], start, clocks[stage]))
             busy[stage] += durations[chunk][kind]
             done[stage] += 1
             unblocked.add(arrivals.note_end(kind, chunk, clocks[stage]))

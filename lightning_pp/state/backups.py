@@ -8,7 +8,7 @@ separates the two when something asks to write.
 import contextlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ from lightning_pp.utilities.memory import is_plain
 _LARGEST_COPY = 2**16  # elements; the limit for copying a tensor that cannot share memory with its backup
 _SAMPLE = 4096  # elements of a larger one that are compared
 _ASKS_TO_WRITE = "asks_to_write"  # marks a storage that would be copied for each batch
+_HAS_WITNESS = "has_witness"  # marks a storage that must go on sharing its memory
+
+
+class Suspect(NamedTuple):
+    name: Any
+    can_undo: bool
+    has_changed: Tensor | bool
 
 
 @dataclass(slots=True)
@@ -31,22 +38,39 @@ class _Backup:
     version: int
     values: Tensor | None = None
     is_shared: bool = False
-    is_compiled: bool = False  # whether it lies in a compiled layer
+    is_read_seldom: bool = False  # whether comparing it after each pass would hold up a GPU or a compiled layer
     sample: Tensor | None = None  # compared instead if `values` is None
+
+
+class Witness:
+    """A witness tells whether a small tensor may have been written to, without reading it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = None
+        with contextlib.suppress(RuntimeError):  # shared and mapped memory has no copy-on-write
+            self._copy = torch_internals.lazy_clone(tensor.data)
+            vars(tensor.untyped_storage())[_HAS_WITNESS] = True
+
+    def vouches_for(self, tensor: Tensor) -> bool:
+        copy = self._copy
+        if copy is None or (tensor.dtype, tensor.shape, tensor.stride()) != (copy.dtype, copy.shape, copy.stride()):
+            return False
+        is_in_place = torch_internals.memory_of(tensor) == torch_internals.memory_of(copy)
+        return is_in_place and tensor.storage_offset() == copy.storage_offset()
 
 
 class Backups:
     """Call `release` before the tensors are meant to change, or they will be copied then."""
 
     def __init__(self, tensors: Iterable[tuple[Any, Tensor]], compiled: Collection[int] = ()) -> None:
-        """`compiled` has the ids of the tensors that lie in compiled layers."""
+        """Back up each (name, tensor). `compiled` has the ids of the tensors that lie in compiled layers."""
         # A dispatch mode may page weights in and out.
         may_share, found = not torch_internals.is_observed(), {id(tensor): (name, tensor) for name, tensor in tensors}
         with torch_internals.unobserved(), torch_internals.no_overrides():
             real = [(name, t) for name, t in found.values() if is_plain(t) and t.untyped_storage().nbytes()]
             self._backups = [_back_up(name, tensor, may_share) for name, tensor in real]
-        for backup in self._backups if compiled else ():
-            backup.is_compiled = id(backup.tensor) in compiled
+            for backup in self._backups:
+                backup.is_read_seldom = id(backup.tensor) in compiled or not backup.data.is_cpu
         self._watch(self._backups)
 
     def changed(self, undo: bool) -> list[tuple[Any, bool]]:
@@ -66,18 +90,19 @@ class Backups:
             _restore(backup)
         return [(backup.name, backup.values is not None) for backup in changed]
 
-    def changed_unseen(self) -> list[tuple[Any, bool]]:
-        """Like `changed`, but compare values, to find writes through `.data` to tensors without copy-on-write."""
+    def compare_unshared(self) -> list[Suspect]:
+        """Compare values, to find writes through `.data` to tensors without copy-on-write. This reads no device."""
         with torch_internals.unobserved(), torch_internals.no_overrides():
-            sampled = [b for b in self._unshared if b.sample is not None and not are_same(_sample(b.data), b.sample)]
-            return [(b.name, True) for b in self._unshared if _has_other_values(b)] + [(b.name, False) for b in sampled]
+            copied = [Suspect(b.name, True, _differ(b.data, b.values)) for b in self._unshared if b.values is not None]
+            sampled = [b for b in self._unshared if b.sample is not None]
+            return copied + [Suspect(b.name, False, _differ(_sample(b.data), b.sample)) for b in sampled]
 
     def undo(self) -> None:
         for backup in self._backups:
             _restore(backup)
 
     def release(self) -> None:
-        shared = [backup.data for backup in self._backups if backup.is_shared]
+        shared = [b.data for b in self._backups if b.is_shared and _HAS_WITNESS not in vars(b.data.untyped_storage())]
         self._backups = []
         self._watch([])
         for data in shared:
@@ -86,6 +111,12 @@ class Backups:
     def _watch(self, backups: list[_Backup]) -> None:
         self._watched, self._unshared = backups, [backup for backup in backups if not backup.is_shared]
         self._shared = [backup.tensor for backup in backups if backup.is_shared]
+
+
+def _differ(first: Tensor, second: Any) -> Tensor | bool:
+    if first.is_cpu or first.shape != second.shape or first.dtype != second.dtype:
+        return not are_same(first, second)
+    return ~((first == second) | (first.isnan() & second.isnan())).all()
 
 
 def are_same(first: Tensor, second: Tensor) -> bool:
@@ -130,7 +161,7 @@ def _has_its_storage(backup: _Backup) -> bool:
 def _looks_changed(backup: _Backup) -> bool:
     if version_of(backup.tensor) != backup.version or not _has_its_storage(backup):
         return True
-    return not backup.is_compiled and _has_other_values(backup)  # reading a device would hold up a compiled model
+    return not backup.is_read_seldom and _has_other_values(backup)
 
 
 def _has_other_values(backup: _Backup) -> bool:
@@ -139,7 +170,7 @@ def _has_other_values(backup: _Backup) -> bool:
 
 
 def _has_changed(backup: _Backup) -> bool:
-    if _looks_changed(backup) or (backup.is_compiled and _has_other_values(backup)):
+    if _looks_changed(backup) or (backup.is_read_seldom and _has_other_values(backup)):
         return True
     # Some kernels ask to write to what they only read, as the LSTM's and compiled ones do.
     vars(backup.data.untyped_storage())[_ASKS_TO_WRITE] = True

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pp._compat.torch_internals import remove_hooks_since
 from lightning_pp.errors import PipelineError, StateError, UncuttableError
 from lightning_pp.state import cells
-from lightning_pp.state.backups import Backups
+from lightning_pp.state.backups import Backups, Suspect
 from lightning_pp.state.cells import Address, LargeArray, tensor_name
 from lightning_pp.state.snapshots import Snapshot, parts_of
 from lightning_pp.utilities.call_sites import line_of
@@ -52,11 +52,9 @@ class Rest:
         if paths := [(*path, "" if key is None else key) for path, key in changed] + [path for path, _ in tensors]:
             raise StateError(f"The step has begun to change `{tensor_name(paths[0])}`. {TO_A_HOOK}")
 
-    def audit(self) -> None:
+    def unseen_writes(self) -> list[Suspect]:
         """Look for the writes that only a comparison of values shows. Call this after a batch's passes."""
-        _require_undoable(tensors := self._backups.changed_unseen())
-        if tensors:  # the backwards have read other values than their forwards, so none of them may count
-            raise UncuttableError(f"The step has begun to change `{tensor_name(tensors[0][0])}`. {TO_A_HOOK}")
+        return self._backups.compare_unshared()
 
     def undo(self) -> None:
         self._backups.undo()
@@ -71,6 +69,12 @@ class Rest:
             for path, part in parts
             if id(part.array if type(part) is LargeArray else part) not in self._foreseen
         )
+
+
+def refuse_unseen_writes(suspects: list[Suspect]) -> None:
+    _require_undoable(tensors := [(path, can_undo) for path, can_undo, has_changed in suspects if has_changed])
+    if tensors:  # the backwards have read other values than their forwards, so none of them may count
+        raise UncuttableError(f"The step has begun to change `{tensor_name(tensors[0][0])}`. {TO_A_HOOK}")
 
 
 def refuse_new_hooks(names: list[str]) -> None:

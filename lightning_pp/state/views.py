@@ -22,7 +22,7 @@ from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, is_compile
 from lightning_pp.errors import StateError, UncuttableError, UnplannedError
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.state import cells
-from lightning_pp.state.backups import are_same
+from lightning_pp.state.backups import Suspect, are_same
 from lightning_pp.state.cells import Address, Reach, tensor_name
 from lightning_pp.state.guards import Guard, LayerParts, Signatures
 from lightning_pp.state.rest import TO_A_HOOK, Rest
@@ -38,7 +38,7 @@ _FLAGS = ("", "<flags>")
 
 
 class StateUpdate(NamedTuple):
-    """Holds what the step changed in the module during a batch."""
+    """This holds the last stage's changes to the module in one batch, which the other stages apply."""
 
     contents: dict[Address, tuple[Any, Any]]
     incomplete: list[Address]  # cells with contents that cannot be sent, such as hooks
@@ -196,10 +196,9 @@ class ModuleState:
             if tensor.layout is torch.strided and not are_same(tensor.data, backup):  # it may be an expanded constant
                 tensor.data.copy_(backup)
 
-    def audit(self) -> None:
+    def unseen_writes(self) -> list[Suspect]:
         """Compare values, once a batch. Skip that if a gradient hook's writes could be taken for the step's."""
-        if self._rest and not self.has_code_in_backward:
-            self._rest.audit()
+        return self._rest.unseen_writes() if self._rest and not self.has_code_in_backward else []
 
     def require_foreseen(self, chunk: int, are_apart: bool, unmoved: Collection[Attribute]) -> None:
         """Raise if the last chunk made unplanned changes. If micro-batches `are_apart`, early chunks may need them."""
@@ -351,9 +350,9 @@ class ModuleState:
     def update_of(self, chunk: int, can_send: Callable[[Any], bool]) -> StateUpdate:
         """Return the last chunk's changes, to be sent to the other stages."""
         view = self._views[chunk]
-        update = StateUpdate(
-            {}, [], {path: data for path, data in view.data.items() if not are_same(data, self._data[path][1])}
-        )
+        # Comparing on a device would make the host wait, which costs more than sending.
+        data = {p: new for p, new in view.data.items() if not (new.is_cpu and are_same(new, self._data[p][1]))}
+        update = StateUpdate({}, [], data)
         for path, content in view.contents.items():
             old, new = cells.difference(self._cells[path][1], content)
             if not can_send(new):

@@ -17,18 +17,18 @@ from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS
 from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.splitting import MicroBatch, is_empty
-from lightning_pp.microbatch.verdict import verdict_line
+from lightning_pp.microbatch.verdict import Verdict, verdict_line
 from lightning_pp.options import parsing
 from lightning_pp.options.validation import Options
 from lightning_pp.placeholders.tensors import Placeholder
-from lightning_pp.planning.costs import MACHINES
 from lightning_pp.planning.step_planner import Joining
 from lightning_pp.planning.table import Summary, summarise
 from lightning_pp.replay.intercept import Interceptor, OpWatcher
 from lightning_pp.replay.plan import LayerMap, Plan, Route
-from lightning_pp.runtime.decision import Decider
+from lightning_pp.runtime.decision import Decider, Decision
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.work import BatchWork
+from lightning_pp.schedule.machines import MACHINES
 from lightning_pp.trainer.reporting import losses
 from lightning_pp.utilities.rng_state import RngState
 
@@ -67,7 +67,7 @@ def plan(
     with patched(silenced), unfused(), _without_values(module), torch.enable_grad():
         work.split()
         decider = _Forecaster(
-            work, Interceptor(module), RngState(torch.device("cpu")), options.request(stages, machine)
+            work, Interceptor(module), RngState(torch.device("cpu")), options.request(stages, MACHINES[machine])
         )
         decision = decider.decide(None, None, None)
         assert decision.plan is not None
@@ -80,6 +80,11 @@ class _Forecaster(Decider):
     def _cut(self, micro_batches: Any, index: int, joining: Joining, plan: Plan | None, *_: Any) -> tuple[Plan, Route]:
         plan = plan or self._step_planner(micro_batches, index, joining).explore(None, None).plan
         return plan, Route((), (), LayerMap(opened=joining.opened))
+
+    def _in_lockstep(self, plan: Plan | None, verdict: Verdict | None, can_probe: bool = True) -> Decision:
+        if verdict is None and self._work.refusal is None:  # for one micro-batch; no run will raise the step's errors
+            return Decision(*self._cut(self._work.micro_batches, 0, Joining(), plan), None)
+        return super()._in_lockstep(plan, verdict, can_probe)
 
 
 class _PlannedStep:

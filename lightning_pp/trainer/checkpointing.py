@@ -37,8 +37,8 @@ _AwaitedState = type("AwaitedState", (defaultdict,), {n: _warning_users(getattr(
 class Checkpoints:
     """Every method is collective over the world."""
 
-    def __init__(self, stage: Stage, steps: Steps, window: Window, sharded: bool) -> None:
-        self._stage, self._steps, self._window, self._sharded = stage, steps, window, sharded
+    def __init__(self, stage: Stage, steps: Steps, window: Window, state_dict_type: str) -> None:
+        self._stage, self._steps, self._window, self._sharded = stage, steps, window, state_dict_type == "sharded"
         self._ranks = stage.ranks
         self._waiting: Sequence[Mapping[str, Any]] = ()  # optimizer states on rank 0, until there is a plan
 
@@ -58,7 +58,8 @@ class Checkpoints:
         if not alone:
             ranks.fetch_requests.settle()
         if "optimizer_states" in checkpoint:
-            states = [versions.random_state()] if alone else ranks.gather(versions.random_state())[: ranks.replicas]
+            own = versions.random_state(ranks.device)
+            states = [own] if alone else ranks.gather(own)[: ranks.replicas]
             entry.update(seed=self._steps.seed, random_states=states, weight_unit=self._window.unit)
         if self._sharded and not alone:
             save_and_load.write_folder(io, {**checkpoint, versions.KEY: entry}, path, ranks)
@@ -71,7 +72,7 @@ class Checkpoints:
         if entry := checkpoint.get(versions.KEY):
             self._steps.seed, self._window.unit = entry["seed"], entry["weight_unit"]
             for state in entry["random_states"][ranks.replica :][:1]:
-                versions.restore_random_state(state)
+                versions.restore_random_state(state, ranks.device)
         for optimizer, own in zip(optimizers, saved, strict=False):
             optimizer.load_state_dict({**own, "state": {}})
 

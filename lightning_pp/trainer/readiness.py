@@ -1,7 +1,5 @@
 """Prepare a module so that a checkpoint can be loaded into it and a pipeline can be set up."""
 
-import os
-
 import torch
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import rank_zero_info
@@ -11,16 +9,7 @@ from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.placeholders import meta, paging
 from lightning_pp.placeholders.lazy import LazyWeight, source_of
 from lightning_pp.placeholders.weights import fill
-
-
-def device_memory(ranks: Ranks, ranks_on_node: int) -> float:
-    """Return the memory, in bytes, of the rank that has least. Collective over the world."""
-    own = float("inf")
-    if ranks.device.type == "cuda":
-        own = torch.cuda.get_device_properties(ranks.device).total_memory
-    elif hasattr(os, "sysconf"):
-        own = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / ranks_on_node
-    return min(ranks.exchange(own))
+from lightning_pp.planning.by_weights import least_memory
 
 
 def announce_random_weights(module: nn.Module) -> None:
@@ -40,6 +29,9 @@ def prepare(module: nn.Module, precision: Precision, ranks: Ranks, memory: float
     parameters = [parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
     # Planning on one rank needs memory for the whole model, its gradients and some headroom.
     is_large = any(map(source_of, parameters)) or 4 * sum(parameter.nbytes for parameter in parameters) > memory
+    if ranks.device.type != "cpu":  # there the start must take no more memory than training will
+        big = sum(parameter.nbytes for parameter in parameters if paging.is_big_parameter(parameter))
+        is_large |= big > least_memory(module, ranks.stages, is_training=True)
     return any(ranks.exchange(is_large)) and ranks.stages > 1
 
 

@@ -31,7 +31,7 @@ class Run:
         self.stage, self._counting = stage, counting
         self.steps = Steps(Setting(trainer, stage, options, counting, supervisor.signals), self._window)
         self.collectives = Collectives(stage.ranks, counting, stage)
-        self.checkpoints = Checkpoints(stage, self.steps, self._window, options.state_dict_type == "sharded")
+        self.checkpoints = Checkpoints(stage, self.steps, self._window, options.state_dict_type)
 
     @contextlib.contextmanager
     def attached(self, fitting: bool) -> Iterator[None]:

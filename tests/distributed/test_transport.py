@@ -11,8 +11,9 @@ from lightning_pp.replay.chunks import Packet
 class TwoLanes(Transport):
     """Sends floats as it would send CUDA tensors: apart from the frame, on a channel for each direction."""
 
-    def _has_device_lane(self):
-        return True
+    def __init__(self, ranks):
+        ranks.has_device_lane = True
+        super().__init__(ranks)
 
     def uses_block(self, tensor):
         return tensor.is_floating_point()

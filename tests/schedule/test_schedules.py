@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from lightning_pp.schedule.actions import Action, Cost, Kind
+from lightning_pp.schedule.actions import Action, Cost, DeadlockError, Kind
 from lightning_pp.schedule.generators import forward_only, gpipe, one_f_one_b, place
 from lightning_pp.schedule.programs import write_programs
-from lightning_pp.schedule.proof import DeadlockError, prove_deadlock_free
+from lightning_pp.schedule.proof import prove_deadlock_free
 from lightning_pp.schedule.simulator import simulate
 from lightning_pp.schedule.zero_bubble import zero_bubble
 

@@ -54,7 +54,11 @@ def overflow_shared(plugin: Precision, optimizer: Optimizer, device: torch.devic
     scaler.scale(torch.zeros((), device=device))  # the scaler starts on first use, and only the last stage has a loss
     dense: list[Any] = [p.grad for p in plugin.main_params(optimizer) if p.grad is not None]
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in dense]
-    finite = torch.stack([torch.tensor(True, device=device), *(g.isfinite().all() for g in dense)]).all().float()
+    finite = (
+        torch.stack([torch.ones((), dtype=torch.bool, device=device), *(g.isfinite().all() for g in dense)])
+        .all()
+        .float()
+    )
     dist.all_reduce(finite, dist.ReduceOp.MIN)
     # This dummy's gradient is infinite if any rank overflowed. The scaler also needs it on a stage with no gradients.
     witness = nn.Parameter(torch.zeros(1, device=device))

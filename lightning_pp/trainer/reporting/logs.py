@@ -22,6 +22,7 @@ from lightning_pp._compat.patching import Patch
 from lightning_pp.errors import PipelineError
 from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.trainer.reporting.losses import weighted_mean
+from lightning_pp.utilities.readout import uploaded
 
 # This is passed as the process group of a value that is already merged over the replicas, so that `reduce` skips it.
 MERGED = "merged over the replicas"
@@ -77,7 +78,7 @@ class Recorder:
                 continue
             if options.get("sync_dist") or len(calls) == 1:
                 options.update(sync_dist=True, sync_dist_group=MERGED)
-            self._owners[owner].log(name, torch.tensor(value, dtype=first.dtype, device=self._device), **options)
+            self._owners[owner].log(name, uploaded(value, first.dtype, self._device), **options)
 
     def _note(self, owner: str, /, name: str, value: Any, *args: Any, **options: Any) -> None:
         options.update(zip(_POSITIONAL, args, strict=False))
@@ -108,14 +109,13 @@ def _reduction_of(call: LogCall) -> Callable[[list[float]], float] | None:
     return _REDUCTIONS.get(str(call.options.get("reduce_fx")).lower())
 
 
-def to_plain(notes: dict[tuple[int, int], list[LogCall]], samples: list[int]) -> list[LogCall]:
-    """Return the calls with floats for tensors. This waits for the device, so call it after the schedule."""
-    plain = []
+def placed(notes: dict[tuple[int, int], list[LogCall]], samples: list[int]) -> list[LogCall]:
+    """Return the calls, each with its place in the batch and the dtype in which to log it."""
+    found = []
     for order, calls in notes.items():
         for call in calls:
-            options = {key: value.item() if isinstance(value, Tensor) else value for key, value in call.options.items()}
             dtype = torch.float64 if getattr(call.value, "dtype", None) is torch.float64 else torch.float32
-            value = None if call.value is None else float(call.value)
+            value = call.value if call.value is None or isinstance(call.value, Tensor) else float(call.value)
             where = {"order": order, "samples": samples[order[0]], "is_whole": len(samples) == 1}
-            plain.append(call._replace(value=value, options=options, dtype=dtype, **where))  # type: ignore[arg-type]
-    return plain
+            found.append(call._replace(value=value, dtype=dtype, **where))  # type: ignore[arg-type]
+    return found

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError, nearest
+from lightning_pp.utilities.trees import tensors_in
 
 WEIGHT = "loss_weight"
 
@@ -43,7 +44,7 @@ def losses_in(output: Any, chosen: Iterable[str] = ()) -> dict[str, Any]:
         if isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1 and value.ndim:
             losses[name] = value.reshape(())
     losses.pop(WEIGHT, None)
-    return losses
+    return {name: value if isinstance(value, Tensor) else float(value) for name, value in losses.items()}
 
 
 def trained_loss(output: Any, factors: Mapping[str, float]) -> Tensor:
@@ -82,21 +83,10 @@ def with_total_weight(merged: Any, outputs: Iterable[Any]) -> Any:
     return {**merged, WEIGHT: sum(weights)} if weights and isinstance(merged, Mapping) else merged
 
 
-def to_floats(scores: list[Score | None]) -> tuple[list[Score | None], torch.dtype]:
-    """Return the scores with floats for tensors, and the dtype in which to report them (at least float32)."""
-    tensors = [v for s in scores if s for v in (*s.counting.values(), s.trained) if isinstance(v, Tensor)]
-    dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
-    plain = [
-        s._replace(
-            losses={n: float(v) for n, v in s.losses.items()},
-            trained=None if s.trained is None else float(s.trained),
-            of_batch=None if s.of_batch is None else {n: float(v) for n, v in s.of_batch.items()},
-        )
-        if s
-        else None
-        for s in scores
-    ]
-    return plain, dtype
+def dtype_of(scores: list[Score | None]) -> torch.dtype:
+    """Return the dtype in which to report the losses, which is at least float32."""
+    tensors = tensors_in([(score.counting, score.trained) for score in scores if score])
+    return torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
 
 
 def weighted_mean(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from lightning_pp._compat import lightning_internals
 from lightning_pp.trainer.reporting.losses import Score, means, weighted_mean
 from lightning_pp.trainer.steps.tasks import ReplicaSummary
+from lightning_pp.utilities.readout import uploaded
 
 _BINS = 30  # as many as TensorBoard draws
 
@@ -89,7 +90,7 @@ class BatchLosses:
                 )
 
     def _tensor(self, values: float | list[float]) -> Tensor:
-        return torch.tensor(values, dtype=self._dtype, device=self._trainer.strategy.root_device)
+        return uploaded(values, self._dtype, self._trainer.strategy.root_device)
 
 
 def _histogram(values: list[float]) -> dict[str, Any]:

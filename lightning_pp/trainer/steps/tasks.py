@@ -117,14 +117,14 @@ class Evaluation:
         sendable = output
         if output is not None and not can_send(output):
             sendable = {k: v for k, v in output.items() if can_send(v)} if isinstance(output, Mapping) else None
-        return output, sendable, ReplicaSummary(*losses.to_floats(scores), isinstance(output, Mapping))
+        return output, sendable, ReplicaSummary(scores, losses.dtype_of(scores), isinstance(output, Mapping))
 
     def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> StageReport:
         size = lightning_internals.batch_size_of(self._whole) if whole_notes or any(notes.values()) else None
         if whole_notes is None:
-            calls = logs.to_plain(notes, [size] if size else self._samples)
+            calls = logs.placed(notes, [size] if size else self._samples)
         else:
-            calls = logs.to_plain({(0, 0): whole_notes}, [size or sum(self._samples)])
+            calls = logs.placed({(0, 0): whole_notes}, [size or sum(self._samples)])
         return StageReport(calls, whole_notes is not None, self.trainer.should_stop, self.call.setting.signals.received)
 
     def _merged(self) -> tuple[Any, list[Score | None]]:
