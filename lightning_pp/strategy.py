@@ -241,7 +241,8 @@ class PPAlignStrategy(DDPStrategy):
         self._run = None
         enter(supervisor.watching())
         memory = devices.usable_memory(ranks, self.parallel_devices or [])
-        self._request = self._options.request(ranks.stages, devices.rates(ranks, self._options.bitwise), memory)
+        machine = devices.rates(ranks, is_reproducible=self._options.bitwise)
+        self._request = self._options.request(ranks.stages, machine, memory, ranks.replicas)
         enter(rnn.never_flattened())
         # Other ranks may not see the checkpoint that rank 0 has chosen.
         enter(patched([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))

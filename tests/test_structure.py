@@ -16,7 +16,7 @@ ORDER = [
     *("_compat", "errors", "batchnorm", "schedule", "utilities", "placeholders", "state", "replay", "planning"),
     *("microbatch", "data", "distributed", "parameters", "lockstep", "runtime", "options", "checkpoint", "merge"),
     *("trainer.reporting", "trainer.coordination", "trainer.optimization", "trainer.steps", "trainer", "strategy"),
-    *("tools.verification", "tools"),
+    *("tools.verification", "tools", "check"),
 ]
 WITHOUT_LIGHTNING = set(ORDER[ORDER.index("errors") : ORDER.index("options")]) - {"data"}
 

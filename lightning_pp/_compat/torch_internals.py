@@ -403,4 +403,4 @@ def intercept_collectives(before: Callable[[Any, str], None]) -> AbstractContext
 def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:
     """Broadcast from the group's first rank, with small tensors packed together. The packing copies them."""
     if tensors:
-        torch.distributed._broadcast_coalesced(group, tensors, 2**20, 0)
+        torch.distributed._broadcast_coalesced(group, tensors, 2**17, 0)

@@ -157,7 +157,8 @@ class Places:
     def _carry(self, storage: UntypedStorage | None, number: int, source: int, targets: list[int]) -> None:
         data = None
         if storage is not None and self.stage in targets:
-            torch_internals.swap_memory(storage, UntypedStorage(storage.nbytes(), device=storage.device))
+            memory = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
+            torch_internals.swap_memory(storage, memory.untyped_storage())
         if storage is not None and (self.stage == source or self.stage in targets):
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self._link.carry(("the values of", number), data, source, targets)

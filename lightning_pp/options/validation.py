@@ -102,7 +102,7 @@ class Options:
             )
         return replace(self, micro_batches=None, micro_batch_size=size, is_aligned=True, is_seeded=True)
 
-    def request(self, stages: int, machine: Machine, device_memory: float = math.inf) -> Request:
+    def request(self, stages: int, machine: Machine, device_memory: float = math.inf, replicas: int = 1) -> Request:
         return Request(
             stages,
             chunks=1 if self.schedule == "1f1b" else self.chunks,
@@ -110,6 +110,7 @@ class Options:
             bitwise=self.bitwise,
             schedule=self.schedule,
             memory_limit=self.memory_limit,
+            replicas=replicas,
             machine=machine,
             device_memory=device_memory,
             recompute=self.recompute if isinstance(self.recompute, bool) else tuple(self.recompute),

@@ -7,6 +7,7 @@ sent while it is being updated.
 
 import contextlib
 import functools
+import gc
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -24,11 +25,13 @@ from lightning_pp.parameters.edits import Edits
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.placeholders import paging
 from lightning_pp.placeholders.lazy import make_lazy, source_of, values_of
+from lightning_pp.placeholders.paging import can_spill
 from lightning_pp.placeholders.sources import Source
 from lightning_pp.placeholders.tensors import Placeholder, is_remote
 from lightning_pp.placeholders.weights import fetched_by, fill, make_placeholder
 from lightning_pp.planning.by_weights import least_memory
-from lightning_pp.utilities.memory import is_dense, is_plain
+from lightning_pp.state.survivors import thawed
+from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.trees import tensors_in
 
 _PAGED_SHARE = 0.6  # the rest is for an operator's results, and for small tensors
@@ -73,11 +76,11 @@ class WeightFetcher:
         missing = {index: entry for index, entry in enumerate(weights.placed()) if isinstance(entry[1], Placeholder)}
         is_paging = weights.is_large or device.type != "cpu"
         paged = {index for index, (_, tensor) in missing.items() if is_paging and paging.is_big_parameter(tensor)}
+        big = filter(paging.is_big_parameter, weights.root.parameters())
+        own = [p for p in big if can_spill(p) and is_sole_user_of_storage(p)]
         try:
-            if isinstance(pager, paging.Spiller):
-                for parameter in filter(paging.is_big_parameter, weights.root.parameters()):
-                    if is_plain(parameter) and is_sole_user_of_storage(parameter):
-                        pager.take_on(parameter)
+            for parameter in own:
+                pager.add(parameter, None, has_values=True)
             self._borrow(sorted(missing.keys() - paged))
             for index in paged:
                 name, tensor = missing[index]
@@ -92,6 +95,9 @@ class WeightFetcher:
             for index in paged:
                 pager.drop(missing[index][1])
             self.return_all()
+            if pager.pages > len(own):  # what only reference cycles hold must not come back to the device
+                with thawed():
+                    gc.collect()
             pager.keep_all()
 
     def _room_for_planning(self, optimizers: Sequence[Optimizer]) -> float:

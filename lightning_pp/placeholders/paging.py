@@ -45,6 +45,10 @@ def is_big_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and tensor.nbytes >= SMALLEST
 
 
+def can_spill(tensor: Tensor) -> bool:
+    return is_plain(tensor) and not tensor.is_cpu and tensor.untyped_storage().resizable()
+
+
 @dataclass
 class _Page:
     storage: weakref.ref[UntypedStorage]
@@ -83,6 +87,10 @@ class Pager(torch_internals.TorchDispatchMode):
             self._used += storage.nbytes()
         else:
             storage.resize_(0)
+
+    @property
+    def pages(self) -> int:
+        return len(self._pages)
 
     def is_out(self, tensor: Tensor) -> bool:
         return (key := storage_of(tensor)) in self._pages and key not in self._resident
@@ -160,13 +168,9 @@ class Spiller(Pager):
         written = [t for t in tensors_in(torch_internals.written_arguments(op, args, kwargs)) if self._has(t)]
         result, given = op(*args, **kwargs), set(map(storage_of, inputs))
         for tensor in (*written, *(t for t in tensors_in(result) if storage_of(t) not in given)):
-            self.take_on(tensor)
+            if can_spill(tensor) and (tensor.untyped_storage().nbytes() >= SMALLEST or self._has(tensor)):
+                self.add(tensor, None, has_values=True)
         return result
-
-    def take_on(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage() if is_plain(tensor) and not tensor.is_cpu else None
-        if storage is not None and storage.resizable() and (storage.nbytes() >= SMALLEST or self._has(tensor)):
-            self.add(tensor, None, has_values=True)
 
     def _has(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._pages

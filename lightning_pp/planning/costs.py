@@ -32,6 +32,7 @@ class Effort:
     taped: int = 0
     activations: int = 0  # bytes
     crossing: int = 0  # bytes that a cut before the call would send
+    largest: int = 0  # bytes of the largest result of an operator
 
 
 _COLUMN = {column.name: position for position, column in enumerate(fields(Effort))}
@@ -43,6 +44,7 @@ class Meter:
 
     machine: Machine
     parameters: Collection[int]  # storages
+    input_bytes: int = 0  # of the micro-batch
     efforts: list[Effort] = field(default_factory=lambda: [Effort()])  # the first is the glue before any layer
     _counted: set[int] = field(default_factory=set)
     _casts: set[int] = field(default_factory=set)  # autocast's copies of parameters
@@ -79,6 +81,7 @@ class Meter:
         if packet is PRECISION_CAST and weights:
             self._casts.add(storage_of(outputs[0]))
         written = sum(tensor.nbytes for tensor in outputs)
+        effort.largest = max(effort.largest, written)
         read = written if packet is _aten.embedding else sum(tensor.nbytes for tensor in inputs)
         narrow = any(tensor.element_size() < 4 and tensor.is_floating_point() for tensor in inputs)
         arithmetic = _flops(packet, *call) * (machine.narrow_flop if narrow else machine.flop)
@@ -106,7 +109,7 @@ class Profile:
     """A profile holds running totals of a step's efforts, so that any set of cuts can be priced quickly."""
 
     def __init__(self, meter: Meter) -> None:
-        self.machine = meter.machine
+        self.machine, self.input_bytes = meter.machine, meter.input_bytes
         self._efforts = np.array([astuple(effort) for effort in meter.efforts], dtype=float)
 
     @functools.cached_property
@@ -125,6 +128,10 @@ class Profile:
     @property
     def activations(self) -> np.ndarray:
         return np.diff(self._total("activations"))
+
+    @property
+    def largest(self) -> np.ndarray:
+        return self._efforts[1:, _COLUMN["largest"]]
 
     @property
     def has_backward(self) -> bool:

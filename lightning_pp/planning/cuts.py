@@ -48,6 +48,11 @@ class Row:
             np.bincount(self._positions, by_call, len(self.paths))
             for by_call in (self.profile.times, self.profile.activations)
         )
+        # While a layer's backward runs, it holds a weight's new gradient and those of an operator's input and output.
+        self.workspace = np.zeros(len(self.paths))
+        if self.paths:
+            np.maximum.at(self.workspace, self._positions, 2 * self.profile.largest)
+        self.workspace += [max((p.nbytes * p.requires_grad for p in each), default=0) for each in own]
         self._crossings: Counter[int] = Counter()
         for pair in itertools.pairwise(index[path] for path in findings.calls if path in index):
             self._crossings.update(range(min(pair) + 1, max(pair) + 1))

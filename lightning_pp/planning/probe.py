@@ -33,6 +33,7 @@ from lightning_pp.state.rest import refuse_new_hooks, unwritten
 from lightning_pp.state.views import ModuleState, Outline, SideEffects
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.layers import holds_compiled, lineage
+from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.pickling import UNPICKLABLE
 from lightning_pp.utilities.rng_state import RngState, host_state
 from lightning_pp.utilities.trees import fresh_copy, reachable_tensors, tensors_in
@@ -67,7 +68,7 @@ def probe(
         data = fresh_copy(work.data(0))
         seeding = Seeding(rng, draws, work.seed(0), work.batch_seed)
         with state.view(0), unwritten(state.large_arrays()):
-            watcher, hooks = _Probe(state, layers, opened, request), RemovableHandle.next_id
+            watcher, hooks = _Probe(state, layers, opened, request, data), RemovableHandle.next_id
             try:
                 with watcher.watching(), interceptor.handled_by(watcher, []), seeding.watching():
                     output = work.step(data)
@@ -88,7 +89,7 @@ class _LayerCall:
 
 class _Probe(Handler):
     def __init__(
-        self, state: ModuleState, layers: Mapping[str, nn.Module], opened: Collection[str], request: Request
+        self, state: ModuleState, layers: Mapping[str, nn.Module], opened: Collection[str], request: Request, data: Any
     ) -> None:
         self._findings = Findings()
         self._state, self._layers, self._opened = state, layers, opened
@@ -101,7 +102,8 @@ class _Probe(Handler):
         self._users: dict[int, set[str | None]] = {storage: set() for storage in self._storages.values()}
         self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
         self._backups: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by storage, for all that was written to
-        self._meter = Meter(request.machine, {self._storages[path] for path in self._parameters})
+        input_bytes = sum(tensor.nbytes for tensor in reachable_tensors(data) if is_dense(tensor))
+        self._meter = Meter(request.machine, {self._storages[path] for path in self._parameters}, input_bytes)
         self._defers = not request.bitwise
 
     @contextlib.contextmanager

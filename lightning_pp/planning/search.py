@@ -15,6 +15,7 @@ from lightning_pp.replay.plan import Forecast, Plan, Request
 from lightning_pp.schedule.generators import GENERATORS, SPLITTING_BACKWARD, place
 from lightning_pp.schedule.simulator import simulate
 from lightning_pp.schedule.zero_bubble import zero_bubble
+from lightning_pp.utilities import fingerprints
 
 _CHUNKS = (1, 2, 4, 8)
 _MOST_SEGMENTS = 128  # applies only with more than two chunks on a stage
@@ -152,10 +153,11 @@ class Planner:
         activations = np.array(result.peak_activations) * (count / played if shape.schedule == "gpipe" else 1)
         passing = np.zeros(stages)  # the activations that a recomputation holds briefly
         np.maximum.at(passing, stage_of[segments], profile.activations_of(first_calls) * recomputed)
-        memory = profile.resting_bytes(held, trained) + (activations + passing) * profile.has_backward
         busy += profile.update_time(trained)
         crossing = profile.crossing(first_calls)[1:] * (np.diff(placement) != 0)
         sent = np.bincount(placement, np.append(crossing, 0) + np.append(0, crossing), stages)
+        working = (activations + passing) * profile.has_backward
+        memory = profile.resting_bytes(held, trained) + self._transient_bytes(working, trained, sent, owners)
         alone = count * row.times.sum() + profile.update_time(trained.sum())
         forecast = Forecast(
             float(time), tuple(busy.tolist()), tuple(memory.tolist()), tuple(sent.tolist()), float(alone), count
@@ -165,6 +167,25 @@ class Planner:
         score = time * (1 + _UNEVENNESS * fullest * stages + fullest**_STEEPNESS)
         excess = float(np.maximum(memory - self._limit, 0).sum())
         return _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
+
+    def _transient_bytes(
+        self, activations: np.ndarray, trained: np.ndarray, sent: np.ndarray, owners: np.ndarray
+    ) -> np.ndarray:
+        """Return each stage's peak beyond its weights, gradients and optimizer state."""
+        request, profile = self._request, self._profile
+        # After the backwards, the buckets for the replicas copy the gradients. On a GPU, so does the optimizer's step.
+        copies = trained * (profile.has_backward and (request.replicas > 1 or not profile.machine.is_host))
+        if profile.machine.is_host:
+            return np.maximum(activations, copies)
+        workspace = np.zeros(request.stages)
+        np.maximum.at(workspace, owners, self._row.workspace)
+        # A stage has its own loader's batch and the last stage's. Messages stay until they are known to have arrived.
+        batches, messages = (
+            2 * request.micro_batches * profile.input_bytes,
+            sent * min(request.stages, request.micro_batches),
+        )
+        workspace[-1] += fingerprints.WORKSPACE  # the last stage also plans
+        return batches + np.maximum(activations + workspace + messages, copies)
 
     def _report_excess(self, best: _Candidate) -> None:
         message = (

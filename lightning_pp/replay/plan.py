@@ -26,6 +26,7 @@ class Request:
     schedule: str = "auto"
     memory_limit: int | None = None  # bytes
     micro_batches: int = 8
+    replicas: int = 1
     machine: Machine = MACHINES["cpu"]
     device_memory: float = math.inf
     recompute: bool | tuple[int, ...] = False  # all segments, or these

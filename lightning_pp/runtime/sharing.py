@@ -67,6 +67,8 @@ class Sharing:
     def _send(self, topic: tuple[str, str], packet: Packet) -> None:
         for stage in range(self._ranks.last_stage):
             self._transport.send(stage, (topic, stage), topic, packet)
+            if self._ranks.has_device_lane:  # each stage's message is a copy, which would last through the batch
+                self._transport.release((topic, stage))
 
     def _receive(self, topic: tuple[str, str]) -> Packet:
         self._transport.expect(self._ranks.last_stage, [(topic, topic)])

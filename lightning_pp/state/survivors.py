@@ -11,7 +11,7 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -119,11 +119,17 @@ def _take_back(tensors: list[Tensor], new: Collection[int], ours: tuple[Any, ...
 
 
 def _holders_of(found: dict[int, Any]) -> list[Any]:
-    """Return the objects that refer to those `found`, including the ones that `gc.freeze` has set aside."""
+    with thawed():
+        return gc.get_referrers(*found.values())
+
+
+@contextlib.contextmanager
+def thawed() -> Iterator[None]:
+    """Let the garbage collector see the objects that `gc.freeze` has set aside."""
     is_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     try:
-        return gc.get_referrers(*found.values())
+        yield
     finally:
         if is_frozen:
             gc.freeze()

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_pp.utilities.trees import reachable_tensors
 
 _BLOCK = 2**16  # elements
+WORKSPACE = 5 * 8 * _BLOCK  # bytes that taking a fingerprint needs: three patterns and two copies, in float64
 
 
 class Fingerprint(NamedTuple):
@@ -27,11 +28,12 @@ class Fingerprint(NamedTuple):
                 continue
             flat = tensor.detach().to_dense().flatten()
             flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
+            patterns = _patterns()[:, : len(flat)].to(flat.device)
             for blocks, block in enumerate(flat.split(_BLOCK), blocks + 1):  # noqa: B020
                 block = block.double().nan_to_num(0.0, 0.0, 0.0)
                 square = square.to(block.device) + block.dot(block)
                 salt = 1 + math.cos(blocks) / 2
-                products = products.to(block.device) + _patterns(block.device)[:, : len(block)] @ block * salt
+                products = products.to(block.device) + patterns[:, : len(block)] @ block * salt
         return Fingerprint(math.sqrt(square), tuple(products.tolist()))
 
     def plus(self, other: "Fingerprint") -> "Fingerprint":
@@ -54,7 +56,7 @@ def digest_of(parts: Iterable[bytes | memoryview]) -> str:
 
 
 @functools.cache
-def _patterns(device: torch.device) -> Tensor:
+def _patterns() -> Tensor:
     with torch.inference_mode(False):
         generator = torch.Generator().manual_seed(0)
-        return torch.randn(3, _BLOCK, generator=generator, dtype=torch.float64, device="cpu").to(device)
+        return torch.randn(3, _BLOCK, generator=generator, dtype=torch.float64, device="cpu")

@@ -153,18 +153,19 @@ def _launch(name, *arguments):
     operator, at = getattr(torch.ops.c10d, name).default, [type(a) for a in arguments].index(torch.ScriptObject)
     tensors, group, rest = arguments[:at], dist.ProcessGroup.unbox(arguments[at]), arguments[at + 1 :]
     communicator = group._get_backend(torch.device("cuda"))
-    if not isinstance(communicator, Communicator):
-        raise RuntimeError("The emulated GPUs' tensors cannot travel over gloo itself.")
     is_paired = name in ("send", "recv_")
-    connection = communicator.connection(rest[0] if is_paired else None)
-    rest = (communicator.rank_in_pair(rest[0]), 0) if is_paired else rest
+    if isinstance(communicator, Communicator):
+        group = communicator.connection(rest[0] if is_paired else None)
+        rest = (communicator.rank_in_pair(rest[0]), 0) if is_paired else rest
+    elif is_paired:
+        raise RuntimeError("gloo cannot send or receive a GPU's tensors.")
     with _unobserved():
         copies, results = tree_map_only(torch.Tensor, _on_host, tensors), tree_leaves(tensors[0])
         for tensor in results if _OPERATORS[name] else ():
             ctypes.memset(_address(tensor), 255, tensor.nbytes)
         launches.append(Launch(name, sum(tensor.nbytes for tensor in results), current_stream()))
     done = Future()
-    _device_queue().put((functools.partial(operator, *copies, connection.boxed(), *rest), done))
+    _device_queue().put((functools.partial(operator, *copies, group.boxed(), *rest), done))
     work = Work(done, list(zip(results, tree_leaves(copies[0]), strict=True)), name == "send").boxed()
     return (tensors[0], work) if len(operator._schema.returns) == 2 else work
 

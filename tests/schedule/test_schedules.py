@@ -1,11 +1,12 @@
 import dataclasses
+import graphlib
 import itertools
 import random
 
 import pytest
 
 from lightning_pp.schedule.actions import Action, Cost, DeadlockError, Kind
-from lightning_pp.schedule.generators import forward_only, gpipe, one_f_one_b, place
+from lightning_pp.schedule.generators import GENERATORS, forward_only, gpipe, one_f_one_b, place
 from lightning_pp.schedule.programs import write_programs
 from lightning_pp.schedule.proof import prove_deadlock_free
 from lightning_pp.schedule.simulator import simulate
@@ -80,6 +81,49 @@ def test_no_deadlock_under_nccl_rules(generate, lookahead):
         sent = [m for program in programs for instruction in program.instructions for m in instruction.outputs]
         taken = [m for program in programs for instruction in program.instructions for m in instruction.inputs]
         assert sorted(sent) == sorted(taken)
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_every_schedule_survives_actions_that_wait_for_the_whole_device(name):
+    for seed in range(60):
+        rng, (placement, shortcuts, count) = random.Random(seed), draw(seed)
+        placement = placement if seed % 3 else place(name, rng.randint(2, 8), rng.randint(1, 3))
+        shortcuts = [edge for edge in shortcuts if edge[1] < len(placement)]
+        costs = [Cost(*(rng.choice([0, 0.01, 1, 5]) * rng.random() for _ in Cost._fields)) for _ in placement]
+        costs = [cost._replace(activations=1 + cost.activations) for cost in costs]
+        programs = write_programs(GENERATORS[name](placement, count, costs), placement, shortcuts, costs)
+        prove_deadlock_free(programs, on_device=True)
+        prove_deadlock_free(programs, on_device=False)
+        orders = [[m for each in p.instructions for m in each.transfers] + list(p.last_transfers) for p in programs]
+        graph = graphlib.TopologicalSorter()
+        for earlier, later in (pair for order in orders for pair in itertools.pairwise(order)):
+            graph.add(later, earlier)
+        graph.prepare()  # raises unless one order of all transfers agrees with every stage's
+
+
+def test_the_proof_fails_when_a_receive_is_launched_only_once_it_is_needed():
+    def when_needed(program):
+        def crossing(messages):
+            return tuple(m for m in messages if program.placement[m.source] != program.placement[m.target])
+
+        sent = [(), *(crossing(each.outputs) for each in program.instructions)]
+        steps = (
+            each._replace(transfers=own + crossing(each.inputs))
+            for each, own in zip(program.instructions, sent, strict=False)
+        )
+        return dataclasses.replace(program, instructions=tuple(steps), last_transfers=sent[-1])
+
+    placement = round_robin(2, 2)
+    programs = list(map(when_needed, write_programs(one_f_one_b(placement, 8), placement)))
+    prove_deadlock_free(programs, on_device=False)
+    with pytest.raises(DeadlockError, match="waits for _Transfer"):
+        prove_deadlock_free(programs)
+
+
+def test_a_receive_is_launched_at_the_first_pause_after_its_send():
+    slow_second = [Cost(), Cost(forward=10)]
+    _, second = write_programs(gpipe((0, 1), 4), (0, 1), (), slow_second)
+    assert [[m.micro_batch for m in each.transfers] for each in second.instructions[:3]] == [[0], [1, 2, 3], []]
 
 
 def test_the_proof_fails_when_both_directions_share_a_communicator():
