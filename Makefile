@@ -9,9 +9,10 @@ INSTALL := $(BIN)/python -m pip install -c constraints.txt
 demo: $(VENV)/.installed-examples
 	$(BIN)/python examples/byte_gpt.py $(ARGS)
 
+# The second run is on emulated GPUs. Its status is 5 if ARGS selects no test for them.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
-
+	TEST_DEVICE=emulated $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS) || [ $$? = 5 ]
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -27,7 +27,7 @@ class Embedding(nn.Module):
         self.positions = nn.Embedding(size.tokens, size.width)
 
     def forward(self, tokens):
-        return self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        return self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
 
 
 class Block(nn.Module):

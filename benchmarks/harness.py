@@ -20,21 +20,22 @@ from lightning_pp import PPAlignStrategy
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
 
 
-def on_ranks(ranks, work, *arguments, start_method="fork"):
+def on_ranks(ranks, work, *arguments, start_method="fork", accelerator="cpu"):
     """Call `work(*arguments)` on each rank of a new world."""
     with tempfile.TemporaryDirectory() as folder:
-        mp.start_processes(_run, (ranks, Path(folder, "rendezvous"), work, arguments), ranks, start_method=start_method)
+        common = ranks, Path(folder, "rendezvous"), accelerator, work, arguments
+        mp.start_processes(_run, common, ranks, start_method=start_method)
 
 
-def _run(rank, ranks, rendezvous, work, arguments):
-    join(rank, ranks, rendezvous)
+def _run(rank, ranks, rendezvous, accelerator, work, arguments):
+    join(rank, ranks, rendezvous, accelerator)
     work(*arguments)
     dist.barrier()
     dist.destroy_process_group()
 
 
-def join(rank, ranks, rendezvous):
-    """Become a rank with one thread, that talks over gloo on loopback and prints no warnings."""
+def join(rank, ranks, rendezvous, accelerator="cpu"):
+    """Become a rank with one thread, that talks over gloo on loopback or over NCCL, and prints no warnings."""
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -42,13 +43,21 @@ def join(rank, ranks, rendezvous):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(LOCAL_RANK=str(rank), OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=loopback)
     rank_zero_only.rank = rank
-    dist.init_process_group("gloo", rendezvous.as_uri(), timedelta(minutes=10), world_size=ranks, rank=rank)
+    if accelerator == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if accelerator == "cuda" else "gloo"
+    dist.init_process_group(backend, rendezvous.as_uri(), timedelta(minutes=10), world_size=ranks, rank=rank)
+
+
+def own_device():
+    on_gpus = dist.is_initialized() and dist.get_backend() == "nccl"
+    return torch.device("cuda", dist.get_rank()) if on_gpus else torch.device("cpu")
 
 
 def quiet_trainer(options, **flags):
     """For the whole world, with these options of the strategy."""
     strategy = PPAlignStrategy(**options)
-    return L.Trainer(strategy=strategy, accelerator="cpu", devices=dist.get_world_size(), **QUIET, **flags)
+    return L.Trainer(strategy=strategy, accelerator=own_device().type, devices=dist.get_world_size(), **QUIET, **flags)
 
 
 def parse_race(parser, rounds, seconds):

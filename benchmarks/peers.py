@@ -1,15 +1,17 @@
-"""The contenders that run without a Trainer: one process, DDP and `torch.distributed.pipelining`."""
+"""The contenders that run without a Trainer: one process, DDP, FSDP2 and `torch.distributed.pipelining`."""
 
 import contextlib
 import itertools
 from typing import NamedTuple
 
-import torch
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from gpt import make_optimizer
+from harness import own_device
 from works import STAGES
 
 # torch's schedules, with the numbers of chunks on a stage to try
@@ -46,7 +48,7 @@ class OneProcess:
     """Plain PyTorch, accumulating the micro-batches that the pipelines see."""
 
     def __init__(self, work):
-        self.work, self.model = work, work.make_model()
+        self.work, self.model = work, work.make_model().to(own_device())
         self.optimizer = make_optimizer(self.model.parameters())
 
     def step(self, inputs, targets):
@@ -74,9 +76,25 @@ class DataParallel(OneProcess):
         self.optimizer.step()
 
 
+class FullySharded(OneProcess):
+    """torch's FSDP2 with each block as a unit. A rank takes its half of the batch in one piece."""
+
+    def __init__(self, work, group):
+        super().__init__(work)
+        self.rank, mesh = group.rank(), DeviceMesh.from_group(group, own_device().type)
+        for module in (*work.parts(self.model)[1], self.model):
+            fully_shard(module, mesh=mesh)
+        self.optimizer = make_optimizer(self.model.parameters())
+
+    def step(self, inputs, targets):
+        self.optimizer.zero_grad()
+        self.work.loss(self.model(inputs.chunk(STAGES)[self.rank]), targets.chunk(STAGES)[self.rank]).backward()
+        self.optimizer.step()
+
+
 class TorchPipeline:
     def __init__(self, work, split, group):
-        self.model = work.make_model()
+        self.model = work.make_model().to(own_device())
         before, blocks, after = work.parts(self.model)
         pieces = [blocks[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(split.blocks)])]
         pieces[0], pieces[-1] = before + pieces[0], pieces[-1] + after
@@ -85,7 +103,7 @@ class TorchPipeline:
         self.last = count - 1
         modules = [nn.Sequential(*pieces[index]) for index in self.held]
         stages = [
-            pipelining.PipelineStage(module, index, count, torch.device("cpu"), group=group)
+            pipelining.PipelineStage(module, index, count, own_device(), group=group)
             for index, module in zip(self.held, modules, strict=True)
         ]
         schedule = getattr(pipelining, f"Schedule{split.schedule}")

@@ -12,6 +12,8 @@ import lightning as L
 import torch
 import torch.distributed as dist
 
+from harness import own_device
+
 OURS = "lightning_pp"
 
 # The first step plans the cuts and fills the optimizer's state; the second is the first to know every message's shape.
@@ -23,13 +25,15 @@ class Clock:
     """Times what all ranks do together, until the slowest has done."""
 
     def __init__(self, group):
-        self.group = group
+        self.group, self.device = group, torch.get_device_module(own_device())
 
     def start(self):
+        self.device.synchronize()
         dist.barrier(self.group)
         return time.perf_counter()
 
     def since(self, start):
+        self.device.synchronize()
         spent = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
         dist.all_reduce(spent, dist.ReduceOp.MAX, group=self.group)
         return spent.item()
@@ -82,4 +86,5 @@ def check_gradients(contender, model, reference, group):
 
 
 def relative_error(actual, expected):
+    actual = actual.full_tensor() if hasattr(actual, "full_tensor") else actual  # FSDP2's is sharded
     return ((actual - expected).norm() / expected.norm()).nan_to_num(math.inf).item()

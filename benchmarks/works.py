@@ -52,8 +52,8 @@ def gpt_work(name, size, hand_cuts=()):
     )
 
 
-def make_works(quick):
-    size = gpt.Size(width=32, tokens=16) if quick else gpt.Size()
+def make_works(quick, on_gpus=False):
+    size = gpt.Size(width=32, tokens=16) if quick else gpt.Size(8, 2048, 16, 1024) if on_gpus else gpt.Size()
     large_head = replace(size, width=size.width // 2, vocabulary=1_000 if quick else 16_000)
     rows = torch.randn(2, 16 * 8, 64, generator=torch.Generator().manual_seed(1))
     return {

@@ -2,6 +2,9 @@
 
 import re
 
+import pytest
+import torch
+
 from programs import ROOT, run_forked
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -10,6 +13,14 @@ BENCHMARKS = ROOT / "benchmarks"
 def test_throughput(tmp_path):
     output = run_forked(tmp_path, BENCHMARKS / "throughput.py", "--quick", "--works", "gpt-2", "tiny")
     assert output.count("torch's best") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 CUDA devices")
+def test_throughput_on_gpus(tmp_path):
+    output = run_forked(tmp_path, BENCHMARKS / "throughput.py", "--quick", "--works", "gpt-2", "--accelerator", "cuda")
+    assert "torch's best" in output
+    assert "FSDP2" in output
 
 
 def test_whole_batch(tmp_path):

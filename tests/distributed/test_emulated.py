@@ -1,7 +1,6 @@
 """What only the emulated GPUs can show: waits for the device, launch order, memory and NCCL's connections."""
 
 import contextlib
-import os
 from unittest import mock
 
 import lightning as L
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import emulation
 from launching import launch
 from lightning_pp import PPAlignStrategy
 from lightning_pp.distributed import devices
@@ -22,9 +22,9 @@ from training import CLASSES, WIDTH, Module, Stack, labelled, loader, make_train
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(os.environ.get("TEST_DEVICE") != "emulated", reason="runs with TEST_DEVICE=emulated"),
+    pytest.mark.skipif(not emulation.library, reason="runs with TEST_DEVICE=emulated"),
 ]
-if os.environ.get("TEST_DEVICE") == "emulated":
+if emulation.library:
     from emulation import cuda, nccl
 
 

@@ -24,8 +24,7 @@ class Event:
     def record(self, stream=None):
         self._time = time.perf_counter()
 
-    def synchronize(self):
-        pass
+    synchronize = wait = lambda self, *args: None
 
     def elapsed_time(self, end):
         return 1000 * (end._time - self._time)

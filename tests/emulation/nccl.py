@@ -31,18 +31,20 @@ _OPERATORS = dict.fromkeys(("send", "broadcast_", "barrier", "reduce_", "gather_
     ("recv_", "allreduce_", "allgather_", "_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"), True
 )
 _overrides = torch.library.Library("c10d", "IMPL")
-_communicators, _unfinished = [], []
+_communicators, _unfinished, _groups = [], [], []
 launches, splits = [], []  # what this process has launched, and the splits that it has joined
 
 
 class Stream:
     """Kernels run at once, so a stream only tells where an operation was launched from."""
 
-    def wait_stream(self, other):
+    def __init__(self, *args, **options):
         pass
 
-    def synchronize(self):
-        pass
+    def record_event(self):
+        return torch.cuda.Event()
+
+    wait_stream = wait_event = synchronize = lambda self, *args: None
 
 
 class Launch(NamedTuple):
@@ -143,6 +145,7 @@ class Communicator(dist.ProcessGroupGloo):
 def install():
     c10d.ProcessGroupNCCL = Communicator
     c10d.is_nccl_available = dist.is_nccl_available = lambda: True
+    dist.batch_isend_irecv = _launch_together
     with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
         for name in _OPERATORS:
             _overrides.impl(name, functools.partial(_launch, name), "CUDA", allow_override=True)
@@ -165,21 +168,35 @@ def _launch(name, *arguments):
             ctypes.memset(_address(tensor), 255, tensor.nbytes)
         launches.append(Launch(name, sum(tensor.nbytes for tensor in results), current_stream()))
     done = Future()
-    _device_queue().put((functools.partial(operator, *copies, group.boxed(), *rest), done))
+    operation = functools.partial(operator, *copies, group.boxed(), *rest), done
+    _groups[-1].append(operation) if _groups else _device_queue().put([operation])
     work = Work(done, list(zip(results, tree_leaves(copies[0]), strict=True)), name == "send").boxed()
     return (tensors[0], work) if len(operator._schema.returns) == 2 else work
+
+
+def _launch_together(operations):
+    """NCCL runs a group of sends and receives as one operation."""
+    _groups.append([])
+    try:
+        return [each.op(each.tensor, each.peer, each.group) for each in operations]
+    finally:
+        _device_queue().put(_groups.pop())
 
 
 @functools.cache
 def _device_queue():
     def run():
         while True:
-            operation, done = pending.get()
+            together = pending.get()
             try:
-                work = operation()
-                done.set_result(dist.Work.unbox(work[-1] if isinstance(work, tuple) else work).wait())
+                for work in [operation() for operation, _ in together]:
+                    dist.Work.unbox(work[-1] if isinstance(work, tuple) else work).wait()
             except Exception as error:
-                done.set_exception(error)
+                for _, done in together:
+                    done.set_exception(error)
+            else:
+                for _, done in together:
+                    done.set_result(None)
 
     pending = queue.SimpleQueue()
     threading.Thread(target=run, name="emulated device", daemon=True).start()

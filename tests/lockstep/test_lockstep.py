@@ -211,9 +211,9 @@ def read_in_python(net, batch):
     hidden = batch["x"].roll(1, 0)
     for block in net.blocks:
         hidden = block(hidden)
-        hidden = hidden / hidden.detach().numpy().std().item() * (2 if hidden.mean() > 0 else 1)
+        hidden = hidden / hidden.detach().cpu().numpy().std().item() * (2 if hidden.mean() > 0 else 1)
         hidden = hidden[torch.tensor(sorted(range(len(hidden)), key=hidden[:, 0, 0].tolist().__getitem__))]
-    return (net.head(hidden)[:, 0] * torch.arange(len(hidden))[:, None]).square().mean() / 100
+    return (net.head(hidden)[:, 0] * torch.arange(len(hidden)).to(net.device)[:, None]).square().mean() / 100
 
 
 def caught_error(net, batch):
@@ -276,7 +276,7 @@ def test_a_step_that_takes_the_iterator(layout, is_automatic):
             self.automatic_optimization = is_automatic
 
         def training_step(self, dataloader_iter):
-            loss = sample_mean(self, next(dataloader_iter)[0]) + sample_mean(self, next(dataloader_iter)[0])
+            loss = self.loss_of_next(dataloader_iter) + self.loss_of_next(dataloader_iter)
             if not is_automatic:
                 self.optimizers().zero_grad()
                 self.manual_backward(loss)
@@ -284,7 +284,10 @@ def test_a_step_that_takes_the_iterator(layout, is_automatic):
             return {"loss": loss}
 
         def validation_step(self, dataloader_iter):
-            self.log("val", sample_mean(self, next(dataloader_iter)[0]), batch_size=1)
+            self.log("val", self.loss_of_next(dataloader_iter), batch_size=1)
+
+        def loss_of_next(self, iterator):
+            return sample_mean(self, self.transfer_batch_to_device(next(iterator)[0], self.device, 0))
 
     ours, stock = both(layout, Model, padded(5), validation=padded(2, seed=2))
     assert len(stock.losses) == 2
@@ -360,14 +363,14 @@ def counts_replicas(net, batch):
     gathered[dist.get_rank()] = features
     count = batch["mask"].sum()
     dist.all_reduce(count)
-    wanted = torch.arange(len(features)) + net.global_rank * len(features)
+    wanted = torch.arange(len(features), device=net.device) + net.global_rank * len(features)
     return F.cross_entropy(features @ torch.cat(gathered).T, wanted) * net.trainer.world_size * 30 / count
 
 
 def gathers_with_gradients(net, batch):
     features = net(batch["x"]).mean(1)
     everyone = net.all_gather(features, sync_grads=True).flatten(0, 1)
-    return F.cross_entropy(features @ everyone.T, torch.arange(len(features)) + net.global_rank * len(features))
+    return F.cross_entropy(features @ everyone.T, torch.arange(len(features), device=net.device) + net.global_rank * len(features))
 
 
 def test_in_a_step_ranks_are_replicas():
