@@ -16,6 +16,7 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,7 +57,8 @@ def _main() -> int:
 def _launch(size: int, gpus: int, backend: str | None, timeout: float) -> int:
     loopback = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(find_free_network_port()), GLOO_SOCKET_IFNAME=loopback)
-    context = multiprocessing.get_context("fork")
+    # With a CUDA build, counting the GPUs may have started the driver, and a fork could not use it.
+    context: Any = multiprocessing.get_context("spawn" if torch.version.cuda or sys.platform != "linux" else "fork")
     processes = [context.Process(target=_serve, args=(rank, size, gpus, backend, timeout)) for rank in range(size)]
     try:
         for process in processes:
@@ -132,7 +134,12 @@ def _report_hang(rank: int, doing: list[str], timeout: float) -> None:
     stack = list(traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
     awaited = hang_report.awaited(stack)
     state = f"waited for {awaited}" if awaited else f"was busy at {hang_report.position(stack)}"
-    print(f"{doing[-1]!r} had not ended after {timeout:g} seconds. Rank {rank} {state}.", file=sys.stderr, flush=True)
+    advice = " If it is only slow, raise --timeout." * (rank == 0)
+    print(
+        f"{doing[-1]!r} had not ended after {timeout:g} seconds. Rank {rank} {state}.{advice}",
+        file=sys.stderr,
+        flush=True,
+    )
     time.sleep(_GRACE / 3)
     os._exit(1)
 

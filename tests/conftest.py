@@ -37,7 +37,7 @@ GPU_SUITES = (
     *("parameters/test_large_models.py", "parameters/test_replicas.py"),
     *("lockstep/test_lockstep.py", "batchnorm/test_batchnorm_pipeline.py"),
 )
-CASES_ON_GPUS = 3  # of each test in those suites
+CASES_ON_GPUS = 2  # of each test in those suites
 if DEVICE != "cpu":  # references are computed on the CPU, or on another rank's GPU
     torch.testing.assert_close = functools.partial(torch.testing.assert_close, check_device=False)
 

@@ -102,6 +102,11 @@ class World:
         members = list(members)
         return self._group(members, purpose, backend) if len(members) > 1 else None
 
+    def connect(self, group: Any) -> None:
+        """Make a group's first call now, in one order on all ranks. Under NCCL it blocks until all members come."""
+        if self.has_device_lane and isinstance(group, dist.ProcessGroup):
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+
     def _group(self, members: list[int], purpose: Any, backend: str | None) -> Any:
         key = self.everyone, tuple(sorted(members)), purpose, backend, self.timeout
         if key not in _groups:

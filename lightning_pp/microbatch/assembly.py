@@ -156,12 +156,12 @@ class Assembly:
             growth = sum(self._samples) / self._samples[0]
             if reduction == "mean" and not isinstance(counted_labels(function, args), PlaceholderTensor):
                 exact = count_of(function, args, kwargs)
-                count, growth = exact, divided(exact, count, 0.0)
+                count, growth = exact, divided(_wide(exact), _wide(count), 0.0)
             else:
-                count = count * growth
+                count = _wide(count) * growth
             grows = reduction in ("sum", "mean") and first.is_floating_point()
             pieces = {
-                i: pieces[0] * (growth * n / sum(self._samples)) if grows else pieces[0]
+                i: (pieces[0] * (growth * n / sum(self._samples))).to(pieces[0].dtype) if grows else pieces[0]
                 for i, n in enumerate(self._samples)
             }
             if first.requires_grad:  # a first micro-batch with no labels must not make sqrt's slope infinite
@@ -193,6 +193,11 @@ def _weighted(result: Tensor, reduction: Reduction, count: Count) -> Tensor:
     """Widen a float to 32 bits or more, and multiply a mean by its count. An empty mean gives 0, not NaN."""
     wide = result.to(torch.promote_types(result.dtype, torch.float32)) if result.is_floating_point() else result
     return zero_if_empty(wide, count) * count if reduction == "mean" else wide
+
+
+def _wide(count: Count) -> Count:
+    """Keep a count from taking torch's default type, which may have 16 bits."""
+    return count.double() if isinstance(count, Tensor) else count
 
 
 def _with_rows(tensor: Tensor, dim: int, rows: int) -> Tensor:

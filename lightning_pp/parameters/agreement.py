@@ -217,10 +217,12 @@ class Agreement:
         known = {k: entry for k, entry in self._witnessed.items() if k in on_device and entry[0].vouches_for(values[k])}
         unread = {key: flat_bytes(tensor) for key, tensor in on_device.items() if key not in known}
         parts = torch.cat(list(unread.values())).cpu().split(list(map(len, unread.values()))) if unread else ()
-        for key, part in zip(unread, parts, strict=True):
-            known[key] = Witness(values[key]), _Small.of(values[key], part)
-        self._witnessed = known
-        return {key: known[key][1] if key in known else _Small.of(value, value) for key, value in values.items()}
+        read = dict(zip(unread, parts, strict=True))
+        packed = {k: known[k][1] if k in known else _Small.of(v, read.get(k, v)) for k, v in values.items()}
+        # Quantisers resize their buffers, which CUDA cannot do to memory that is copied on write.
+        fixed = (key for key in read if not type(self._modules[key[0]]).__module__.startswith("torch.ao."))
+        self._witnessed = known | {key: (Witness(values[key]), packed[key]) for key in fixed}
+        return packed
 
     def _is_as_marked(self, key: Key, value: Any) -> bool:
         reference, version = self._marks.get(key, (None, 0))

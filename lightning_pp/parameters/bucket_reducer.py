@@ -148,6 +148,8 @@ class BucketReducer(GradientReducer):
         if basis == self._basis:
             return
         self._basis, self._usual = basis, None
+        for stages in sorted({tuple(sorted(holders)) for holders in basis}):
+            ranks.connect(ranks.group(ranks.holding(stages), "gradients"))
         buckets: dict[Any, list[_Bucket]] = defaultdict(list)
         for index, (_, parameter) in reversed(named):  # roughly the order in which gradients are ready
             stages = tuple(sorted(basis[index]))
@@ -167,7 +169,7 @@ class BucketReducer(GradientReducer):
             self._launch_complete()
 
     def _launch_complete(self) -> None:
-        while self._may_launch and self._usual is not None and len(self._sums) < len(self._buckets):
+        while self._may_launch and self._final and self._usual is not None and len(self._sums) < len(self._buckets):
             bucket = self._buckets[len(self._sums)]
             if bucket.tied or any(self._arrivals[member] < self._usual[member] for member in reversed(bucket.members)):
                 return

@@ -32,6 +32,7 @@ SMALLEST = 2**17  # bytes. Norm weights stay, since compiled extensions read the
 # These hand out the memory itself, with no operator to show when it is read or written.
 _RAW = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__, Tensor.__deepcopy__}
 _RAW |= {Tensor.__reduce_ex__, Tensor.share_memory_, Tensor.apply_, Tensor.__repr__, Tensor.__format__}
+_RAW |= {Tensor.__cuda_array_interface__.__get__}  # type: ignore[attr-defined]
 
 
 def trim_heap() -> None:
@@ -66,12 +67,14 @@ class Pager(torch_internals.TorchDispatchMode):
         self._budget, self._used = RESIDENT if budget is None else budget, 0
         self._pages: dict[int, _Page] = {}  # by storage
         self._resident: OrderedDict[int, int] = OrderedDict()  # sizes, least recently used first
+        self._saved: list[int] = []  # the storages of the latest autograd Function in a backward, which stay
         self._freed = 0  # bytes, since the heap was trimmed
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         def saved_tensors(node: Any) -> Any:  # an autograd Function may give them to a compiled extension
-            self._bring(list(map(storage_of, tensors_in(saved := stock.__get__(node)))))
+            self._saved = list(map(storage_of, tensors_in(saved := stock.__get__(node))))
+            self._bring(self._saved)
             return saved
 
         stock: Any = BackwardCFunction.saved_tensors
@@ -117,7 +120,7 @@ class Pager(torch_internals.TorchDispatchMode):
             return op(*args, **kwargs)
         inputs = tensors_in(*args, kwargs)
         with no_overrides():
-            self._bring(list(map(storage_of, inputs)))
+            self._bring(list(map(storage_of, _with_inner(inputs))))
             return self.run(op, inputs, args, kwargs)
 
     def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
@@ -130,26 +133,27 @@ class Pager(torch_internals.TorchDispatchMode):
         self._used -= self._resident.pop(key, 0)
 
     def _bring(self, keys: list[int]) -> None:
+        """Make room for the storages and load them. If that runs out of memory, no values are lost."""
         wanted = {key: self._pages[key] for key in keys if key in self._pages}
         missing = {key: page for key, page in wanted.items() if key not in self._resident}
-        self._used += sum(page.size for page in missing.values())
-        for key, page in wanted.items():
-            self._resident[key] = page.size
+        for key in (key for key in (*self._saved, *wanted) if key in self._resident):
             self._resident.move_to_end(key)
-        while self._used > self._budget and len(self._resident) > len(wanted) + self._recent:
-            key, size = self._resident.popitem(last=False)
-            self._used, self._freed = self._used - size, self._freed + size
-            self._page_out(self._pages[key])
+        room = self._budget - sum(page.size for page in missing.values())
+        staying = self._recent + sum(key in self._resident for key in {*self._saved, *wanted})
+        while self._used > room and len(self._resident) > staying:
+            self._page_out(page := self._pages[key := next(iter(self._resident))])
+            self._used, self._freed = self._used - self._resident.pop(key, 0), self._freed + page.size
         if self._freed > 2**25:
             self._freed = 0
             trim_heap()
-        for page in missing.values():
+        for key, page in missing.items():
             with unobserved(), no_overrides(), torch.no_grad():
                 assert page.load is not None
                 values, storage = page.load(), page.storage()
                 assert storage is not None
                 storage.resize_(page.size)
                 values.new_empty(0, device=storage.device).set_(storage).view(values.shape).copy_(values)
+            self._resident[key], self._used = page.size, self._used + page.size
 
     def _page_out(self, page: _Page) -> None:
         if (storage := page.storage()) is not None:
@@ -167,13 +171,25 @@ class Spiller(Pager):
     def run(self, op: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
         written = [t for t in tensors_in(torch_internals.written_arguments(op, args, kwargs)) if self._has(t)]
         result, given = op(*args, **kwargs), set(map(storage_of, inputs))
-        for tensor in (*written, *(t for t in tensors_in(result) if storage_of(t) not in given)):
+        outputs = tensors_in(result)
+        # A sparse tensor hides its parts, so a later operator on it would not bring them back.
+        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in (*inputs, *outputs)):
+            self.keep(_with_inner(inputs))
+            return result
+        for tensor in (*written, *(t for t in outputs if storage_of(t) not in given)):
             if can_spill(tensor) and (tensor.untyped_storage().nbytes() >= SMALLEST or self._has(tensor)):
                 self.add(tensor, None, has_values=True)
         return result
 
     def _has(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._pages
+
+
+def _with_inner(tensors: list[Tensor]) -> list[Tensor]:
+    """Add the tensors that subclasses wrap, as jagged and float8 tensors do."""
+    wrappers: list[Any] = [tensor for tensor in tensors if hasattr(type(tensor), "__tensor_flatten__")]
+    inner = [getattr(wrapper, name) for wrapper in wrappers for name in wrapper.__tensor_flatten__()[0]]
+    return tensors + _with_inner(tensors_in(inner)) if inner else tensors
 
 
 class _RawAccess(TorchFunctionMode):

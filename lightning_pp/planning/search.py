@@ -184,7 +184,7 @@ class Planner:
             2 * request.micro_batches * profile.input_bytes,
             sent * min(request.stages, request.micro_batches),
         )
-        workspace[-1] += fingerprints.WORKSPACE  # the last stage also plans
+        workspace[-1] += min(fingerprints.WORKSPACE, 10 * workspace.max())  # the last stage also plans
         return batches + np.maximum(activations + workspace + messages, copies)
 
     def _report_excess(self, best: _Candidate) -> None:

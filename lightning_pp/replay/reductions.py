@@ -63,7 +63,8 @@ def count_of(function: Any, args: Any, kwargs: Any) -> Count:
 def divided(value: Any, count: Count, if_empty: float) -> Any:
     """Return `value / count`, or the constant `if_empty` for a count of 0."""
     if isinstance(count, Tensor):
-        return torch.where(count > 0, value / count.masked_fill(count == 0, 1), if_empty)
+        quotient = value / count.masked_fill(count == 0, 1)
+        return torch.where(count > 0, quotient.to(getattr(value, "dtype", quotient.dtype)), if_empty)
     return value / count if count else value + if_empty if math.isnan(if_empty) else if_empty
 
 

@@ -75,11 +75,12 @@ class Attempt:
                 if ranks.is_last and route.joins and work.micro_batches:
                     work.join(route, state, stage, pooling.gather if pooling else None)
             chunks = Chunks(route, work, stage.interceptor, state, stage.rng)
-            # Batch norm couples the replicas' backwards, so a failure on one replica interrupts the others.
+            # The reducer is innermost: a peer's device may be waiting for the sums that it launches on exit.
             with (
-                reducer.adding(route, sums_up, must_undo=stage.batch_norms.are_synced),
                 ranks.barrier.held(),
                 pooling.held() if pooling else contextlib.nullcontext(),
+                # Batch norm couples the replicas' backwards, so a failure on one replica interrupts the others.
+                reducer.adding(route, sums_up, must_undo=stage.batch_norms.are_synced),
             ):
                 repairable = self._execute(chunks, reducer)
             view = WHOLE if ranks.is_last and work.is_joined else own_chunk

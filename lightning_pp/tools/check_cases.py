@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lightning_pp.errors import PipelineError
 from lightning_pp.schedule.generators import GENERATORS
-from lightning_pp.strategy import PPAlignStrategy
+from lightning_pp.strategy import PPAlignStrategy, standing_of
 
 TOLERANCE = 1e-3  # for the weights' updates
 # Bytes in one sample, and so in the smallest message. NCCL's buffers hold 4 MiB, and a send that fits does not wait.
@@ -90,6 +91,9 @@ def error_of(case: Case, cluster: Cluster) -> float:
     model, checkpoint = _Model(case), cluster.folder / "check.ckpt"
     start, trainer = _weights(model), _trainer(case, cluster, epochs=1)
     trainer.fit(model, loader)
+    standing = standing_of(cast(PPAlignStrategy, trainer.strategy), "training_step")
+    if standing.compiled is None and case.options.get("micro_batches") != 1:
+        raise PipelineError(f"The step ran in lockstep, so its schedule was not tested. {standing.verdict}")
     if case.resumes:
         trainer.save_checkpoint(checkpoint)
         model, trainer = _Model(case), _trainer(case, cluster, epochs=2)

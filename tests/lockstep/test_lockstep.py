@@ -370,7 +370,9 @@ def counts_replicas(net, batch):
 def gathers_with_gradients(net, batch):
     features = net(batch["x"]).mean(1)
     everyone = net.all_gather(features, sync_grads=True).flatten(0, 1)
-    return F.cross_entropy(features @ everyone.T, torch.arange(len(features), device=net.device) + net.global_rank * len(features))
+    return F.cross_entropy(
+        features @ everyone.T, torch.arange(len(features), device=net.device) + net.global_rank * len(features)
+    )
 
 
 def test_in_a_step_ranks_are_replicas():

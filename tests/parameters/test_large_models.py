@@ -116,8 +116,8 @@ class Calls(L.Callback):
     def call(self, trainer, module, *_):
         if trainer.is_global_zero or not self.only_on_rank_zero:
             with torch.inference_mode():
-                self.results.append(module(torch.ones(1, WIDTH)).clone())
-        module.all_gather(torch.ones(1))
+                self.results.append(module(torch.ones(1, WIDTH, device=module.device)).clone())
+        module.all_gather(torch.ones(1, device=module.device))
 
     on_fit_start = on_train_batch_end = on_validation_epoch_end = on_train_end = call
 
@@ -144,15 +144,15 @@ def test_hooks_call_the_model_while_it_is_spread_out(layout, only_on_rank_zero, 
 def test_a_hook_calls_torch_distributed_while_rank_zero_calls_the_model(layout, options):
     class Samples(Deep):
         def on_train_batch_end(self, *_):
-            ranks, self.sample = self.trainer.world_size, [None]
+            ranks, self.sample, one = self.trainer.world_size, [None], torch.ones(1, device=self.device)
             for collective in (
                 barrier,
-                lambda: dist.all_reduce(torch.ones(1)),
-                lambda: dist.all_gather([torch.ones(1) for _ in range(ranks)], torch.ones(1)),
+                lambda: dist.all_reduce(one),
+                lambda: dist.all_gather([one.clone() for _ in range(ranks)], one),
                 lambda: dist.broadcast_object_list(self.sample),
             ):
                 if self.trainer.is_global_zero:
-                    self.sample = [self(torch.ones(1, WIDTH)).detach()]
+                    self.sample = [self(torch.ones(1, WIDTH, device=self.device)).detach().cpu()]
                 with torch.no_grad():
                     self.blocks[14].bias += 0
                 collective()
@@ -176,7 +176,7 @@ def test_a_model_from_the_meta_device_is_said_to_start_from_its_initialisers(lay
 def test_a_call_in_the_middle_of_an_update_is_refused_by_name(layout):
     class TooEarly(Stack):
         def configure_gradient_clipping(self, optimizer, *_, **__):
-            self(torch.ones(1, WIDTH))
+            self(torch.ones(1, WIDTH, device=self.device))
 
     with pytest.raises(PipelineError, match=r"reads `.*weight`.*hooks around a batch"):
         layout.fit(TooEarly, labelled())
@@ -279,6 +279,7 @@ def test_a_hook_reads_other_stages_weights_as_they_are_at_that_line(layout, edit
 
 
 @on_ranks((2, 1), (4, 1))
+@pytest.mark.cpu_only  # the reference draws from the CPU's generator
 def test_a_hook_that_draws_new_weights_gives_those_of_one_process_to_every_tied_copy(layout):
     class Reset(Deep):
         def on_train_epoch_end(self):

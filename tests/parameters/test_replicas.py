@@ -64,6 +64,7 @@ class Lookup(Stack):
 
 
 @on_ranks(*REPLICAS)
+@pytest.mark.cpu_only  # the emulated GPUs have no sparse tensors
 def test_sparse_gradients_stay_sparse_and_keep_their_rows_of_zeros(layout):
     # In the second step rows 0 to 3 have a gradient of zero, so they move by momentum, and rows 4 to 7 have none.
     rows = [torch.arange(4) + start for start in (0, 4, 0, 8)]
@@ -156,7 +157,7 @@ def test_keys_that_replicas_log_in_opposite_orders_each_have_their_own_mean(layo
 def test_collectives_in_hooks_count_replicas(layout):
     class Gathers(Toy):
         def on_train_epoch_end(self):
-            own = torch.tensor(layout.replica + 1.0)
+            own = torch.tensor(layout.replica + 1.0, device=self.device)
             self.gathered = self.all_gather(own).tolist()
             self.log("sum", own, sync_dist=True, reduce_fx="sum")
             self.log("mean", own, sync_dist=True)
@@ -260,6 +261,7 @@ def test_replicas_and_tied_weights_are_summed_once_a_window(layout):
 
 
 @on_ranks(*REPLICAS)
+@pytest.mark.cpu_only  # on GPUs they wait for the stage's last transfer
 def test_buckets_leave_during_the_last_backward(layout):
     with mock.patch.object(bucket_reducer, "BUCKET_BYTES", 1), noting_collectives((marks := Marks()).events):
         assert_as_one_process(layout, Stack, labelled(6), flags={"callbacks": [marks]}, schedule="1f1b")
