@@ -90,7 +90,7 @@ def dice(net, batch):
 
 def contrastive(net, batch):
     first, second = (F.normalize(half.mean(1), dim=1) for half in net(batch["x"]).chunk(2, 1))
-    return F.cross_entropy(first @ second.T / net.temperature, torch.arange(len(first)))
+    return F.cross_entropy(first @ second.T / net.temperature, torch.arange(len(first), device=first.device))
 
 
 def stacked_pairs(net, batch):

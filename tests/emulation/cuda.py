@@ -58,7 +58,7 @@ def install(devices):
         "_lazy_init": _start,
         "is_initialized": lambda: _started,
         "_lazy_call": lambda function, **options: function(),
-        "current_device": library.get_device,
+        "current_device": lambda: library.get_device(),  # the compiler hashes these, and ctypes' functions have no hash
         "set_device": _set_device,
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": _exchange_device,

@@ -163,16 +163,28 @@ def _launch(name, *arguments):
         rest = (communicator.rank_in_pair(rest[0]), 0) if is_paired else rest
     elif is_paired:
         raise RuntimeError("gloo cannot send or receive a GPU's tensors.")
+    averages = name == "allreduce_" and dist.ReduceOp.unbox(rest[0]) == dist.ReduceOp.AVG
     with _unobserved():
         copies, results = tree_map_only(torch.Tensor, _on_host, tensors), tree_leaves(tensors[0])
         for tensor in results if _OPERATORS[name] else ():
             ctypes.memset(_address(tensor), 255, tensor.nbytes)
         launches.append(Launch(name, sum(tensor.nbytes for tensor in results), current_stream()))
     done = Future()
+    if averages and not results[0].is_floating_point():
+        operator = _integer_average
     operation = functools.partial(operator, *copies, group.boxed(), *rest), done
     _groups[-1].append(operation) if _groups else _device_queue().put([operation])
     work = Work(done, list(zip(results, tree_leaves(copies[0]), strict=True)), name == "send").boxed()
-    return (tensors[0], work) if len(operator._schema.returns) == 2 else work
+    return (tensors[0], work) if len(getattr(torch.ops.c10d, name).default._schema.returns) == 2 else work
+
+
+def _integer_average(tensors, boxed_group, *options):
+    """Gloo has none, and NCCL's rounds towards zero."""
+    group = dist.ProcessGroup.unbox(boxed_group)
+    (work := group.allreduce(tensors)).wait()
+    for tensor in tensors:
+        tensor.div_(group.size(), rounding_mode="trunc")
+    return work.boxed()
 
 
 def _launch_together(operations):

@@ -68,6 +68,7 @@ def test_a_model_that_is_never_whole_trains_as_in_one_process(layout, way):
 
 @on_ranks((4, 1))
 @pytest.mark.parametrize("bitwise", [False, True])
+@pytest.mark.cpu_only  # on GPUs planning may use what the plan allows
 def test_no_rank_has_much_more_than_its_share_at_any_layers_call(layout, bitwise):
     with small_pages():
         module = Block.model = on_meta()

@@ -160,6 +160,7 @@ def padded():
 
 @on_ranks((2, 1))
 @pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.cpu_only  # the emulated GPUs have no nested tensors
 def test_torchs_encoder_is_pipelined_in_evaluation_with_its_usual_results(layout, norm):
     record, said = validate(layout, lambda: Encodes(norm), padded())
     assert_as_stock(record, stock(layout, lambda: Encodes(norm), padded()))
@@ -167,6 +168,7 @@ def test_torchs_encoder_is_pipelined_in_evaluation_with_its_usual_results(layout
 
 
 @on_ranks((2, 1))
+@pytest.mark.cpu_only  # the emulated GPUs have no nested tensors
 def test_a_head_trains_on_torchs_encoder_in_eval_mode(layout):
     def make():
         module = Encodes(norm=True)
