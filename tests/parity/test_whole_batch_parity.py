@@ -148,7 +148,8 @@ def drawn_step(seed):
 @on_ranks((2, 1))
 @pytest.mark.parametrize("seed", range(16))
 def test_a_loss_drawn_from_reductions_masks_and_outer_functions(layout, seed):
-    flags = {"accumulate_grad_batches": 1 + seed % 2}
+    # Seed 6 diverges to a loss of 3e5, which magnifies float32's rounding by an amount that depends on the CPU.
+    flags = {"accumulate_grad_batches": 1 + seed % 2, "precision": "64-true" if seed == 6 else "32-true"}
     ours, stock = both(layout, lambda: Net(drawn_step(seed)), padded(4, 6 + seed % 5, seed, lucky=seed % 3 > 0), flags)
     assert_as_stock(ours, stock)
     assert ours.rung < 4
