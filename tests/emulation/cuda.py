@@ -14,7 +14,7 @@ from emulation import TORCH, library, nccl
 
 MEMORY = 80 * 10**9
 _Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
-_started = False
+_started, _FIRST_PROCESS = False, os.getpid()
 
 
 class Event:
@@ -82,14 +82,17 @@ def install(devices):
         vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
     torch.cuda.nccl.version = lambda: (2, 0, 0)
     _patch_storages()
+    torch.autograd.set_multithreading_enabled(False)  # until `_start`
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))  # or autograd's threads race to build a pool
 
 
 def _start():
+    """Start autograd's device threads, except in the first process, which must still be able to fork ranks."""
     global _started
-    if not _started:
+    if not _started and os.getpid() != _FIRST_PROCESS:
         _started = True
         library.start_autograd_threads()
+        torch.autograd.set_multithreading_enabled(True)
 
 
 def _set_device(device):

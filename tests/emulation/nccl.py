@@ -163,7 +163,7 @@ def _launch(name, *arguments):
         rest = (communicator.rank_in_pair(rest[0]), 0) if is_paired else rest
     elif is_paired:
         raise RuntimeError("gloo cannot send or receive a GPU's tensors.")
-    averages = name == "allreduce_" and dist.ReduceOp.unbox(rest[0]) == dist.ReduceOp.AVG
+    averages = name == "allreduce_" and rest[0].op() == int(dist.ReduceOp.AVG)
     with _unobserved():
         copies, results = tree_map_only(torch.Tensor, _on_host, tensors), tree_leaves(tensors[0])
         for tensor in results if _OPERATORS[name] else ():

@@ -394,7 +394,7 @@ def test_in_a_step_ranks_are_replicas():
 def test_hooks_that_may_take_stages_for_replicas_get_one_warning_each(layout):
     class Model(Stack):
         def on_train_batch_end(self, *arguments):
-            dist.all_reduce(torch.ones(self.trainer.world_size))
+            dist.all_reduce(torch.ones(self.trainer.world_size, device=self.device))
             self.trainer.optimizers[0].state_dict()
 
     with warnings.catch_warnings(record=True) as caught:
