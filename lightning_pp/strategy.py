@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import sys
 import warnings
@@ -33,7 +34,8 @@ from lightning_pp.errors import PipelineError, UncuttableError
 from lightning_pp.options import parsing
 from lightning_pp.options.validation import Options, loss_factors
 from lightning_pp.placeholders import construction, meta
-from lightning_pp.replay.plan import Plan, Request
+from lightning_pp.planning.by_weights import least_memory
+from lightning_pp.replay.plan import Plan
 from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.trainer import readiness, refusals
@@ -136,7 +138,7 @@ class PPAlignStrategy(DDPStrategy):
         self._run: Run | None = None  # outlives the run, for checkpoints that are saved after it
         self._adjustments = contextlib.ExitStack()  # undoes our changes to the Trainer and the module at teardown
         self._supervisor: Supervisor | None = None
-        self._request: Request | None = None
+        self._memory = math.inf  # bytes that a stage may use
         self._syncs_backward = True
         self._left_spread: tuple[Any, Plan] | None = None  # a module that the last run left sharded, and its plan
 
@@ -240,9 +242,7 @@ class PPAlignStrategy(DDPStrategy):
         supervisor = self._supervisor = Supervisor(trainer, ranks)
         self._run = None
         enter(supervisor.watching())
-        memory = devices.usable_memory(ranks, self.parallel_devices or [])
-        machine = devices.rates(ranks, is_reproducible=self._options.bitwise)
-        self._request = self._options.request(ranks.stages, machine, memory, ranks.replicas)
+        self._memory = self._options.memory_limit or devices.usable_memory(ranks, self.parallel_devices or [])
         enter(rnn.never_flattened())
         # Other ranks may not see the checkpoint that rank 0 has chosen.
         enter(patched([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
@@ -316,9 +316,11 @@ class PPAlignStrategy(DDPStrategy):
 
     def _make_stage(self, trainer: Trainer, plan: Plan | None) -> Stage:
         """Build this rank's stage and place the weights. `plan` says where an earlier run left them, if one did."""
-        module, ranks, request = trainer.lightning_module, self._ranks, self._request
+        module, ranks = trainer.lightning_module, self._ranks
         assert ranks is not None
-        assert request is not None
+        least = least_memory(module, ranks.stages, is_training=trainer.state.fn is TrainerFn.FITTING)
+        machine = devices.rates(ranks, self._options.bitwise, room=least)
+        request = self._options.request(ranks.stages, machine, self._memory, ranks.replicas)
         readiness.announce_random_weights(module)
         is_large = readiness.prepare(module, self.precision_plugin, ranks, request.memory)
         readiness.give_values(module, ranks, is_large)
@@ -439,10 +441,9 @@ class PPAlignStrategy(DDPStrategy):
         if ranks is None or self._run is not None:  # a load after the start of a run, such as the Tuner's
             return files.materialized(save_and_load.read_file(self.checkpoint_io, checkpoint_path, weights_only))
         assert module is not None
-        assert self._request is not None
         self._left_spread = None
         meta.forget_placeholders(module)
-        is_large = readiness.prepare(module, self.precision_plugin, ranks, self._request.memory)
+        is_large = readiness.prepare(module, self.precision_plugin, ranks, self._memory)
         unsharded = dict(module.named_parameters(remove_duplicate=False)) if is_large else {}
         return save_and_load.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, unsharded)
 

@@ -162,10 +162,10 @@ def test_no_group_is_split_from_the_worlds_communicator(layout):
 def test_rates_are_measured_and_agreed_unless_the_run_is_bitwise(layout):
     layout.fit(Stack, labelled(1))
     ranks = Ranks(2, torch.device("cuda", dist.get_rank()), None)
-    measured = devices.rates(ranks, is_reproducible=False)
+    measured = devices.rates(ranks, is_reproducible=False, room=2**22)
     assert ranks.exchange(measured) == [measured] * 2
     assert measured.flop > 10 * MACHINES["cuda"].flop  # a core is no GPU
-    assert devices.rates(ranks, is_reproducible=True) == MACHINES["cuda"]
+    assert devices.rates(ranks, is_reproducible=True, room=2**22) == MACHINES["cuda"]
     assert devices.usable_memory(ranks, [ranks.device] * 2) == cuda.MEMORY / 2 - devices.RESERVED
 
 

@@ -27,9 +27,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from emulation import library
 
 # Each operator, and whether its first argument holds garbage while it runs.
-_OPERATORS = dict.fromkeys(("send", "broadcast_", "barrier", "reduce_", "gather_"), False) | dict.fromkeys(
-    ("recv_", "allreduce_", "allgather_", "_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"), True
-)
+_OPERATORS = {
+    **dict.fromkeys(("send", "broadcast_", "barrier", "reduce_", "gather_"), False),
+    **dict.fromkeys(("recv_", "allreduce_", "alltoall_base_"), True),
+    **dict.fromkeys(("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"), True),
+    **dict.fromkeys(("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"), True),
+}
 _overrides = torch.library.Library("c10d", "IMPL")
 _communicators, _unfinished, _groups = [], [], []
 launches, splits = [], []  # what this process has launched, and the splits that it has joined

@@ -429,7 +429,7 @@ def test_numbers_that_differ_between_stages_may_be_logged_but_not_trained_on():
             self.mixes = mixes
 
         def training_step(self, batch, batch_idx):
-            share = torch.tensor(np.random.default_rng().random(WIDTH), dtype=torch.float32)
+            share = torch.tensor(np.random.default_rng().random(WIDTH), dtype=torch.float32, device=self.device)
             self.log("share", share.mean())
             return F.cross_entropy(self(batch[0] * share if self.mixes else batch[0]), batch[1])
 
