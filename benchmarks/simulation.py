@@ -34,9 +34,11 @@ class Chain(L.LightningModule):
 
 
 class Work:
+    batch_seed = 0
+
     def __init__(self, module):
         self.step, self.data = module.training_step, lambda index: torch.ones(1, 4)
-        self.seed, self.finish = lambda index: 0, lambda index, output: None
+        self.seed, self.finish = lambda index: 0, lambda index, output, share: None
 
 
 def replay_cost(layers):

@@ -31,6 +31,14 @@ def test_generation(tmp_path):
     assert "The tokens are the same" in run_forked(tmp_path, BENCHMARKS / "generation.py", "--quick")
 
 
+def test_simulation(tmp_path):
+    assert "SIMULATED" in run_forked(tmp_path, BENCHMARKS / "simulation.py", "--quick")
+
+
+def test_bitwise(tmp_path):
+    assert "bitwise" in run_forked(tmp_path, BENCHMARKS / "bitwise.py", "--quick")
+
+
 def test_batch_norm(tmp_path):
     assert run_forked(tmp_path, BENCHMARKS / "batch_norm.py", "--quick").count("ours ÷ BatchNorm2d") == 2
 
