@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,14 +19,15 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pp._compat import lightning_internals, rnn
 from lightning_pp._compat.patching import patched
-from lightning_pp.checkpoint import files, save_and_load
+from lightning_pp.checkpoint import files, hugging_face, save_and_load
 from lightning_pp.distributed import devices, network
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
@@ -33,11 +35,12 @@ from lightning_pp.distributed.world import count_replicas
 from lightning_pp.errors import PipelineError, UncuttableError
 from lightning_pp.options import parsing
 from lightning_pp.options.validation import Options, loss_factors
-from lightning_pp.placeholders import construction, meta
+from lightning_pp.placeholders import construction
 from lightning_pp.planning.by_weights import least_memory
 from lightning_pp.replay.plan import Plan
 from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.standing import Standing
+from lightning_pp.schedule.machines import MACHINES
 from lightning_pp.trainer import readiness, refusals
 from lightning_pp.trainer.batch_norms import batch_norm_converted
 from lightning_pp.trainer.callbacks import callbacks_adapted
@@ -45,6 +48,7 @@ from lightning_pp.trainer.coordination.collectives import Collectives
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.trainer.coordination.data_fetchers import AgreeingFetcher, AgreeingIteratorFetcher
 from lightning_pp.trainer.coordination.supervision import Supervisor
+from lightning_pp.trainer.device_mesh import mesh_offered, sharding_in_force
 from lightning_pp.trainer.reporting.logs import MERGED
 from lightning_pp.trainer.run import Run
 
@@ -53,7 +57,7 @@ class PPAlignStrategy(DDPStrategy):
     """Pipeline parallelism for an unchanged LightningModule, with data-parallel replicas.
 
     Args:
-        stages: The number of ranks in one pipeline, by default all. With fewer, the ranks form several replicas.
+        stages: The number of stages, by default as many as the ranks allow. With fewer, they form several replicas.
         micro_batches: How many pieces a batch is split into. The default is 8, or twice the stages if that is more.
         micro_batch_size: The number of samples in a micro-batch. Give this or ``micro_batches``.
         evaluation_micro_batches: How many pieces a validation, test or prediction batch is split into. By default it is
@@ -71,6 +75,9 @@ class PPAlignStrategy(DDPStrategy):
         digest: ``"losses"`` to log a hash of each step's losses, ``"all"`` for its gradients and weights too.
         recompute: Whether chunks keep only their inputs, and run again for the backward; or a list of those that do.
         memory_limit: What the plan may use on a stage, in bytes or as in ``"20GB"``. By default the device's memory.
+        shard_optimizer: Whether the replicas share out the optimizer's state, and each updates its own share.
+        master_weights: Whether 16-bit weights get float32 gradients, and float32 copies for the optimizer to update.
+        tensor_parallel_size: The number of ranks over which ``configure_model`` may divide each stage's layers.
         split_batch: A function from ``(batch, count)`` to micro-batches, for batches that cannot be split unaided.
         state_dict_type: ``"full"`` for one file in DDP's format, ``"sharded"`` for a folder that all stages write to.
         reassemble: Whether every rank gets the whole model when the Trainer returns.
@@ -102,6 +109,9 @@ class PPAlignStrategy(DDPStrategy):
         digest: str | None = None,
         recompute: bool | list[int] = False,
         memory_limit: int | float | str | None = None,
+        shard_optimizer: bool = False,
+        master_weights: bool = False,
+        tensor_parallel_size: int = 1,
         split_batch: Callable[[Any, int], Any] | None = None,
         state_dict_type: str = "full",
         reassemble: bool = True,
@@ -162,7 +172,7 @@ class PPAlignStrategy(DDPStrategy):
     def global_rank(self) -> int:
         """Return the replica's index inside a step, and the process's rank elsewhere."""
         in_step = self._counting is not None and self._counting.in_step
-        return super().global_rank % self._replicas if in_step else super().global_rank
+        return self._replica if in_step else super().global_rank
 
     @property
     @override
@@ -178,6 +188,10 @@ class PPAlignStrategy(DDPStrategy):
         """Return the 2-norm of the whole model's gradient. Call it on every rank, as in `on_before_optimizer_step`."""
         assert self.lightning_module is not None
         return self._current.stage.gradients.norm(self.lightning_module.parameters())
+
+    def save_pretrained(self, model: nn.Module, folder: str | os.PathLike[str]) -> None:
+        """Export a Hugging Face model or its PEFT adapters, wherever the weights are. Call it on every rank."""
+        hugging_face.export(model, Path(folder).expanduser(), self._current.stage)
 
     @property
     def _current(self) -> Run:
@@ -196,16 +210,20 @@ class PPAlignStrategy(DDPStrategy):
 
     @property
     def _stages(self) -> int:
-        return self._options.stages or self.num_nodes * self.num_processes
+        return self._options.stages or max(1, self.num_nodes * self.num_processes // self._options.tensor_parallel_size)
 
     @property
     def _replicas(self) -> int:
-        return count_replicas(self.num_nodes * self.num_processes, self._stages)
+        return count_replicas(self.num_nodes * self.num_processes, self._stages, self._options.tensor_parallel_size)
+
+    @property
+    def _replica(self) -> int:
+        return super().global_rank // self._options.tensor_parallel_size % self._replicas
 
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self._replicas, "rank": self.global_rank % self._replicas}
+        return {"num_replicas": self._replicas, "rank": self._replica}
 
     @classmethod
     @override
@@ -229,7 +247,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def setup_environment(self) -> None:
-        count_replicas(self.num_nodes * self.num_processes, self._stages)  # refuses before any rank connects
+        assert self._replicas  # refuses before any rank connects
         self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises
         assert self.lightning_module is not None
         # DDP reseeds the RNG here. A step that is never replayed can keep the RNG state, as on a single device.
@@ -237,13 +255,15 @@ class PPAlignStrategy(DDPStrategy):
         with isolate_rng(self.root_device.type == "cuda") if keeps_stream else contextlib.nullcontext():
             super().setup_environment()
         trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
-        ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience)
+        ranks = self._ranks = Ranks(self._stages, self.root_device, self._patience, self._options.tensor_parallel_size)
         self._counting = Counting(ranks)
         supervisor = self._supervisor = Supervisor(trainer, ranks)
         self._run = None
         enter(supervisor.watching())
         self._memory = self._options.memory_limit or devices.usable_memory(ranks, self.parallel_devices or [])
         enter(rnn.never_flattened())
+        if is_overridden("configure_model", self.lightning_module):
+            enter(mesh_offered(self.lightning_module, ranks.mesh()))
         # Other ranks may not see the checkpoint that rank 0 has chosen.
         enter(patched([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
         enter(patched([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))
@@ -276,7 +296,7 @@ class PPAlignStrategy(DDPStrategy):
 
     def _save_if_whole(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Save a checkpoint. If the run broke off, only warn: raising in `on_exception` would hide the first error."""
-        if self._is_torn:
+        if self._is_torn or (self._out_of_step and self._run is not None and self._run.stage.shares.count > 1):
             warnings.warn("No checkpoint is saved: the run broke off, and other ranks hold part of it.", stacklevel=2)
         elif self._counting is None or not self._counting.in_step:
             save(*args, **kwargs)
@@ -297,10 +317,12 @@ class PPAlignStrategy(DDPStrategy):
         fitting = trainer.state.fn is TrainerFn.FITTING
         refusals.check_module(trainer, module, is_taken_over=plan is not None)
         refusals.check_callbacks(trainer, module)
+        refusals.check_tensor_parallelism(trainer, module, self._options.tensor_parallel_size, plan is not None)
         options = self._options.agreeing_with(trainer.datamodule, self._replicas)  # type: ignore[attr-defined]
         enter(batch_norm_converted(module, lightning_internals.layer_sync_of(self) if fitting else None))
         self.accelerator.setup(trainer)
         self._run = Run(trainer, self._make_stage(trainer, plan), options, self._supervisor, self._counting)
+        enter(sharding_in_force(module))
         enter(self._run.attached(fitting))
         if fitting:
             self.setup_optimizers(trainer)
@@ -308,6 +330,7 @@ class PPAlignStrategy(DDPStrategy):
             for optimizer in self.optimizers:
                 self._adjustments.callback(optimizer.register_state_dict_pre_hook(self._on_optimizer_state).remove)
             lightning_internals.optimizers_to_device(self.optimizers, self.root_device)
+            enter(self._run.optimizing())
         self.setup_precision_plugin()
 
     def _on_optimizer_state(self, optimizer: Optimizer) -> None:
@@ -318,13 +341,13 @@ class PPAlignStrategy(DDPStrategy):
         """Build this rank's stage and place the weights. `plan` says where an earlier run left them, if one did."""
         module, ranks = trainer.lightning_module, self._ranks
         assert ranks is not None
-        least = least_memory(module, ranks.stages, is_training=trainer.state.fn is TrainerFn.FITTING)
-        machine = devices.rates(ranks, self._options.bitwise, room=least)
-        request = self._options.request(ranks.stages, machine, self._memory, ranks.replicas)
         readiness.announce_random_weights(module)
-        is_large = readiness.prepare(module, self.precision_plugin, ranks, request.memory)
+        is_large = readiness.prepare(module, self.precision_plugin, ranks, self._options, self._memory)
         readiness.give_values(module, ranks, is_large)
         self.precision_plugin.convert_module(module)
+        request = self._options.request(module, ranks.stages, MACHINES["cpu"], self._memory, ranks.replicas)
+        least = least_memory(module, request, is_training=trainer.state.fn is TrainerFn.FITTING) / ranks.shards
+        request = dataclasses.replace(request, machine=devices.rates(ranks, self._options.bitwise, room=least))
         stage = Stage(module, ranks, request, lambda: self.optimizers)
         self._adjustments.enter_context(callbacks_adapted(trainer, stage))
         for copy in stage.weights.copies:
@@ -335,6 +358,7 @@ class PPAlignStrategy(DDPStrategy):
             stage.weights.keep_on_rank_zero()
         self.model_to_device()
         stage.weights.start_alike()
+        stage.weights.cut_into_shards()
         return stage
 
     @override
@@ -418,8 +442,7 @@ class PPAlignStrategy(DDPStrategy):
             raise PipelineError("No checkpoint can be saved: the run broke off, and the other stages hold part of it.")
         if self._run is None:
             return super().lightning_module_state_dict()
-        with self._run.checkpoints.showing_weights():
-            return super().lightning_module_state_dict()
+        return self._run.checkpoints.state_dict(super().lightning_module_state_dict)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -436,14 +459,21 @@ class PPAlignStrategy(DDPStrategy):
             save_and_load.write_file(self.checkpoint_io, checkpoint, filepath, storage_options)
 
     @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        remove = functools.partial(super().remove_checkpoint, filepath)
+        remove() if self._run is None else self._run.checkpoints.folders.after_pending(remove)
+
+    @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         module, ranks = self.lightning_module, self._ranks
         if ranks is None or self._run is not None:  # a load after the start of a run, such as the Tuner's
+            if self._run is not None:
+                self._run.checkpoints.folders.finish()
             return files.materialized(save_and_load.read_file(self.checkpoint_io, checkpoint_path, weights_only))
         assert module is not None
         self._left_spread = None
-        meta.forget_placeholders(module)
-        is_large = readiness.prepare(module, self.precision_plugin, ranks, self._memory)
+        readiness.forget_other_ranks(module)
+        is_large = readiness.prepare(module, self.precision_plugin, ranks, self._options, self._memory)
         unsharded = dict(module.named_parameters(remove_duplicate=False)) if is_large else {}
         return save_and_load.read(self.checkpoint_io, checkpoint_path, weights_only, ranks, unsharded)
 
@@ -461,10 +491,13 @@ class PPAlignStrategy(DDPStrategy):
         self._adjustments.close()
         if self._run is not None and not self._is_torn:
             weights = self._run.stage.weights
-            if self._options.reassemble or not weights.is_spread:
+            if self._options.reassemble or not (weights.is_spread or (weights.splits and weights.layout)):
                 weights.reassemble()
             elif weights.layout is not None:
                 self._left_spread = self.lightning_module, weights.layout
+        if self._run is not None:
+            self._run.checkpoints.folders.may_defer = False  # nothing would wait for a later save
+            self._run.checkpoints.folders.finish(alone=self._out_of_step)
         with rnn.never_flattened():
             super(DDPStrategy, self).teardown()  # DDP's own would unwrap the model and revert batch norm
 

@@ -33,6 +33,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # On GPUs these run beside the tests that are marked `gpu`.
 GPU_SUITES = (
     *("parity/test_parity.py", "parity/test_whole_batch_parity.py", "parity/test_evaluation_parity.py"),
+    "parity/test_sharded_parity.py",
     *("checkpoint/test_resuming.py", "checkpoint/test_large_resuming.py"),
     *("parameters/test_large_models.py", "parameters/test_replicas.py"),
     *("lockstep/test_lockstep.py", "batchnorm/test_batchnorm_pipeline.py"),

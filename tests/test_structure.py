@@ -13,7 +13,18 @@ PACKAGE = Path(lightning_pp.__file__).parent
 NAMED_TUPLE = {"_replace", "_fields"}
 # Each may import those before it.
 ORDER = [
-    *("_compat", "errors", "batchnorm", "schedule", "utilities", "placeholders", "state", "replay", "planning"),
+    *(
+        "_compat",
+        "errors",
+        "batchnorm",
+        "schedule",
+        "utilities",
+        "placeholders",
+        "sharding",
+        "state",
+        "replay",
+        "planning",
+    ),
     *("microbatch", "data", "distributed", "parameters", "lockstep", "runtime", "options", "checkpoint", "merge"),
     *("trainer.reporting", "trainer.coordination", "trainer.optimization", "trainer.steps", "trainer", "strategy"),
     *("tools.verification", "tools", "check"),

@@ -1,6 +1,7 @@
 """Replace attributes and settings for a while. `unittest.mock.patch.object` is too slow for each layer and batch."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,3 +39,12 @@ def switched(read: Callable[[], Any], write: Callable[[Any], None], value: Any) 
         yield before
     finally:
         write(before)
+
+
+def variable_set(name: str, value: str) -> contextlib.AbstractContextManager[Any]:
+    """Set an environment variable for the block."""
+
+    def write(new: str | None) -> None:
+        os.environ.pop(name, None) if new is None else os.environ.update({name: new})
+
+    return switched(lambda: os.environ.get(name), write, value)

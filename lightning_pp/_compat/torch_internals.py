@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import re
+import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -46,6 +47,7 @@ NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_g
 CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+TWISTER_WORDS = slice(24, 24 + 8 * 624)  # the bytes of a CPU generator's state that hold its words, 64 bits each
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 _NODES: Any = torch._C._functions
 ACCUMULATION, TRANSPOSITION, CAST = _NODES.AccumulateGrad, _NODES.TBackward0, _NODES.ToCopyBackward0
@@ -377,12 +379,18 @@ def intercept_checkpoints(around: Callable[[Any], AbstractContextManager[bool]])
 @contextlib.contextmanager
 def default_group_set_to(group: Any) -> Iterator[None]:
     """`torch.distributed` then counts ranks within the group, and its collectives go there."""
-    world = torch.distributed.distributed_c10d._world
-    before, world.default_pg = world.default_pg, group
+    c10d = torch.distributed.distributed_c10d
+    world, translate = c10d._world, c10d.get_group_rank
+
+    def get_group_rank(other: Any, global_rank: int) -> int:
+        # `get_rank(other)` would take this process's rank in the default group for its global rank.
+        return other.rank() if sys._getframe(1).f_code.co_name == "get_rank" else translate(other, global_rank)
+
+    before, world.default_pg, c10d.get_group_rank = world.default_pg, group, get_group_rank  # type: ignore[assignment]
     try:
         yield
     finally:
-        world.default_pg = before
+        world.default_pg, c10d.get_group_rank = before, translate
 
 
 def intercept_collectives(before: Callable[[Any, str], None]) -> AbstractContextManager[None]:
@@ -404,3 +412,11 @@ def broadcast_coalesced(group: Any, tensors: list[Tensor]) -> None:
     """Broadcast from the group's first rank, with small tensors packed together. The packing copies them."""
     if tensors:
         torch.distributed._broadcast_coalesced(group, tensors, 2**17, 0)
+
+
+def forget_gradient_type(parameter: Any) -> None:
+    """Drop the gradient, and let its type follow the parameter's again. Only new autograd metadata does that."""
+    with no_overrides():
+        parameter.grad, parameter.grad_dtype = None, parameter.dtype
+        if not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):  # they would be lost
+            replace_data(parameter, parameter.data)

@@ -1,25 +1,22 @@
 """Move checkpoints between the ranks and the disk. Only rank 0 needs access to a single-file checkpoint."""
 
 import contextlib
-import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_pp._compat import lightning_internals
-from lightning_pp._compat.torch_internals import tree_map_only
 from lightning_pp.checkpoint import files, sharded, versions
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.errors import PipelineError
 from lightning_pp.placeholders import paging
 from lightning_pp.placeholders.lazy import lazy_tensor, source_of, values_of
-from lightning_pp.runtime.stage import Stage
 from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.pickling import put_together, take_apart
 
@@ -33,31 +30,66 @@ def write_file(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_
         io.save_checkpoint(checkpoint, partial, storage_options=storage_options)
 
 
-def write_folder(io: CheckpointIO, checkpoint: dict[str, Any], path: Any, ranks: Ranks) -> None:
-    """Save a sharded checkpoint. All ranks must call this."""
-    if not _is_ours_to_handle(io, path := ranks.broadcast(path, 0)):
-        raise ranks.agree_on(
-            PipelineError(
-                f"A sharded checkpoint needs a folder that all ranks see, and uses no CheckpointIO. To save {path} "
-                f"through {type(io).__name__}, set `state_dict_type='full'`."
-            )
-        )
-    folder = Path(path).expanduser()
-    with contextlib.ExitStack() as replacement:
-        with ranks.all_or_none("while making the checkpoint's folder"):
-            if ranks.rank == 0:
-                replacement.enter_context(files.replacing(folder)).mkdir()
-        with ranks.all_or_none("while looking for the checkpoint's folder"):
-            if not files.partial_of(folder).is_dir():
-                raise PipelineError(
-                    f"Rank {ranks.rank} does not see rank 0's {folder.parent}. A sharded checkpoint needs a shared "
-                    "disk. Without one, set `state_dict_type='full'`."
+class FolderWriter:
+    """Saves sharded checkpoints, in the background if the Trainer has Lightning's `AsyncCheckpointIO`."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        """All ranks must call each method."""
+        self.may_defer = True
+        self._ranks, self._pending = ranks, list[Future[None]]()
+        self._thread = ThreadPoolExecutor(1, "lightning_pp checkpoints")
+
+    def write(self, io: CheckpointIO, checkpoint: dict[str, Any], path: Any) -> None:
+        ranks = self._ranks
+        if not _is_ours_to_handle(_inner(io), path := ranks.broadcast(path, 0)):
+            raise ranks.agree_on(
+                PipelineError(
+                    f"A sharded checkpoint needs a folder that all ranks see, and uses no CheckpointIO. To save {path} "
+                    f"through {type(_inner(io)).__name__}, set `state_dict_type='full'`."
                 )
-        with ranks.all_or_none("while saving a checkpoint"):
-            rest = sharded.write(checkpoint, files.partial_of(folder), ranks)
-            if ranks.rank == 0:
-                torch.save(rest, files.partial_of(folder) / sharded.META)
-                replacement.close()
+            )
+        self.finish()  # so that at most one copy of the state waits in memory
+        folder, is_deferred = Path(path).expanduser(), self.may_defer and isinstance(io, AsyncCheckpointIO)
+        with contextlib.ExitStack() as replacement:
+            with ranks.all_or_none("while making the checkpoint's folder"):
+                if ranks.rank == 0:
+                    replacement.enter_context(files.replacing(folder)).mkdir()
+            with ranks.all_or_none("while looking for the checkpoint's folder"):
+                if not files.partial_of(folder).is_dir():
+                    raise PipelineError(
+                        f"Rank {ranks.rank} does not see rank 0's {folder.parent}. A sharded checkpoint needs a shared "
+                        "disk. Without one, set `state_dict_type='full'`."
+                    )
+            save = sharded.prepare(checkpoint, files.partial_of(folder), ranks, copies=is_deferred)
+            then_replace = replacement.pop_all()
+
+        def complete() -> None:
+            with then_replace:
+                save()
+
+        if is_deferred:
+            self._pending.append(self._thread.submit(complete))
+        else:
+            with ranks.all_or_none("while saving a checkpoint"):
+                complete()
+
+    def after_pending(self, action: Callable[[], None]) -> None:
+        """Run an action, such as removing an older checkpoint, once the latest is whole. One rank may call this."""
+        if not self._pending:
+            action()
+            return
+        save = self._pending[0]
+        self._pending.append(self._thread.submit(lambda: None if save.exception() else action()))
+
+    def finish(self, alone: bool = False) -> None:
+        """Wait for the save in the background, and raise if it has failed. With `alone`, use no collectives."""
+        pending, self._pending = self._pending, []
+        if alone:
+            wait(pending)
+        elif pending:
+            with self._ranks.all_or_none("while saving a checkpoint in the background"):
+                for future in pending:
+                    future.result()
 
 
 def launch_with_last_put_back(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
@@ -69,7 +101,7 @@ def launch_with_last_put_back(launcher: Any, function: Any, *args: Any, trainer:
 
 
 def read_file(io: CheckpointIO, path: Any, weights_only: bool | None) -> dict[str, Any]:
-    if _is_ours_to_handle(io, path):
+    if _is_ours_to_handle(_inner(io), path):
         checkpoint = files.read(Path(path).expanduser(), weights_only)
     else:
         checkpoint = io.load_checkpoint(path, weights_only=weights_only)
@@ -108,22 +140,8 @@ def read(
     return checkpoint if ranks.rank == 0 else put_together(skeleton, received)
 
 
-def hand_out_state(saved: Sequence[Mapping[str, Any]], optimizers: Sequence[Optimizer], stage: Stage) -> None:
-    """Give each rank the optimizer's state of the parameters that it holds. All ranks must call this."""
-    ranks, weights = stage.ranks, stage.weights
-    names = {id(tensor): name for name, tensor in weights.tensors()}
-    for own_saved, optimizer in zip(saved, optimizers, strict=False):
-        current, state = optimizer.state_dict(), {}
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        numbers = [number for group in own_saved["param_groups"] for number in group["params"]]
-        positions = {number: position for position, number in enumerate(numbers)}
-        for key in ranks.broadcast(list(own_saved["state"]), 0):
-            name = names.get(id(parameters[positions[key]]), "") if key in positions else ""
-            entry = weights.hand_out(name, functools.partial(_copied, own_saved["state"].get(key)))
-            if entry is not None:
-                state[positions.get(key, key)] = entry
-        optimizer.load_state_dict({**current, "state": state})
-    lightning_internals.optimizers_to_device(optimizers, ranks.device)
+def _inner(io: CheckpointIO) -> Any:
+    return io.checkpoint_io if isinstance(io, AsyncCheckpointIO) else io
 
 
 def _is_ours_to_handle(io: CheckpointIO, path: Any) -> bool:
@@ -132,10 +150,6 @@ def _is_ours_to_handle(io: CheckpointIO, path: Any) -> bool:
 
 def _is_big(item: Any) -> bool:
     return isinstance(item, Tensor) and is_dense(item) and item.nbytes >= paging.SMALLEST
-
-
-def _copied(entry: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: values_of(tensor).clone(), entry)
 
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:

@@ -6,11 +6,13 @@ rest. Here `meta.pt` also has the sharded entries, with None for each tensor, an
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import io
 import operator
 import pickle
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,19 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItemType
 
 from lightning_pp.checkpoint.versions import KEY, WEIGHTS, check_version
+from lightning_pp.distributed.gathering import begin_exchange
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.errors import PipelineError
 from lightning_pp.placeholders.lazy import LazyWeight, lazy_tensor, values_of
+from lightning_pp.placeholders.sources import Portable, Stamp, stamp_of
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.placeholders.weights import weight_of
+from lightning_pp.sharding.boxes import Box, Piece
+from lightning_pp.utilities.memory import copy_for_a_thread
 from lightning_pp.utilities.trees import reachable_tensors
 
 META = "meta.pt"
@@ -41,30 +49,59 @@ def damaged(path: Path, error: Exception) -> PipelineError:
     return PipelineError(f"The checkpoint {path} is cut short or damaged, so resume from an earlier one: {error}")
 
 
-def write(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> dict[str, Any]:
-    """Write this rank's tensors, and return what rank 0 must save as META. All ranks must call this."""
+def prepare(checkpoint: dict[str, Any], folder: Path, ranks: Ranks, copies: bool) -> Callable[[], None]:
+    """Agree on who writes what, and return the function that writes it. All ranks must call both.
+
+    With `copies`, that function may run in another thread while training goes on. These are the steps of `dcp.save`,
+    whose collectives could not: they depend on the default group, which is another one during a step.
+    """
     sharded = {key: checkpoint[key] for key in (*WEIGHTS, "optimizer_states") if key in checkpoint}
+    planner, writer, is_first = _Planner(), dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), ranks.rank == 0
     own: dict[str, Any] = {}
-    places = []
-    for place, tensor in _tensors(sharded, ()):
-        weight = weight_of(tensor)
-        if not isinstance(tensor, Placeholder) or isinstance(weight, LazyWeight):
-            *parents, last = _path_in_shards(place)
-            node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), parents, own)
-            node[last] = values_of(weight)
-            places.append(place)
-    planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # so replica 0's buffers are the ones saved
-    writer = _Writer(folder)
+    places, rest, everything = [], io.BytesIO(), None
+    with ranks.all_or_none("while saving a checkpoint"):
+        for place, part in _tensors(sharded, ()):
+            tensor, path = part.values if isinstance(part, Piece) else part, _path_in_shards(place)
+            if not isinstance(tensor, Placeholder) or isinstance(weight_of(tensor), LazyWeight):
+                node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), path[:-1], own)
+                values = values_of(weight_of(tensor))
+                node[path[-1]] = copy_for_a_thread(values) if copies else values
+                planner.boxes.update({".".join(path): part.box} if isinstance(part, Piece) else {})
+                places.append(place)
+        planner.set_up_planner(own, writer.storage_meta(), is_first)
+        writer.set_up_storage_writer(is_first, rank=ranks.rank)
+        plan = writer.prepare_local_plan(planner.create_local_plan())
+    everyone = ranks.gather((_hollow(sharded), places, plan))
+    with ranks.all_or_none("while saving a checkpoint"):
+        if is_first:
+            plans, index = planner.create_global_plan([plan for _, _, plan in everyone])
+            everything = writer.prepare_global_plan(plans)
+            torch.save(_rest_of(checkpoint, sharded, [entry[:2] for entry in everyone]), rest)
+    plan = planner.finish_plan(ranks.broadcast(everything, 0)[ranks.rank])
+    group = ranks.group(range(ranks.size), "checkpoints", "gloo")
+
+    def write() -> None:
+        results = begin_exchange(_attempted(lambda: writer.write_data(plan, planner).wait()), group)()
+        if causes := [f"rank {rank}: {result}" for rank, result in enumerate(results) if isinstance(result, str)]:
+            raise PipelineError(f"The checkpoint was not saved, and any earlier one is whole. {'; '.join(causes)}")
+        if is_first:
+            writer.finish(index, results)
+            (folder / META).write_bytes(rest.getbuffer())
+
+    return write
+
+
+def _attempted(write: Callable[[], Any]) -> Any:
+    """Return the result, or else the error as text."""
     try:
-        dcp.save(own, storage_writer=writer, planner=planner, process_group=ranks.host, no_dist=ranks.host is None)
-    except dcp.CheckpointException as error:
-        causes = "; ".join(f"rank {rank}: {cause}" for rank, (cause, _) in error.failures.items())
-        raise ranks.agree_on(
-            PipelineError(f"The checkpoint was not saved, and any earlier one is whole. {causes}")
-        ) from None
-    everyone = ranks.gather((_hollow(sharded), places))
-    if not everyone:
-        return {}
+        return write()
+    except Exception as error:
+        # `torch.save` hides a full disk behind "unexpected pos".
+        return str(error.__context__ if isinstance(error.__context__, OSError) else error)
+
+
+def _rest_of(checkpoint: dict[str, Any], sharded: Collection[str], everyone: list[Any]) -> dict[str, Any]:
+    """Return what goes in META, given each rank's sharded entries without their tensors, and the tensors' places."""
     outline = everyone[0][0]
     for number, optimizer in enumerate(outline.get("optimizer_states", ())):
         states = [hollow["optimizer_states"][number]["state"] for hollow, _ in everyone]
@@ -90,23 +127,35 @@ def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
         )
     check_version(checkpoint)
     checkpoint.update(checkpoint[KEY].pop("outline"))
-    reader = _Reader(folder)
+    reader = _reader_of(folder.absolute())
     for place in checkpoint[KEY].pop("places"):
         name = ".".join(_path_in_shards(place))
         entry: Any = reader.read_metadata().state_dict_metadata[name]
-        tensor = lazy_tensor(entry.size, entry.properties.dtype, functools.partial(reader.tensor, name), name)
+        tensor = lazy_tensor(entry.size, entry.properties.dtype, _Saved(reader, name), name)
         functools.reduce(operator.getitem, place[:-1], checkpoint)[place[-1]] = tensor
     return checkpoint
 
 
-class _Writer(dcp.FileSystemWriter):
-    def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().write_data(*args, **kwargs)
-        except RuntimeError as error:
-            if isinstance(error.__context__, OSError):  # `torch.save` hides a full disk behind "unexpected pos"
-                raise error.__context__ from None
-            raise
+class _Planner(DefaultSavePlanner):
+    """This planner writes a tensor that has a box as that part of a larger one."""
+
+    def __init__(self) -> None:
+        super().__init__(dedup_save_to_lowest_rank=True)  # so replica 0's buffers are the ones saved
+        self.boxes: dict[str, Box] = {}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        plan = super().create_local_plan()
+        return dataclasses.replace(plan, items=list(map(self._placed, plan.items)))
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        return self.state_dict[index.fqn]
+
+    def _placed(self, item: Any) -> Any:
+        if (box := self.boxes.get(item.index.fqn)) is None:
+            return item
+        chunk = dcp.ChunkStorageMetadata(torch.Size(box.starts), torch.Size(box.shape))
+        data = dataclasses.replace(item.tensor_data, chunk=chunk, size=torch.Size(box.whole))
+        return dcp.WriteItem(MetadataIndex(item.index.fqn, box.starts), WriteItemType.SHARD, tensor_data=data)
 
 
 class _OpenFiles(FileSystem):
@@ -123,13 +172,17 @@ class _OpenFiles(FileSystem):
 
 
 class _Reader(dcp.FileSystemReader):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stamp: Stamp) -> None:
         super().__init__(folder)
+        self._stamp = stamp
         self._index = super().read_metadata()
         self.fs = _OpenFiles({folder / part.relative_path for part in self._index.storage_data.values()})
         for part in self._index.storage_data.values():
             if (folder / part.relative_path).stat().st_size < part.offset + part.length:
                 raise EOFError(f"{part.relative_path} is too short")
+
+    def __reduce__(self) -> Any:
+        return _reader_of, (Path(self.path), self._stamp)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._index
@@ -147,6 +200,24 @@ class _Reader(dcp.FileSystemReader):
         return target[name]
 
 
+_readers: weakref.WeakValueDictionary[tuple[Path, Stamp], _Reader] = weakref.WeakValueDictionary()
+
+
+def _reader_of(folder: Path, expected: Stamp | None = None) -> _Reader:
+    with (folder / META).open("rb") as file:
+        key = folder, stamp_of(file, expected)
+    return _readers.get(key) or _readers.setdefault(key, _Reader(*key))
+
+
+@dataclasses.dataclass
+class _Saved(Portable):
+    reader: _Reader
+    name: str
+
+    def __call__(self) -> Tensor:
+        return self.reader.tensor(self.name)
+
+
 def _path_in_shards(place: _Place) -> list[str]:
     if place[0] == "optimizer_states":
         return [f"optimizer_{place[1]}", *map(str, place[2:])]
@@ -154,10 +225,10 @@ def _path_in_shards(place: _Place) -> list[str]:
 
 
 def _is_shard(node: Any) -> bool:
-    return isinstance(node, Tensor) and node.layout is torch.strided
+    return isinstance(node, Piece) or (isinstance(node, Tensor) and node.layout is torch.strided)
 
 
-def _tensors(node: Any, place: _Place) -> Iterator[tuple[_Place, Tensor]]:
+def _tensors(node: Any, place: _Place) -> Iterator[tuple[_Place, Tensor | Piece]]:
     if _is_shard(node):
         yield place, node
     elif isinstance(node, (dict, list)):

@@ -65,7 +65,7 @@ def link_rates(ranks: Ranks, message: int = _MESSAGE) -> list[tuple[float, float
             small, large = (_time(round_trip(ranks.rank_of(other), is_first, n), device) / 2 for n in (1, message))
             own.update({ranks.stage: (small, max(large - small, large / 10) / message)} if is_first else {})
     everyone = ranks.exchange(own)
-    return [everyone[ranks.rank_of(stage, 0)][stage] for stage in range(ranks.last_stage)]
+    return [everyone[ranks.rank_of(stage, 0, 0)][stage] for stage in range(ranks.last_stage)]
 
 
 def _device_rates(device: torch.device, room: int) -> dict[str, float]:

@@ -21,8 +21,8 @@ Error = TypeVar("Error", bound=BaseException)
 class Ranks(World):
     """All ranks must call each method that communicates."""
 
-    def __init__(self, stages: int, device: torch.device, timeout: timedelta | None) -> None:
-        super().__init__(stages, device, timeout)
+    def __init__(self, stages: int, device: torch.device, timeout: timedelta | None, shards: int = 1) -> None:
+        super().__init__(stages, device, timeout, shards)
         self._in_batch = False
         self.agreed: BaseException | None = None  # the exception that every rank has raised
         self.fetch_requests = FetchRequests(self.rank, lambda item: begin_exchange(item, self.host)())

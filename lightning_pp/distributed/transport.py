@@ -58,10 +58,9 @@ class Transport:
         ranks = self._ranks
         between_ranks = {(sender, receiver) for sender, receiver in pairs if sender != receiver}
         for pair in sorted(between_ranks - self._channels.keys()) if ranks.has_device_lane else ():
-            members = [[ranks.rank_of(stage, replica) for stage in pair] for replica in range(ranks.replicas)]
-            channel = self._channels[pair] = [ranks.group(both, pair) for both in members][ranks.replica]
+            channel = self._channels[pair] = ranks.pipeline_for(pair, stages=pair)
             # NCCL's first send blocks the host until the receiver answers. Do it here, in the same order everywhere.
-            sender, receiver = members[ranks.replica]
+            sender, receiver = map(ranks.rank_of, pair)
             if ranks.rank == sender:
                 dist.send(torch.zeros(1, device=ranks.device), receiver, channel)
             elif ranks.rank == receiver:

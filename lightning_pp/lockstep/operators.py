@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_pp._compat import torch_internals
+from lightning_pp._compat.sharding_internals import is_inferring_shapes
 from lightning_pp.lockstep import results
 from lightning_pp.lockstep.link import Link
 from lightning_pp.lockstep.origins import Origins
@@ -50,6 +52,10 @@ class Operators(torch_internals.EagerDispatchMode):
         self._current, self._link.trail = stage, hash((self._link.trail, self._origins.of(arguments)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it dispatches its local tensors' operators, which come back here
+        if is_inferring_shapes():  # which only some stages may have to do
+            return op(*args, **kwargs or {})
         traits = KNOWN.get(id(op)) or learn(op)
         if traits.is_view:
             return traits.run(*args, **kwargs) if kwargs else traits.run(*args)

@@ -25,6 +25,7 @@ from lightning_pp.lockstep.operators import Operators
 from lightning_pp.lockstep.places import Places
 from lightning_pp.lockstep.reads import read_everywhere, reads_followed
 from lightning_pp.parameters.placement import Weights
+from lightning_pp.parameters.shares import gradient_type
 from lightning_pp.utilities.outermost_calls import outermost_calls
 from lightning_pp.utilities.rng_state import RngState
 from lightning_pp.utilities.trees import fresh_copy
@@ -54,6 +55,7 @@ class Lockstep:
         self._delegation = Delegation(weights.root, self._link, self._places, self._operators)
         self._optimizers: Sequence[Optimizer] = ()
         self._switches = contextlib.ExitStack()
+        self._shards = ranks.shards_for("lockstep", "gloo") if ranks.shards > 1 else None
         self._peers = ranks.peers_for("lockstep", "gloo"), ranks.peers_for("lockstep's gradients")
 
     @contextlib.contextmanager
@@ -150,7 +152,8 @@ class Lockstep:
             own = {index for index, (p, _) in enumerate(parameters) if p.requires_grad and p.grad is not None}
             present = sorted(set().union(*begin_exchange(own, host)()))
         for index in (index for index in present if index not in own):
-            parameters[index][0].grad = torch.zeros_like(parameters[index][0])
+            parameter = parameters[index][0]
+            parameter.grad = torch.zeros_like(parameter, dtype=gradient_type(parameter))
         with unobserved(), torch.no_grad():
             self._holdings.settle_gradients()
             found = [(p.grad, is_held) for p, is_held in map(parameters.__getitem__, present) if p.grad is not None]
@@ -199,9 +202,10 @@ class Lockstep:
         return result
 
     def _follow_last_stages_generators(self) -> None:
-        """Copy the last stage's RNG state to every stage, since it matches that of a run on one device."""
-        if self._ranks.stages > 1:
+        """Copy the last stage's RNG state to every stage and shard, since it matches that of a run on one device."""
+        if self._ranks.size > self._ranks.replicas:
             own = random.getstate(), np.random.get_state(), [state.numpy() for state in self._rng.position()]
+            own = begin_exchange(own, self._shards)()[0] if self._ranks.is_last else own
             python, numpy, position = self._link.exchange("the generators", own if self._ranks.is_last else None)[-1]
             random.setstate(python)
             np.random.set_state(numpy)

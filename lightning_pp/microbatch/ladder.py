@@ -199,7 +199,7 @@ class Ladder:
         plan, _, findings = self._exploration
         weights = [(p.nbytes, p.nbytes * p.requires_grad) for p in self._root.parameters()]
         held, trained = (sum(column) for column in zip(*weights, strict=True)) if weights else (0, 0)
-        resting = held + trained if at_least else findings.profile.resting_bytes(held, trained)
+        resting = held + trained if at_least else findings.profile.resting_bytes(held, trained, self._request)
         activations = findings.profile.activations.sum() * len(self._micro_batches)
         return resting / plan.stages + activations / plan.stages
 

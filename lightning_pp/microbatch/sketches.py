@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_pp._compat.torch_internals import FakeTensor
 from lightning_pp.replay.joins import Layout
+from lightning_pp.utilities.memory import own_values
 
 CANCELLATION = 0.01  # a value below this, or below this share of the largest gradient, may be all rounding
 _HUGE, _STAND_IN = 1e30, 1e3  # masks hold infinities and a type's extremes, which would swamp other values
@@ -28,13 +29,14 @@ class Sketch(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Sketch":
+        tensor = own_values(tensor)
         is_float = tensor.is_floating_point() or tensor.is_complex()
         if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
             return Sketch((), is_float, math.nan, ())
         if isinstance(tensor, FakeTensor):  # in a plan without weights only the shapes can be compared
             return Sketch(tuple(tensor.shape), is_float, 0.0, tuple(torch.zeros(n, 2) for n in tensor.shape or [1]))
         with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
-            values = tensor.detach().to_dense()
+            values = tensor.to_dense()
             values = torch.atleast_1d(values.real + values.imag if values.is_complex() else values).float()
             if values.numel() and not all(abs(bound) < _HUGE for bound in torch.aminmax(values)):
                 values = values.nan_to_num(_STAND_IN / 2)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from torch import nn
 
 from lightning_pp._compat import lightning_internals
 from lightning_pp.data.module import AlignedDataModule
@@ -14,9 +15,11 @@ from lightning_pp.errors import PipelineError, require_whole_number
 from lightning_pp.microbatch.splitting import SplitBatch, Splitter
 from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.options import parsing
+from lightning_pp.parameters.updates import NARROW
 from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.generators import GENERATORS
 from lightning_pp.schedule.machines import Machine
+from lightning_pp.sharding.recording import is_fully_sharded
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class Options:
     reassemble: bool = True
     timeline: bool = False
     whole_batch: bool = True
+    shard_optimizer: bool = False
+    master_weights: bool = False
+    tensor_parallel_size: int = 1
     is_aligned: bool = False  # whether the data comes from an AlignedDataModule
     is_seeded: bool = False  # whether a batch in lockstep has an RNG seed of its own, as micro-batches do
 
@@ -59,6 +65,12 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("stages", "micro_batches", "micro_batch_size", "evaluation_micro_batches", "chunks"):
             require_whole_number(name, getattr(self, name), or_none=True)
+        require_whole_number("tensor_parallel_size", self.tensor_parallel_size)
+        if self.tensor_parallel_size > 1 and (self.bitwise or self.digest == "all"):
+            raise ValueError(
+                "Tensor parallelism changes the order of sums, so its bits depend on the layout. Leave out "
+                "`bitwise=True` and `digest='all'`, or `tensor_parallel_size`."
+            )
         if self.micro_batches is not None and self.micro_batch_size is not None:
             raise ValueError("Give either `micro_batches` or `micro_batch_size`, not both.")
         for name in (field.name for field in fields(self) if field.type is bool):
@@ -102,7 +114,10 @@ class Options:
             )
         return replace(self, micro_batches=None, micro_batch_size=size, is_aligned=True, is_seeded=True)
 
-    def request(self, stages: int, machine: Machine, device_memory: float = math.inf, replicas: int = 1) -> Request:
+    def request(
+        self, module: nn.Module, stages: int, machine: Machine, device_memory: float = math.inf, replicas: int = 1
+    ) -> Request:
+        """`module` must have its final types."""
         return Request(
             stages,
             chunks=1 if self.schedule == "1f1b" else self.chunks,
@@ -114,6 +129,9 @@ class Options:
             machine=machine,
             device_memory=device_memory,
             recompute=self.recompute if isinstance(self.recompute, bool) else tuple(self.recompute),
+            shards_optimizer=self.shard_optimizer or is_fully_sharded(module),
+            has_masters=self.master_weights and any(p.dtype in NARROW for p in module.parameters()),
+            shards=self.tensor_parallel_size,
         )
 
     def splitter(self, stages: int) -> Splitter:

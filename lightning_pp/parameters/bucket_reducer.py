@@ -10,7 +10,7 @@ the schedule. So there it begins only when no other stage can be waiting for thi
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,10 +24,9 @@ from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.parameters.reducer import GradientReducer, Tally, sparse_everywhere
+from lightning_pp.parameters.shares import BUCKET_BYTES, Shares, gradient_type
 from lightning_pp.replay.plan import Route
 from lightning_pp.schedule.actions import Action, Kind
-
-BUCKET_BYTES = 25 * 2**20  # as in DDP
 
 
 @dataclass
@@ -36,6 +35,7 @@ class _Bucket:
     tied: bool
     members: dict[int, nn.Parameter] = field(default_factory=dict)
     size: int = 0
+    is_scattered: bool = False  # whether each replica gets only the sum of its own rows
 
 
 class _Sum(NamedTuple):
@@ -46,8 +46,8 @@ class _Sum(NamedTuple):
 
 
 class BucketReducer(GradientReducer):
-    def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights) -> None:
-        self._root, self._ranks, self._weights = root, ranks, weights
+    def __init__(self, root: nn.Module, ranks: Ranks, weights: Weights, shares: Shares) -> None:
+        self._root, self._ranks, self._weights, self._shares = root, ranks, weights, shares
         self._basis: Any = None
         self._buckets: list[_Bucket] = []
         self._sums: list[_Sum] = []
@@ -107,6 +107,9 @@ class BucketReducer(GradientReducer):
         present = sparse_everywhere(tallies)
         for bucket, flat, work, _ in self._sums:
             work.wait()
+            if bucket.is_scattered:
+                self._take_own_rows(bucket, flat, present)
+                continue
             parts = flat.split([parameter.numel() for parameter in bucket.members.values()])
             for (index, parameter), part in zip(bucket.members.items(), parts, strict=True):
                 if index not in present:
@@ -115,9 +118,16 @@ class BucketReducer(GradientReducer):
                     parameter.grad = _sparse_sum(parameter.grad, part.view(parameter.shape), sparse_dims, bucket.group)
                     continue
                 if parameter.grad is None or parameter.grad.is_sparse:
-                    parameter.grad = torch.empty_like(parameter)
+                    parameter.grad = torch.empty_like(parameter, dtype=flat.dtype)
                 parameter.grad.copy_(part.view(parameter.shape))
         self._sums = []
+
+    def _take_own_rows(self, bucket: _Bucket, row: Tensor, present: Container[int]) -> None:
+        places = self._shares.places(row, list(bucket.members.values()), self._shares.own)
+        for (index, parameter), place in zip(bucket.members.items(), places, strict=True):
+            if index in present:
+                parameter.grad = _dense_gradient(parameter)
+                self._shares.of(parameter.grad).copy_(place)
 
     @contextlib.contextmanager
     def _summing(self) -> Iterator[None]:
@@ -148,18 +158,20 @@ class BucketReducer(GradientReducer):
         if basis == self._basis:
             return
         self._basis, self._usual = basis, None
-        for stages in sorted({tuple(sorted(holders)) for holders in basis}):
-            ranks.connect(ranks.group(ranks.holding(stages), "gradients"))
+        groups = {s: ranks.copies_for("gradients", s) for s in sorted({tuple(sorted(holders)) for holders in basis})}
+        for group in groups.values():
+            ranks.connect(group)
         buckets: dict[Any, list[_Bucket]] = defaultdict(list)
         for index, (_, parameter) in reversed(named):  # roughly the order in which gradients are ready
             stages = tuple(sorted(basis[index]))
-            group = ranks.group(ranks.holding(stages), "gradients")
-            if group is not None and ranks.stage in stages:
-                alike = buckets[stages, parameter.dtype]
+            group = groups[stages]
+            if group is not None:
+                alike = buckets[stages, gradient_type(parameter)]
                 if not alike or alike[-1].size >= BUCKET_BYTES:
-                    alike.append(_Bucket(group, tied=len(stages) > 1))
+                    is_tied = len(stages) > 1
+                    alike.append(_Bucket(group, is_tied, is_scattered=self._shares.scatters_gradients and not is_tied))
                 alike[-1].members[index] = parameter
-                alike[-1].size += parameter.numel() * parameter.element_size()
+                alike[-1].size += parameter.numel() * gradient_type(parameter).itemsize
         everything = (bucket for alike in buckets.values() for bucket in alike)
         self._buckets = sorted(everything, key=lambda bucket: (bucket.tied, -min(bucket.members)))
 
@@ -181,10 +193,21 @@ class BucketReducer(GradientReducer):
 
     def _launch(self, bucket: _Bucket) -> None:
         parameters = bucket.members.values()
-        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p in parameters])
+        gradients = [_dense_gradient(parameter).detach() for parameter in parameters]
         marks = [(p.grad, 0 if p.grad is None else version_of(p.grad)) for p in parameters]
-        flat = flat.detach()
-        self._sums.append(_Sum(bucket, flat, dist.all_reduce(flat, group=bucket.group, async_op=True), marks))
+        if bucket.is_scattered:
+            matrix = self._shares.packed(gradients)
+            flat = torch.empty_like(matrix[0])
+            work = dist.reduce_scatter_single(flat, matrix.view(-1), group=bucket.group, async_op=True)
+        else:
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            work = dist.all_reduce(flat, group=bucket.group, async_op=True)
+        self._sums.append(_Sum(bucket, flat, work, marks))
+
+
+def _dense_gradient(parameter: nn.Parameter) -> Tensor:
+    gradient = parameter.grad
+    return torch.zeros_like(parameter, dtype=gradient_type(parameter)) if gradient is None else gradient.to_dense()
 
 
 def _sparse_sum(own: Tensor | None, total: Tensor, sparse_dims: int, group: Any) -> Tensor:

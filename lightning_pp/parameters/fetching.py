@@ -9,7 +9,7 @@ import contextlib
 import functools
 import gc
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +27,11 @@ from lightning_pp.placeholders import paging
 from lightning_pp.placeholders.lazy import make_lazy, source_of, values_of
 from lightning_pp.placeholders.paging import can_spill
 from lightning_pp.placeholders.sources import Source
+from lightning_pp.placeholders.substitutes import can_substitute, substitutes_for
 from lightning_pp.placeholders.tensors import Placeholder, is_remote
 from lightning_pp.placeholders.weights import fetched_by, fill, make_placeholder
 from lightning_pp.planning.by_weights import least_memory
+from lightning_pp.replay.plan import Request
 from lightning_pp.state.survivors import thawed
 from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.trees import tensors_in
@@ -38,9 +40,8 @@ _PAGED_SHARE = 0.6  # the rest is for an operator's results, and for small tenso
 
 
 class WeightFetcher:
-    def __init__(self, weights: Weights, ranks: Ranks, transport: Transport, memory: float) -> None:
-        """`memory` is what a stage may use, in bytes."""
-        self._weights, self._ranks, self._transport, self._memory = weights, ranks, transport, memory
+    def __init__(self, weights: Weights, ranks: Ranks, transport: Transport, request: Request) -> None:
+        self._weights, self._ranks, self._transport, self._request = weights, ranks, transport, request
         self._borrowed: OrderedDict[int, tuple[Tensor, str, Source | None]] = OrderedDict()  # by id, oldest first
         self._arrivals: dict[int, Tensor] = {}
         self.edits = Edits(weights, ranks, self._borrowed)
@@ -50,7 +51,7 @@ class WeightFetcher:
     def has_room_for_all(self) -> bool:
         """Return whether the last stage has memory for the whole model. Every rank comes to the same answer."""
         plan, total = self._weights.plan, sum(tensor.nbytes for _, tensor in self._weights.tensors())
-        return 2 * total + (max(plan.forecast.memory) if plan else 0) <= self._memory
+        return 2 * total + (max(plan.forecast.memory) if plan else 0) <= self._request.memory
 
     @property
     def has_borrowed(self) -> bool:
@@ -65,15 +66,26 @@ class WeightFetcher:
         finally:
             self.return_all()
 
+    def substitutable(self) -> set[str]:
+        """Return the names of the weights that a large model's first plan can do without."""
+        weights = self._weights
+        missing = (entry for entry in weights.placed() if isinstance(entry[1], Placeholder))
+        names = {name for name, tensor in missing if paging.is_big_parameter(tensor) and can_substitute(tensor)}
+        return names if weights.is_large and weights.plan is None else set()
+
     @contextlib.contextmanager
-    def for_planning(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    def for_planning(self, optimizers: Sequence[Optimizer], substituted: Collection[str]) -> Iterator[None]:
         """Make every weight look real in the block, to autograd too, but keep few of a large model's in memory.
 
         On a GPU, weights and activations move to the host as needed, so that planning takes no more than training.
+        The weights that are named in `substituted` get made-up values.
         """
         weights, device = self._weights, self._ranks.device
         pager = paging.Pager() if device.type == "cpu" else paging.Spiller(self._room_for_planning(optimizers))
         missing = {index: entry for index, entry in enumerate(weights.placed()) if isinstance(entry[1], Placeholder)}
+        made_up = {id(tensor): name for name, tensor in missing.values() if name in substituted}
+        stand_ins = [tensor for _, tensor in missing.values() if id(tensor) in made_up]
+        missing = {index: entry for index, entry in missing.items() if id(entry[1]) not in made_up}
         is_paging = weights.is_large or device.type != "cpu"
         paged = {index for index, (_, tensor) in missing.items() if is_paging and paging.is_big_parameter(tensor)}
         big = filter(paging.is_big_parameter, weights.root.parameters())
@@ -82,6 +94,9 @@ class WeightFetcher:
             for parameter in own:
                 pager.add(parameter, None, has_values=True)
             self._borrow(sorted(missing.keys() - paged))
+            for tensor, values in substitutes_for(stand_ins):
+                self._borrowed[id(tensor)] = tensor, made_up[id(tensor)], source_of(tensor)
+                fill(tensor, values)
             for index in paged:
                 name, tensor = missing[index]
                 load = source_of(tensor) or functools.partial(self._fetch_one, index)
@@ -103,7 +118,7 @@ class WeightFetcher:
     def _room_for_planning(self, optimizers: Sequence[Optimizer]) -> float:
         """Return the bytes that may be paged in: most of the plan's figure, less what cannot be paged out."""
         root, plan = self._weights.root, self._weights.plan
-        least = least_memory(root, self._ranks.stages, bool(optimizers))
+        least = least_memory(root, self._request, bool(optimizers))
         figure = plan.forecast.memory[self._ranks.stage] if plan else least
         with no_overrides():
             fixed = tensors_in([list(each.state.values()) for each in optimizers], [p.grad for p in root.parameters()])
@@ -169,7 +184,7 @@ class WeightFetcher:
         for borrower, request in fetch_requests.items():
             for index in request.indices:
                 name, tensor = tensors[index]
-                owner = self._weights.owner_of(name, borrower % ranks.replicas)
+                owner = self._weights.owner_of(name, borrower)
                 if ranks.rank == owner:
                     self._transport.send_object(values_of(tensor), borrower)
                 elif ranks.rank == borrower:

@@ -19,6 +19,7 @@ from typing_extensions import override
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.parameters.reducer import GradientReducer, Tally, sparse_everywhere
+from lightning_pp.parameters.shares import gradient_type
 from lightning_pp.replay.bitwise import BitwiseChunks
 from lightning_pp.replay.chunks import Worker
 from lightning_pp.replay.plan import Route
@@ -35,7 +36,8 @@ class _Sum:
         self._sizes = [parameter.numel() for parameter in parameters.values()]
         self._length = -(-sum(self._sizes) // ranks.replicas)
         # Allocate once per batch: new buffers for each micro-batch would fragment the heap between the activations.
-        self._own = next(iter(parameters.values())).new_empty(ranks.replicas, self._length)
+        first = next(iter(parameters.values()))
+        self._own = first.new_empty(ranks.replicas, self._length, dtype=gradient_type(first))
         self._own.view(-1)[sum(self._sizes) :] = 0
         self._parts = self._split(self._own.view(-1))
         self._fill(start)
@@ -100,7 +102,7 @@ class OrderedReducer(GradientReducer):
                 if parameter.grad is not None:
                     self._start[name] = parameter.grad
                 if parameter.requires_grad or name in self._start:
-                    alike[route.homes.get(name, 0), parameter.dtype][name] = parameter
+                    alike[route.homes.get(name, 0), gradient_type(parameter)][name] = parameter
             parameter.grad = None
         self._sums, self._present = defaultdict(list), {}
         for (chunk, _), members in alike.items():
@@ -136,7 +138,9 @@ class OrderedReducer(GradientReducer):
             parameter = self._root.get_parameter(name)
             if name in present:
                 dims = present[name]
-                parameter.grad = total.to_sparse(dims) if dims else torch.empty_like(parameter).copy_(total)
+                parameter.grad = (
+                    total.to_sparse(dims) if dims else torch.empty_like(parameter, dtype=total.dtype).copy_(total)
+                )
         self._start = {}
         if self._closes_window:
             self._copy_to_holders()

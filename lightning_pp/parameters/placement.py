@@ -16,16 +16,21 @@ from torch.optim import Optimizer
 
 from lightning_pp._compat import rnn
 from lightning_pp._compat.torch_internals import broadcast_coalesced
+from lightning_pp.distributed.gathering import begin_exchange
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.transport import Transport
 from lightning_pp.errors import PipelineError
+from lightning_pp.parameters.delivery import deliver
 from lightning_pp.placeholders import paging
-from lightning_pp.placeholders.lazy import make_lazy, source_of, values_of
+from lightning_pp.placeholders.lazy import derive, make_lazy, source_of, values_of
+from lightning_pp.placeholders.sources import InFile
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.placeholders.weights import fill, make_placeholder
 from lightning_pp.planning.by_weights import plan_by_weights
 from lightning_pp.planning.holders import holders_by_layer, sharing_memory
 from lightning_pp.replay.plan import Plan, Request
+from lightning_pp.sharding.boxes import Box, Piece, Split
+from lightning_pp.sharding.recording import splits_of
 from lightning_pp.utilities.trees import named_tensors
 
 
@@ -38,9 +43,11 @@ class Weights:
         self.is_spread = False
         self.is_large = False  # if so, no rank is ever given the whole model to train with
         self.copies: list[nn.Module] = []  # copies of the model, such as a running average, which are placed like it
+        self.splits: dict[str, Split] = {}  # the tensors that tensor parallelism divides
         self.after_planning: Callable[[], None] | None = None
         self.root, self._ranks, self._transport = root, ranks, transport
         self._unsharded: set[str] = set()
+        self._is_taken_over = False
         self._placed: dict[tuple[int, str], Tensor] = {}  # keyed by copy and by the name at the time of placing
 
     @property
@@ -50,10 +57,15 @@ class Weights:
     @property
     def is_whole(self) -> bool:
         """Return whether every rank has the whole model."""
-        return not (self.is_spread or self._unsharded)
+        return not (self.is_spread or self._unsharded or self._cut_tensors())
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         return [entry for m in (self.root, *self.copies) for entry in named_tensors(m)]
+
+    def by_key(self, module: nn.Module) -> dict[str, tuple[str, Tensor]]:
+        """Return the tensors of a module's `state_dict` with their names here, which wrappers can make differ."""
+        names = {id(tensor): name for name, tensor in named_tensors(self.root)}
+        return {key: (names[id(t)], t) for key, t in module.state_dict(keep_vars=True).items() if id(t) in names}
 
     def placed(self) -> list[tuple[str, Tensor]]:
         """Return the tensors that some rank may lack. All ranks get the same list, whatever a hook added or renamed."""
@@ -90,20 +102,41 @@ class Weights:
                 if self._ranks.rank:
                     make_placeholder(tensor, name, self._ranks.device)
                 elif source or tensor.device != self._ranks.device:
-                    make_lazy(tensor, source or tensor.data.detach, self._ranks.device, name)
+                    make_lazy(tensor, source or InFile.of(tensor.data) or tensor.data.detach, self._ranks.device, name)
         self._note_placed(self._unsharded)
 
     def take_over(self, plan: Plan) -> None:
         """Adopt the plan of an earlier run that left the model spread over the stages."""
-        self.plan, self.layout, self.is_spread, self.is_large = plan, plan, True, True
+        self.plan, self.layout, self.is_spread, self.is_large = plan, plan, self._ranks.stages > 1, True
+        self._is_taken_over = True
         self._note_placed(plan.holders)
 
     def start_alike(self) -> None:
         """Give every rank the weights of rank 0, as DDP does."""
-        if self._ranks.size > 1 and not self.is_spread:
+        if self._ranks.size > 1 and not self._is_taken_over:
             tensors = [tensor.detach() for name, tensor in self.tensors() if name not in self._unsharded]
             broadcast_coalesced(dist.group.WORLD, [tensor for tensor in tensors if not tensor.is_cpu])
             broadcast_coalesced(self._ranks.host, [tensor for tensor in tensors if tensor.is_cpu])
+
+    def cut_into_shards(self) -> None:
+        """Keep only this rank's shard of what tensor parallelism divides. Call this once all ranks start alike."""
+        ranks, self.splits = self._ranks, splits_of(self.root)
+        tensors = dict(named_tensors(self.root))
+
+        def cut(name: str) -> None:
+            if name in self.splits and tensors[name].shape == self.splits[name].shape:
+                derive(tensors[name], self.splits[name].box(ranks.shard).cut)
+
+        if ranks.shards > 1:  # the first rank of each shard becomes the source of that shard's unsharded weights
+            unsharded = {name: tensor for name, tensor in tensors.items() if name in self._unsharded}
+            wanted = unsharded.keys() if 0 < ranks.rank < ranks.shards else ()
+            for name, whole in deliver(unsharded, wanted, 0, ranks, self._transport):
+                if name in self.splits:
+                    derive(whole, self.splits[name].box(ranks.shard).cut)
+                cut(name)
+                make_lazy(tensors[name], source_of(whole) or whole.detach, ranks.device, name)
+        for name in self.splits:
+            cut(name)
 
     def follow_first_replica(self) -> None:
         """Give every replica the buffers of the first replica, as DDP does."""
@@ -117,9 +150,32 @@ class Weights:
     def is_local_only(self, name: str) -> bool:
         return self.is_spread and self.layout is not None and name in self.layout.local_only
 
-    def owner_of(self, name: str, replica: int) -> int:
-        """Return the rank from which this replica fetches the tensor."""
-        return 0 if name in self._unsharded else self._ranks.rank_of(self.holders_of(name)[0], replica)
+    def owner_of(self, name: str, rank: int) -> int:
+        """Return the rank from which this one fetches the tensor."""
+        ranks = self._ranks
+        return rank % ranks.shards if name in self._unsharded else ranks.in_pipeline_of(rank, self.holders_of(name)[0])
+
+    def box_of(self, name: str, tensor: Tensor) -> Box:
+        """Return the part of the whole tensor that this rank's shard computes with."""
+        return self.splits[name].box(self._ranks.shard) if name in self.splits else Box.around(tensor.shape)
+
+    def whole_on_rank_zero(self, name: str, tensor: Tensor) -> Tensor | None:
+        """Return a weight's values on rank 0's host, put together from its shards, and None on the other ranks."""
+        ranks, whole = self._ranks, None
+        is_cut = name in self.splits and tensor.shape != self.splits[name].shape
+        for shard in range(ranks.shards if is_cut else 1):
+            owner = self.owner_of(name, shard) if self.is_spread or self._unsharded else shard
+            values = values_of(tensor) if ranks.rank == owner else None
+            if owner and ranks.rank in (0, owner):
+                values = (
+                    self._transport.send_object(values, 0)
+                    if ranks.rank
+                    else self._transport.receive_object(owner, True)
+                )
+            if ranks.rank == 0:
+                assert values is not None
+                whole = Piece(values, self.splits[name].box(shard)).put_into(whole) if is_cut else values.cpu()
+        return whole
 
     def spread(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Move the weights to follow a new plan. A stage that newly holds a parameter gets its optimizer state too."""
@@ -171,30 +227,13 @@ class Weights:
             for stage in (stage for stage in range(self._ranks.stages) if stage not in holders):
                 self._copy(tensor, holders[0], stage, on_host=isinstance(tensor, Placeholder))
         self.is_spread = False
-
-    def hand_out(self, name: str, make: Callable[[], Any]) -> Any:
-        """Call `make` on rank 0. Return its result on each rank that holds this parameter, and None elsewhere."""
-        ranks = self._ranks
-        targets = ranks.holding(self.holders_of(name))
-        if ranks.rank != 0:
-            return self._transport.receive_object(0, on_host=True) if ranks.rank in targets else None
-        item = make()
-        for target in sorted(set(targets) - {0}):
-            self._transport.send_object(item, target)
-        return item if 0 in targets else None
-
-    def merge_optimizer_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Merge the stages' optimizer `state_dict`s on the last stage. All stages of a replica must call this."""
-        ranks = self._ranks
-        if not ranks.is_last:
-            for entry in (*saved["state"].items(), None):
-                self._transport.send_object(entry, ranks.rank_of(ranks.last_stage))
-            return saved
-        merged = dict(saved["state"])
-        for stage in range(ranks.last_stage):
-            while entry := self._transport.receive_object(ranks.rank_of(stage), on_host=True):
-                merged[entry[0]] = merged.get(entry[0]) or entry[1]
-        return {**saved, "state": dict(sorted(merged.items(), key=lambda item: (isinstance(item[0], str), item[0])))}
+        for name, tensor in self._cut_tensors():
+            piece = Piece(tensor.detach().to("cpu", copy=True), self.box_of(name, tensor))
+            pieces = begin_exchange(piece, self._ranks.shards_for("reassembly", "gloo"))()
+            tensor.grad = None
+            fill(
+                tensor, functools.reduce(lambda whole, each: each.put_into(whole), pieces[1:], pieces[0].put_into(None))
+            )
 
     def pass_on(self, item: Any, source: int, target: int, on_host: bool = False) -> Any:
         """Send the source stage's item to the target stage. Return it there, and None elsewhere."""
@@ -202,6 +241,10 @@ class Weights:
         if ranks.stage == source:
             self._transport.send_object(item, ranks.rank_of(target))
         return self._transport.receive_object(ranks.rank_of(source), on_host) if ranks.stage == target else None
+
+    def _cut_tensors(self) -> list[tuple[str, Tensor]]:
+        tensors = named_tensors(self.root) if self.splits else ()
+        return [(name, t) for name, t in tensors if name in self.splits and t.shape != self.splits[name].shape]
 
     def _by_copy_and_name(self) -> dict[tuple[int, str], Tensor]:
         return {(n, name): t for n, model in enumerate((self.root, *self.copies)) for name, t in named_tensors(model)}
@@ -226,12 +269,18 @@ class Weights:
         broadcast_coalesced(ranks.pipeline, [own[key] for key in everyone[0] if key in shared])
 
     def _hand_out_unsharded(self, device: torch.device) -> None:
-        for name, tensor in self.placed() if self._unsharded else ():
-            values = self.hand_out(name, functools.partial(values_of, tensor))
-            if values is None:
-                make_placeholder(tensor, name, self._ranks.device)
-            else:
-                fill(tensor, values.to(device))
+        if not self._unsharded:
+            return
+        ranks, placed = self._ranks, self.placed()
+        held = {index for index, (name, _) in enumerate(placed) if ranks.stage in self.holders_of(name)}
+        tensors = {index: tensor for index, (_, tensor) in enumerate(placed)}
+        arrived = dict(deliver(tensors, held, ranks.shard, ranks, self._transport))
+        with ranks.all_or_none("while reading or initialising the weights"):
+            for index, (name, tensor) in enumerate(placed):
+                if index not in held:
+                    make_placeholder(tensor, name, ranks.device)
+            for index in sorted(held, key=lambda index: -placed[index][1].nbytes):  # while there is room for a cast
+                fill(placed[index][1], values_of(arrived.pop(index)).to(device))
         self._unsharded = set()
 
     def _copy(self, tensor: Tensor, source: int, target: int, on_host: bool = False) -> None:

@@ -1,11 +1,14 @@
 """A lazy weight is a placeholder with a source on this rank: a file, or a deferred initialisation."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_pp.placeholders.sources import InFile, Source
+from lightning_pp.placeholders.sources import Derived, InFile, Source
+from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.placeholders.weights import WeightPlaceholder, fill, make_placeholder, with_values
 from lightning_pp.utilities.torch_functions import GET_DATA
 
@@ -53,3 +56,22 @@ def values_of(tensor: Tensor) -> Tensor:
     """Return the tensor's values. A lazy tensor stays lazy."""
     source = source_of(tensor)
     return source().to(tensor.dtype) if source else tensor.detach()
+
+
+def derive(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> None:
+    """Replace a weight's values by `function(values)`. A placeholder only takes on the result's shape and type."""
+    if not isinstance(tensor, Placeholder):
+        tensor.grad = None
+        fill(tensor, function(tensor.detach()))
+        return
+    source, name, device, dtype = source_of(tensor), tensor.origin, tensor.device, tensor.dtype
+    like = function(torch.empty(tensor.shape, dtype=dtype, device="meta"))
+    fill(tensor, torch.empty((), dtype=like.dtype, device=device).expand(like.shape))
+    if source is None:
+        make_placeholder(tensor, name, device)
+    else:
+        make_lazy(tensor, Derived(Derived(source, cast_to(dtype)), function), device, name)
+
+
+def cast_to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    return operator.methodcaller("to", dtype)

@@ -1,6 +1,7 @@
 """Initialise tensors that are on the meta device, and raise for any that is left without values."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ from lightning_pp._compat.torch_internals import replace_data, version_of
 from lightning_pp.errors import PipelineError
 from lightning_pp.placeholders.construction import sparing_memory
 from lightning_pp.placeholders.lazy import make_lazy, source_of
-from lightning_pp.placeholders.tensors import Placeholder, is_remote
+from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.placeholders.weights import fill
 from lightning_pp.utilities.trees import named_tensors
 
@@ -74,12 +75,12 @@ def require_values(root: nn.Module) -> None:
             source()
 
 
-def forget_placeholders(root: nn.Module) -> None:
-    """Before loading into a model that was left spread over the stages, make the checkpoint supply what is missing."""
-    for name, tensor in named_tensors(root):
-        if is_remote(tensor):
-            complaint = f"The model was left spread out, and the checkpoint lacks `{name}`. Load a whole checkpoint."
-            make_lazy(tensor, _Void(complaint), torch.device("cpu"), name)
+def await_checkpoint(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
+    """Make the tensor a lazy one of this shape, which raises unless a checkpoint gives it values."""
+    complaint = f"The model was left spread out, and the checkpoint lacks `{name}`. Load a whole checkpoint."
+    tensor.grad = None
+    fill(tensor, torch.empty((), dtype=tensor.dtype, device="cpu").expand(shape))
+    make_lazy(tensor, _Void(complaint), torch.device("cpu"), name)
 
 
 def _children_first(root: nn.Module) -> list[nn.Module]:

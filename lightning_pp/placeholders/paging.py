@@ -81,10 +81,11 @@ class Pager(torch_internals.TorchDispatchMode):
         with patched([(BackwardCFunction, "saved_tensors", property(saved_tensors))]), _RawAccess(self), self:
             yield
 
-    def add(self, tensor: Tensor, load: Callable[[], Tensor] | None, has_values: bool) -> None:
+    def add(self, tensor: Tensor, load: Callable[[], Tensor] | None, has_values: bool, size: int = 0) -> None:
+        """Page the tensor's storage. Give its `size` in bytes if it is paged out already."""
         key, storage = storage_of(tensor), tensor.untyped_storage()
         self._forget(key)
-        self._pages[key] = _Page(weakref.ref(storage, lambda _: self._forget(key)), storage.nbytes(), load)
+        self._pages[key] = _Page(weakref.ref(storage, lambda _: self._forget(key)), size or storage.nbytes(), load)
         if has_values:
             self._resident[key] = storage.nbytes()
             self._used += storage.nbytes()

@@ -1,10 +1,13 @@
 """A source gives a lazy weight its values on demand. `InFile` reads them from a memory-mapped checkpoint."""
 
+import contextlib
+import itertools
 import os
+import pickle
 import weakref
 from collections.abc import Callable
-from pathlib import Path
-from typing import BinaryIO
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +17,54 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.utilities.memory import Geometry, is_plain
 
 Source = Callable[[], Tensor]
+Stamp = tuple[int, int]  # a file's size, and the time of its last change
 _BLOCK = 2**22  # bytes that are compared at a time
 _files: weakref.WeakValueDictionary[tuple[str, int], BinaryIO] = weakref.WeakValueDictionary()  # by path and inode
 
 
-class InFile:
+class Portable:
+    """This is the base of the sources that another rank can use too, once it has unpickled them."""
+
+    @property
+    def is_portable(self) -> bool:
+        return True
+
+
+def pack(source: Source | None) -> bytes | None:
+    return pickle.dumps(source) if isinstance(source, Portable) and source.is_portable else None
+
+
+def unpack(packed: bytes | None) -> Source | None:
+    """Return another rank's source, or None if this rank does not see the same files."""
+    with contextlib.suppress(OSError):
+        return pickle.loads(packed) if packed else None
+    return None
+
+
+@dataclass
+class Derived(Portable):
+    """Applies a function, such as a cast, to another source's values."""
+
+    source: Source
+    function: Callable[[Tensor], Tensor]
+
+    @property
+    def is_portable(self) -> bool:
+        return isinstance(self.source, Portable) and self.source.is_portable
+
+    def __call__(self) -> Tensor:
+        return self.function(self.source())
+
+
+class InFile(Portable):
     """Reads a memory-mapped tensor from its file, since the mapping itself may be written to in the meantime."""
 
-    def __init__(self, tensor: Tensor, file: BinaryIO, offset: int) -> None:
-        self._file, self._offset, self._stamp, self._geometry = file, offset, _stamp(file), Geometry.of(tensor)
+    def __init__(self, geometry: Geometry, path: str, offset: int, stamp: Stamp | None = None) -> None:
+        self._file, self._offset, self._geometry = _opened(path), offset, geometry
+        self._stamp = stamp_of(self._file, stamp)
+
+    def __reduce__(self) -> Any:
+        return InFile, (self._geometry, self._file.name, self._offset, self._stamp)
 
     @staticmethod
     def of(tensor: Tensor) -> "InFile | None":
@@ -30,8 +72,10 @@ class InFile:
         if not (is_on_host(tensor) and tensor.numel()) or tensor.untyped_storage().resizable():
             return None
         try:
-            found = InFile(tensor, *place) if (place := _mapped_at(tensor.data_ptr())) else None
-            return found if found and found.matches(tensor) else None
+            if (place := _mapped_at(tensor.data_ptr())) is None:
+                return None
+            found = InFile(Geometry.of(tensor), place.path, place.offset)
+            return None if place.has_writes and not found.matches(tensor) else found
         except OSError:  # the system does not tell, or the file is gone
             return None
 
@@ -47,7 +91,7 @@ class InFile:
         data, done = torch.empty(self._geometry.span, dtype=torch.uint8, device="cpu"), 0
         while count := os.preadv(self._file.fileno(), [data.numpy()[done:].data], self._offset + done):
             done += count
-        if done < len(data) or _stamp(self._file) != self._stamp:
+        if done < len(data) or stamp_of(self._file) != self._stamp:
             raise PipelineError(
                 f"{self._file.name} has been written to since weights were loaded from it, and reading them had been "
                 "put off to save memory. Save to another path."
@@ -60,18 +104,32 @@ def is_on_host(tensor: Tensor) -> bool:
     return is_plain(tensor) and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _stamp(file: BinaryIO) -> tuple[int, int]:
+def stamp_of(file: BinaryIO, expected: Stamp | None = None) -> Stamp:
     status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+    if expected not in (None, stamp := (status.st_size, status.st_mtime_ns)):
+        raise FileNotFoundError(f"{file.name} is another file here.")
+    return stamp
 
 
-def _mapped_at(address: int) -> tuple[BinaryIO, int] | None:
-    """Return the file and offset behind an address, from Linux's list of mappings. Torch does not record them."""
-    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-        span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
-        start, end = (int(bound, 16) for bound in span.split("-"))
-        if start <= address < end and inode != "0" and permissions.endswith("p"):  # others may write to a shared one
-            key = path[0], int(inode)
-            file = _files.get(key) or _files.setdefault(key, open(path[0], "rb", buffering=0))  # noqa: SIM115
-            return file, int(offset, 16) + address - start
+def _opened(path: str) -> BinaryIO:
+    key = path, os.stat(path).st_ino
+    return _files.get(key) or _files.setdefault(key, open(path, "rb", buffering=0))
+
+
+class _Mapped(NamedTuple):
+    path: str
+    offset: int
+    has_writes: bool  # anywhere in the mapping
+
+
+def _mapped_at(address: int) -> _Mapped | None:
+    """Find the file behind an address in Linux's list of mappings. Torch does not record it."""
+    with open("/proc/self/smaps", errors="surrogateescape") as lines:
+        for line in (line for line in lines if not line[0].isupper()):  # the others are figures of a mapping
+            span, permissions, offset, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < end and inode != "0" and permissions.endswith("p"):  # a shared one may change
+                figures = itertools.takewhile(lambda figure: figure[0].isupper(), lines)
+                copied = [int(figure.split()[1]) for figure in figures if figure.startswith(("Anonymous:", "Swap:"))]
+                return _Mapped(path[0], int(offset, 16) + address - start, not copied or any(copied))
     return None

@@ -7,7 +7,6 @@ from torch import nn
 
 from lightning_pp.errors import NoRoomError, PipelineError
 from lightning_pp.planning.balance import balance
-from lightning_pp.planning.costs import COPIES_IN_TRAINING
 from lightning_pp.planning.cuts import canonical_path
 from lightning_pp.replay.plan import Forecast, Plan, Request
 from lightning_pp.utilities.layers import find_layers, has_state, is_sealed, lineage
@@ -17,7 +16,7 @@ def plan_by_weights(root: nn.Module, request: Request, is_training: bool) -> Pla
     """Assign the layers to stages in order of registration. With too few layers, the first stages get none."""
     cuts = [canonical_path(root, cut) for cut in request.cuts or ()]
     opened = {parent for cut in cuts for parent in list(lineage(cut))[1:]}
-    copies = COPIES_IN_TRAINING if is_training else 1
+    copies = 1 + request.training_bytes * is_training
     while True:
         layers = find_layers(root, opened)
         own = {path: list(layer.parameters(recurse=path not in opened)) for path, layer in layers.items()}
@@ -50,10 +49,12 @@ def plan_by_weights(root: nn.Module, request: Request, is_training: bool) -> Pla
     return Plan(placement, schedule, forecast, tuple(paths[start] for start in starts), frozenset(opened), segment_of)
 
 
-def least_memory(root: nn.Module, stages: int, is_training: bool) -> float:
+def least_memory(root: nn.Module, request: Request, is_training: bool) -> float:
     """Return the bytes that the fullest stage needs under any plan."""
     sized = (p for p in root.parameters() if not nn.parameter.is_lazy(p))
-    return sum(p.nbytes * (COPIES_IN_TRAINING if is_training and p.requires_grad else 1) for p in sized) / stages
+    return (
+        sum(p.nbytes * (1 + request.training_bytes * (is_training and p.requires_grad)) for p in sized) / request.stages
+    )
 
 
 def _can_be_divided(layer: nn.Module) -> bool:

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
+from lightning_pp._compat.sharding_internals import local_of
 from lightning_pp._compat.torch_internals import CPU_ATTENTION, PRECISION_CAST, storage_of
+from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.actions import Cost
 from lightning_pp.schedule.machines import Machine
 
@@ -18,7 +21,6 @@ _aten = torch.ops.aten
 
 
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
-COPIES_IN_TRAINING = 4  # a weight, its gradient and two optimizer moments
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Meter:
         self.efforts.append(Effort(taped=1, crossing=sum(tensor.nbytes for tensor in dense if not tensor.is_nested)))
 
     def save(self, tensor: Tensor) -> None:
+        tensor = local_of(tensor) if isinstance(tensor, DTensor) else tensor
         storage = storage_of(tensor)
         if tensor.layout is torch.strided and storage not in self._counted and storage not in self.parameters:
             self._counted.add(storage)
@@ -176,8 +179,8 @@ class Profile:
     def update_time(self, trained_bytes: Any) -> Any:
         return trained_bytes * _UPDATE_TRAFFIC * self.machine.byte * self.has_backward
 
-    def resting_bytes(self, all_bytes: Any, trained_bytes: Any) -> Any:
-        return all_bytes + trained_bytes * (COPIES_IN_TRAINING - 1) * self.has_backward
+    def resting_bytes(self, all_bytes: Any, trained_bytes: Any, request: Request) -> Any:
+        return all_bytes + trained_bytes * request.training_bytes * self.has_backward
 
 
 def _flops(packet: Any, args: Any, kwargs: Any, result: Any) -> float:

@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_pp._compat.torch_internals import address_of, no_overrides
 from lightning_pp.errors import CutError
+from lightning_pp.placeholders.substitutes import is_substitute
 from lightning_pp.planning.dry_run import Lessons
 from lightning_pp.replay.plan import Plan, Route
 from lightning_pp.state.cells import tensor_name
@@ -74,7 +75,7 @@ def sharing_memory(root: nn.Module) -> list[set[str]]:
     """Return the groups of parameters that share memory, as tied ones do after `load_state_dict(assign=True)`."""
     with no_overrides():
         real = [(n, p) for n, p in root.named_parameters() if is_plain(p) and p.untyped_storage().nbytes()]
-        spans = [(address_of(p), Geometry.of(p).span, n) for n, p in real if p.numel()]
+        spans = [(address_of(p), Geometry.of(p).span, n) for n, p in real if p.numel() and not is_substitute(p)]
     groups: list[set[str]] = []
     end = 0
     for start, size, name in sorted(spans):

@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat import torch_internals
+from lightning_pp._compat.sharding_internals import local_of
 from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, base_of, storage_of
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.errors import UncuttableError
@@ -251,6 +253,7 @@ class _Probe(Handler):
             returned = tensors_in(split_result(result, arguments)[1])
         except UNPICKLABLE:
             return True
+        returned += [local_of(tensor) for tensor in returned if isinstance(tensor, DTensor)]
         for tensor in returned:
             self._private.pop(id(tensor), None)
         # What a layer leaves in an object that it was given, such as a key-value cache, counts only once it is read.

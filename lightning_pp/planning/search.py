@@ -111,7 +111,9 @@ class Planner:
         if not by_time.excess and by_time.score < 1.1 * by_time.forecast.time:
             return by_time
         in_flight = min(self._request.stages, self._request.micro_batches)
-        by_memory = by(self._profile.resting_bytes(row.bytes, row.trained_bytes) + in_flight * row.activations)
+        by_memory = by(
+            self._profile.resting_bytes(row.bytes, row.trained_bytes, self._request) + in_flight * row.activations
+        )
         return by_memory if by_memory.beats(by_time) else by_time
 
     def _refine(self, best: _Candidate) -> _Candidate:
@@ -157,13 +159,13 @@ class Planner:
         crossing = profile.crossing(first_calls)[1:] * (np.diff(placement) != 0)
         sent = np.bincount(placement, np.append(crossing, 0) + np.append(0, crossing), stages)
         working = (activations + passing) * profile.has_backward
-        memory = profile.resting_bytes(held, trained) + self._transient_bytes(working, trained, sent, owners)
+        resting = profile.resting_bytes(held, trained, self._request)
+        memory = resting + self._transient_bytes(working, trained, sent, owners)
         alone = count * row.times.sum() + profile.update_time(trained.sum())
         forecast = Forecast(
             float(time), tuple(busy.tolist()), tuple(memory.tolist()), tuple(sent.tolist()), float(alone), count
         )
-        resting = profile.resting_bytes(held, trained) + 1
-        fullest = float(resting.max() / resting.sum())
+        fullest = float((resting + 1).max() / (resting + 1).sum())
         score = time * (1 + _UNEVENNESS * fullest * stages + fullest**_STEEPNESS)
         excess = float(np.maximum(memory - self._limit, 0).sum())
         return _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
@@ -174,7 +176,11 @@ class Planner:
         """Return each stage's peak beyond its weights, gradients and optimizer state."""
         request, profile = self._request, self._profile
         # After the backwards, the buckets for the replicas copy the gradients. On a GPU, so does the optimizer's step.
-        copies = trained * (profile.has_backward and (request.replicas > 1 or not profile.machine.is_host))
+        copies = (
+            trained
+            * request.gradient_bytes
+            * (profile.has_backward and (request.replicas > 1 or not profile.machine.is_host))
+        )
         if profile.machine.is_host:
             return np.maximum(activations, copies)
         workspace = np.zeros(request.stages)

@@ -2,14 +2,14 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
 from lightning_pp.replay.plan import Plan
 from lightning_pp.utilities.layers import lineage
-
-_MOST_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,17 @@ class Stage:
     work_share: float
     bytes_sent: int  # for each micro-batch, forward and backward
     memory: int  # bytes, with gradients, two optimizer moments and activations
+
+
+class Layout(NamedTuple):
+    stages: int
+    replicas: int
+    tensor_parallel_size: int
+    recompute: bool
+    throughput: float  # of all replicas, in units a second
+    unit: str
+    memory: int  # bytes, on the fullest device
+    fits: bool = True
 
 
 @dataclass(frozen=True)
@@ -34,29 +45,41 @@ class Summary:
     _spans: tuple[str, ...]
     rung: int | None = None  # 1 to 4, or None if the step has not been checked or its micro-batches stay apart
     _verdict: str = field(default="", compare=False)
+    layout: Layout | None = field(default=None, compare=False)
+    ranking: tuple[Layout, ...] = field(default=(), compare=False)  # if `plan` has chosen the layout: all, best first
 
     def __str__(self) -> str:
         rows = [("stage", "layers", "parameters", "work", "sends", "memory")]
         for number, (stage, span) in enumerate(zip(self.stages, self._spans, strict=True)):
             sizes = _size(stage.bytes_sent), _size(stage.memory)
             rows.append((str(number), span, f"{stage.parameters:,}", f"{stage.work_share:.1%}", *sizes))
-        if len(rows) > _MOST_ROWS + 1:
-            rows[_MOST_ROWS // 2 + 1 : -_MOST_ROWS // 2] = [("...", "", "", "", "", "")]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(
-                cell.ljust(width) if column == 1 else cell.rjust(width)
-                for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-            ).rstrip()
-            for row in rows
-        ]
+        lines = _aligned(rows, left=1)
         title = (
             f"Schedule {self.schedule}, {len(self.cuts) + 1} chunks, {self.micro_batches} micro-batches; "
             f"predicted idle time {self.idle_share:.1%}, speed-up {self.speed_up:.2f}"
         )
         if self.speed_up < 1:
             lines.append("Each pass has so little work that one device would be faster. Try larger micro-batches.")
-        return "\n".join([title, *lines, *filter(None, [self._verdict])])
+        ranking = [ranking_table(self.ranking), ""] if self.ranking else []
+        return "\n".join([*ranking, title, *lines, *filter(None, [self._verdict])])
+
+
+def ranking_table(layouts: Sequence[Layout]) -> str:
+    rows: list[Sequence[str]] = [
+        ("stages", "replicas", "tensor-parallel", "recompute", f"{layouts[0].unit} a second", "memory", "")
+    ]
+    for layout in layouts:
+        figures = f"{layout.throughput:,.0f}", _size(layout.memory), "" if layout.fits else "does not fit"
+        rows.append((*map(str, layout[:3]), "yes" if layout.recompute else "no", *figures))
+    return "\n".join(["Layouts by simulated speed", *_aligned(rows, left=6)])
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join((cell.ljust if at == left else cell.rjust)(widths[at]) for at, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
 
 
 def summarise(plan: Plan, root: nn.Module, rung: int | None = None, verdict: str = "") -> Summary:

@@ -26,6 +26,7 @@ from lightning_pp.replay.plan import Route
 from lightning_pp.replay.split_backward import Deferral
 from lightning_pp.replay.tape import Tape, ValueKey
 from lightning_pp.replay.values import Delivery, Offer
+from lightning_pp.sharding.forms import Form, without_form
 from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities.rng_state import RngState
 from lightning_pp.utilities.trees import fresh_copy
@@ -52,7 +53,7 @@ class Start(NamedTuple):
 class _Manifest(NamedTuple):
     """This is the header of a forward packet, whose tensors are the labelled values followed by the RNG state."""
 
-    labels: tuple[tuple[ValueKey, int, bool], ...]  # each value's key, `Offer.as_of` and `requires_grad`
+    labels: tuple[tuple[ValueKey, int, bool, Form | None], ...]  # a value's key, `Offer.as_of`, `requires_grad`, form
     tape: Tape | None  # only the next chunk gets it
 
 
@@ -172,8 +173,8 @@ class Chunks:
         copy = (copy_with_memory if needed_again else None) if self._route.bitwise else Tensor.clone
         for source, (manifest, tensors) in inbox.items():
             receipts[source] = []
-            for (key, as_of, requires_grad), tensor in zip(manifest.labels, tensors, strict=False):
-                receipts[source].append(receipt := Receipt(tensor, requires_grad, copy))
+            for (key, as_of, requires_grad, form), tensor in zip(manifest.labels, tensors, strict=False):
+                receipts[source].append(receipt := Receipt(tensor, requires_grad, copy, form))
                 if key not in deliveries or deliveries[key].as_of < as_of:
                     deliveries[key] = Delivery(receipt.unpack, as_of)
             if manifest.tape is not None:
@@ -232,9 +233,10 @@ class Chunks:
     def _pack(self, chunk: int, target: int, handover: Handover, pending: _Pending) -> Packet:
         sent = {key: offer for key, offer in handover.offers.items() if self._is_sent(chunk, target, key, handover)}
         # Edges, not the tensors, wait for the gradients, so an output is freed as soon as it has been sent.
-        pending.edges[target] = [get_gradient_edge(t) if t.requires_grad else None for t, _ in sent.values()]
-        labels = tuple((key, as_of, tensor.requires_grad) for key, (tensor, as_of) in sent.items())
-        tensors = [tensor.detach() for tensor, _ in sent.values()]
+        plain = {key: without_form(offer.tensor) for key, offer in sent.items()}
+        pending.edges[target] = [get_gradient_edge(t) if t.requires_grad else None for t, _ in plain.values()]
+        labels = tuple((key, sent[key].as_of, tensor.requires_grad, form) for key, (tensor, form) in plain.items())
+        tensors = [tensor.detach() for tensor, _ in plain.values()]
         if target == chunk + 1:
             return Packet(_Manifest(labels, handover.tape), tensors + handover.position)
         return Packet(_Manifest(labels, None), tensors)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_pp._compat.torch_internals import raw_apply
 from lightning_pp.errors import CutError
+from lightning_pp.sharding.forms import Form, with_form
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.memory import Geometry
 from lightning_pp.utilities.trees import graph_of, tensors_in
@@ -18,18 +19,20 @@ _ANCHOR = torch.empty(0, requires_grad=True)
 class Receipt:
     """A receipt holds a tensor from an earlier chunk, and later the gradient to send back for it."""
 
-    def __init__(self, data: Tensor, requires_grad: bool, copy: Callable[[Tensor], Tensor] | None) -> None:
+    def __init__(
+        self, data: Tensor, requires_grad: bool, copy: Callable[[Tensor], Tensor] | None, form: Form | None
+    ) -> None:
         """Pass a `copy` function if `data` lies in a message, or in another chunk's memory."""
         self.gradient: Tensor | None = None
         self.data: Tensor | None = data
-        self._requires_grad, self._copy = requires_grad, copy
+        self._requires_grad, self._copy, self._form = requires_grad, copy, form
 
     def unpack(self) -> Tensor:
         """Return the tensor in memory of its own. It is not an autograd leaf, so the step may change it in place."""
         if not self._requires_grad:
-            return self.take()
+            return with_form(self.take(), self._form)
         with torch.enable_grad():
-            return raw_apply(Receive)(_ANCHOR, self)
+            return with_form(raw_apply(Receive)(_ANCHOR, self), self._form)
 
     def take(self) -> Tensor:
         assert self.data is not None

@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_pp._compat import torch_internals
 from lightning_pp._compat.patching import patched
+from lightning_pp._compat.sharding_internals import is_inferring_shapes
 from lightning_pp.replay.aliases import find_aliases, late_bound
 from lightning_pp.state.survivors import Leftovers
 from lightning_pp.utilities.layers import METRICS
@@ -130,7 +132,9 @@ class OpWatcher(torch_internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        return self._run(op, tensors_in(*args, kwargs), args, kwargs)
+        if DTensor in types:
+            return NotImplemented  # it dispatches its local tensors' operators, which come back here
+        return op(*args, **kwargs) if is_inferring_shapes() else self._run(op, tensors_in(*args, kwargs), args, kwargs)
 
 
 def _tapped(tap: Callable[[str, Any], None], path: str, forward: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -30,10 +30,27 @@ class Request:
     machine: Machine = MACHINES["cpu"]
     device_memory: float = math.inf
     recompute: bool | tuple[int, ...] = False  # all segments, or these
+    shards_optimizer: bool = False
+    has_masters: bool = False
+    shards: int = 1
 
     @property
     def memory(self) -> float:
         return self.memory_limit or self.device_memory
+
+    @property
+    def gradient_bytes(self) -> int:
+        """The bytes of gradient for each byte of a trained weight."""
+        return 2 if self.has_masters else 1
+
+    @property
+    def training_bytes(self) -> float:
+        """The bytes that training adds to each byte of a weight: its gradient, two moments, and any master weight."""
+        return self.gradient_bytes + (6 if self.has_masters else 2) / self.sharers
+
+    @property
+    def sharers(self) -> int:
+        return self.replicas if self.shards_optimizer else 1
 
     def recomputes(self, segment: int) -> bool:
         chosen = self.recompute if isinstance(self.recompute, bool) else segment in self.recompute

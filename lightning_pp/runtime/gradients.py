@@ -11,14 +11,21 @@ from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.lockstep.session import Lockstep
 from lightning_pp.parameters.placement import Weights
+from lightning_pp.parameters.shares import Shares
 
 
 class Gradients:
     def __init__(
-        self, ranks: Ranks, weights: Weights, lockstep: Lockstep, optimizers: Callable[[], Sequence[Optimizer]]
+        self,
+        ranks: Ranks,
+        weights: Weights,
+        shares: Shares,
+        lockstep: Lockstep,
+        optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
         self._root, self._ranks, self._weights, self._lockstep = weights.root, ranks, weights, lockstep
-        self._optimizers = optimizers
+        self._optimizers, self._shares = optimizers, shares
+        self._shards = ranks.shards_for("norms") if ranks.shards > 1 else None
 
     def unregistered(self) -> list[Tensor]:
         """Return the optimizers' tensors that are not parameters of the module. Every stage has their gradients."""
@@ -33,28 +40,36 @@ class Gradients:
 
     @waits_for("the other stages' share of the gradients' norm")
     def norms(self, gradients: Iterable[Tensor | None], order: float = 2.0) -> Tensor:
-        """Return a vector with the norms of the given gradients. Every stage of a replica must call this.
+        """Return a vector with the norms of the given gradients. Every rank must call this.
 
         Each parameter has one entry, set by its first stage, so a tied weight counts once in any layout.
         """
         is_whole = self._lockstep.is_running  # in lockstep every stage sees every gradient
         if not is_whole:
             self._ranks.settle()
+        shares = self._shares
         given, named = set(map(id, gradients)), list(self._root.named_parameters())
         wide = torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for _, p in named) else torch.float32
         norms = torch.zeros(len(named), dtype=wide, device=self._ranks.device)
         for position, (name, parameter) in enumerate(named):
             gradient = parameter.grad
             is_counted_here = is_whole or self._weights.holders_of(name)[0] == self._ranks.stage
+            is_counted_here &= name in self._weights.splits or not self._ranks.shard
             if gradient is not None and id(gradient) in given and is_counted_here:
-                norms[position] = _norm(gradient, order, wide)
+                if shares.scatters_gradients and (shares.divides(gradient.shape) or shares.own):
+                    gradient = shares.of(gradient.to_dense()) if shares.divides(gradient.shape) else None
+                norms[position] = 0 if gradient is None else _norm(gradient, order, wide)
         if self._ranks.pipeline is not None and not is_whole:
             dist.all_reduce(norms, group=self._ranks.pipeline)
+        for group in filter(None, (self._shards, shares.group if shares.scatters_gradients else None)):
+            parts = norms.new_empty(group.size(), len(norms))
+            dist.all_gather(list(parts), norms, group)
+            norms = torch.linalg.vector_norm(parts, order, dim=0)
         others = [t.grad for t in self.unregistered() if t.grad is not None and id(t.grad) in given]
         return torch.cat([norms, *(_norm(gradient, order, wide).to(norms).reshape(1) for gradient in others)])
 
     def norm(self, parameters: Iterable[Tensor]) -> Tensor:
-        """Return the gradients' 2-norm over all stages. Every stage of a replica must call this."""
+        """Return the gradients' 2-norm over all stages. Every rank must call this."""
         return torch.linalg.vector_norm(self.norms(parameter.grad for parameter in parameters))
 
     def are_the_models(self, gradients: Iterable[Tensor]) -> bool:

@@ -31,6 +31,11 @@ from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.utilities.readout import as_numbers
 
+_SHARDS_DIFFER = (
+    "The tensor-parallel shards of a replica got different losses. They must compute the same from the same batch, so "
+    "let nothing in the step depend on the process, the time or an unseeded generator."
+)
+
 
 class Pipeline:
     def __init__(self, stage: Stage) -> None:
@@ -39,12 +44,18 @@ class Pipeline:
         self.stage, self.router, self._ranks = stage, Router(stage), ranks
         self._sharing = Sharing(root, ranks, stage.transport)
         self._agreement = Agreement(weights, ranks, stage.optimizers)
-        self._reducer = (OrderedReducer if stage.request.bitwise else BucketReducer)(root, ranks, weights)
+        self._reducer = (
+            OrderedReducer(root, ranks, weights)
+            if stage.request.bitwise
+            else BucketReducer(root, ranks, weights, stage.shares)
+        )
         self._buffers_differ = False  # between the replicas
 
     def run(self, task: Task, batch: Any, stopwatch: Stopwatch | None = None) -> Outcome:
         """Run one batch. Every rank must call this, and if any rank fails, all raise."""
         self.stage.weights.check_names()
+        if task.training:
+            self.stage.updates.widen_gradients()
         standing, outcome = self.router.standings[task.name], None
         work = BatchWork(task, batch, standing, stopwatch)
         with self._ranks.batch():
@@ -73,6 +84,7 @@ class Pipeline:
         if self._ranks.is_last:
             try:
                 if not task.takes_iterator:
+                    work.batch = self._sharing.from_first_shard(work.batch)
                     work.split()
                     packet = self._sharing.wrap_batch(work.micro_batches)
             except Exception as error:
@@ -96,14 +108,15 @@ class Pipeline:
         pieces = work.pieces_to_check() if ranks.is_last and not work.refusal else work.micro_batches
         statuses = compare(self._ranks, Status(work.failure, pieces=min(2, len(pieces))))
         self._find_cause(work, statuses)
-        replica = max(range(ranks.replicas), key=lambda replica: statuses[replica].pieces)
+        heads = ranks.of_heads(statuses)
+        replica = max(range(ranks.replicas), key=lambda replica: heads[replica].pieces)
         is_new = not work.standing.is_planned
         if not task.training and self.stage.weights.plan is not None and task.policy.has_whole_batches:
             is_new = task.why_lockstep is not None  # a batch in one piece runs in lockstep, which needs no dry run
-        if is_new and not statuses[replica].pieces:
+        if is_new and not heads[replica].pieces:
             message = "The first batch has no samples to plan from. Drop empty batches in the loader."
             self._give_up(work, Failure(PipelineError, message, f"in `{task.name}`", 0, 0))
-        if (is_new or statuses[replica].pieces > 1) and self._plan_step(work, replica, None):
+        if (is_new or heads[replica].pieces > 1) and self._plan_step(work, replica, None):
             self.stage.transport.finish()
             self._share(work, whole=True)
 
@@ -123,7 +136,7 @@ class Pipeline:
             return None
         tallies = [status.tally for status in statuses]
         if gradient is not None and has_late_factor:
-            gradient.add(statuses[self._ranks.replica].factor)
+            gradient.add(statuses[self._ranks.head_of(self._ranks.replica)].factor)
             reducer.add_all(compiled.route, task.closes_window)  # only now, since each replica has its own factor
             tallies = self._ranks.exchange(reducer.tally())
         reducer.collect([tally for tally in tallies if tally])
@@ -162,13 +175,17 @@ class Pipeline:
         return self._outcome(work, statuses)
 
     def _outcome(self, work: BatchWork, statuses: list[Status]) -> Outcome:
-        task, replicas = work.task, self._ranks.replicas
+        task, ranks = work.task, self._ranks
         if lost_edit := self.stage.fetcher.edits.compare([status.edits for status in statuses]):
             self._give_up(work, lost_edit)
         if refusal := next((status.refusal for status in statuses if status.refusal), None):
             self.router.say_batch_is_whole(task, refusal)
-        reports = [[status.report for status in statuses[replica::replicas]] for replica in range(replicas)]
-        summaries = [status.summary for status in statuses[:replicas]]
+        summaries = ranks.of_heads([status.summary for status in statuses])
+        for rank, status in enumerate(statuses[: ranks.pipelines] if ranks.shards > 1 else ()):
+            if not task.agrees(status.summary, summaries[ranks.replica_of(rank)]):
+                self._give_up(work, Failure(PipelineError, _SHARDS_DIFFER, f"in `{task.name}`", rank, 0))
+        heads = map(ranks.head_of, range(ranks.replicas))
+        reports = [[status.report for status in statuses[head :: ranks.pipelines]] for head in heads]
         return Outcome(work.output, summaries, reports, any(status.has_rough_logs for status in statuses))
 
     def _repair(
@@ -190,11 +207,11 @@ class Pipeline:
         self.stage.interceptor.leftovers.take_back()
         cause = self._find_cause(work, statuses)
         assert cause is not None
-        needs_whole_batch = self._plan_step(work, cause.rank % self._ranks.replicas, cause)
+        needs_whole_batch = self._plan_step(work, self._ranks.replica_of(cause.rank), cause)
         starts_anew = work.needs_lockstep or work.standing.compiled is None
         is_stale = work.task.training and (starts_anew or is_stale or (gradient is not None and cause.is_a(Doubt)))
         if is_stale and not is_dropped and any(status.backwards for status in statuses):
-            self._take_back(work, compiled, statuses[self._ranks.replica].backwards)
+            self._take_back(work, compiled, statuses[self._ranks.head_of(self._ranks.replica)].backwards)
         if is_stale or is_dropped or not work.task.training:
             work.finished.clear()
         if needs_whole_batch:

@@ -1,8 +1,10 @@
 """Keep each step's route (how it runs over the stages) equal on all ranks, and plan again when it falls short."""
 
+import contextlib
 import logging
 import warnings
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from lightning_pp.runtime.standing import CompiledRoute, Standing
 from lightning_pp.runtime.task import Task
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.generators import GENERATORS, Generator, forward_only, gpipe
+from lightning_pp.state.cells import tensor_name
 
 log = logging.getLogger("lightning.pytorch.lightning_pp")  # so that it is shown, and silenced, with Lightning's
 
@@ -37,14 +40,12 @@ class Router:
         stage, ranks, task, compiled = self._stage, self._ranks, work.task, work.standing.compiled
         stage.interceptor.look_for_aliases()  # a hook may have added one
         before = stage.weights.plan, compiled.route if compiled else None
-        planning_rank, own = ranks.rank_of(ranks.last_stage, replica), None
+        planning_rank, own = ranks.head_of(replica), None
         answer: Any = None
         if ranks.rank == planning_rank:
-            decider = Decider(work, stage.interceptor, stage.rng, stage.request, stage.weights.is_large)
+            decider = self._decider(work)
             try:
-                with stage.planning(needs_weights=task.why_lockstep is None) as batch_norms_called:
-                    decision = decider.decide(*before, cause)
-                answer = decision, task.calibration(), batch_norms_called
+                answer = self._without_weights(work) or self._decide(decider, task, before, cause)
             except Exception as error:
                 samples = (decider.planned_from or work.micro_batches[0]).samples
                 share = f"{samples} of the batch's {sum(each.samples for each in work.micro_batches)} samples"
@@ -59,6 +60,32 @@ class Router:
         self._follow(task, decision, work.standing, was_planned=cause is None)
         is_stuck = (decision.plan, decision.route) == before and not (decision.whole or decision.has_checked)
         return Answer(cause if is_stuck else None, None, decision.whole, decision.has_checked)
+
+    def _decider(self, work: BatchWork) -> Decider:
+        stage = self._stage
+        return Decider(work, stage.interceptor, stage.rng, stage.request, stage.weights.is_large)
+
+    def _decide(
+        self, decider: Decider, task: Task, before: Any, cause: Failure | None, substituted: Collection[str] = ()
+    ) -> tuple[Decision, Any, list[str]]:
+        plan, route = before
+        with self._stage.planning(task.why_lockstep is None, substituted) as batch_norms_called:
+            decision = decider.decide(plan, route, cause)
+        return decision, task.calibration(), batch_norms_called
+
+    def _without_weights(self, work: BatchWork) -> tuple[Decision, Any, list[str]] | None:
+        """Make a large model's first plan on made-up weights. Return None if they may be to blame for a setback."""
+        names = self._stage.fetcher.substitutable()
+        if not names or self._stage.request.bitwise or work.task.why_lockstep is not None:
+            return None
+        with contextlib.suppress(Exception):  # planning on the real weights will raise it again, if it is real
+            answer = self._decide(self._decider(work), work.task, (None, None), None, names)
+            decision, route = answer[0], answer[0].route
+            if route is None:  # lockstep is a setback only if the batch could have been split
+                return answer if decision.verdict is None else None
+            written = set(map(tensor_name, route.effects.glue_writes | route.effects.layer_writes))
+            return None if decision.warnings or decision.whole or written & names else answer
+        return None
 
     def say_batch_is_whole(self, task: Task, verdict: Verdict) -> None:
         """Warn that a batch runs unsplit, without repeating the warning for that step. Every rank must call this."""

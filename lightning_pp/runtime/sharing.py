@@ -29,15 +29,29 @@ class Sharing:
     def can_send(self, item: Any) -> bool:
         return self._ranks.stages == 1 or wire.can_wrap(item, self._module_names)
 
-    def wrap_batch(self, micro_batches: list[MicroBatch]) -> Packet | None:
-        if self._ranks.stages == 1:
-            return None
-        with contextlib.suppress(*UNPICKLABLE):
-            return wire.wrap(micro_batches)
+    def from_first_shard(self, batch: Any) -> Any:
+        """On the last stage, return the batch of the replica's first shard, since the shards' loaders may differ."""
+        ranks, head = self._ranks, self._ranks.head_of(self._ranks.replica)
+        if ranks.rank != head:
+            if isinstance(packet := self._transport.receive_object(head), PipelineError):
+                raise packet
+            return wire.unwrap(packet, lambda name: _local_definitions(batch)[name])
+        packet = PipelineError("The first shard could not send its batch.")
         try:
-            return wire.wrap(
-                micro_batches, {id(found): name for name, found in _local_definitions(micro_batches).items()}
-            )
+            packet = self._wrap(batch) if ranks.shards > 1 else None
+        finally:
+            for shard in range(1, ranks.shards):
+                self._transport.send_object(packet, head + shard)
+        return batch
+
+    def wrap_batch(self, micro_batches: list[MicroBatch]) -> Packet | None:
+        return None if self._ranks.stages == 1 else self._wrap(micro_batches)
+
+    def _wrap(self, data: Any) -> Packet:
+        with contextlib.suppress(*UNPICKLABLE):
+            return wire.wrap(data)
+        try:
+            return wire.wrap(data, {id(found): name for name, found in _local_definitions(data).items()})
         except UNPICKLABLE as error:
             raise PipelineError(
                 f"The batch cannot be sent to the other stages: {error}. Leave that entry out of it, in the collate "

@@ -62,6 +62,9 @@ class Task(Step, Protocol):
         The pipeline turns the tensors in a summary or a report into Python numbers, all in one read of the device.
         """
 
+    def agrees(self, summary: Any, other: Any) -> bool:
+        """Return whether two summaries of one batch are the same, to rounding."""
+
     def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> Any:
         """Return this stage's small report for all ranks, built from its `notes` by micro-batch and chunk.
 

@@ -11,15 +11,19 @@ import gc
 import itertools
 import operator
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from lightning_pp._compat.sharding_internals import local_of
 from lightning_pp._compat.torch_internals import is_held_by_torch, saves_through_hooks
 from lightning_pp.placeholders.tensors import PlaceholderTensor
 from lightning_pp.state import cells
+from lightning_pp.utilities.memory import is_for_a_thread
 
 _MOST_YOUNG = 300
 _FIRST_SWEEP = 256  # references, before the dead ones are dropped
@@ -58,8 +62,11 @@ class WatchedCall:
         found = [
             (t, n - old - 1) for t, n, old in zip(tensors, _references(tensors), expected, strict=True) if n - old > 1
         ]
-        returned = self._references_in_result()
-        kept = [tensor for tensor, count in found if count > returned.get(id(tensor), 0)]
+        returned = Counter(self._references_in_result())
+        returned.update(id(local_of(made)) for made in self._made if type(made) is DTensor)  # which autograd may hold
+        kept = [
+            tensor for tensor, count in found if count > returned.get(id(tensor), 0) and not is_for_a_thread(tensor)
+        ]
         # Hooks for saved tensors keep copies with no graph, and a checkpoint keeps the generators' states.
         return [t for t in kept if t.grad_fn is not None or not (saves_through_hooks() or t.dtype is torch.uint8)]
 

@@ -32,6 +32,8 @@ _AVERAGING_HOOKS = (
 @contextlib.contextmanager
 def callbacks_adapted(trainer: Trainer, stage: Stage) -> Iterator[None]:
     ranks, callbacks = stage.ranks, trainer.callbacks  # type: ignore[attr-defined]
+    devices = ranks.size // ranks.replicas  # of a replica
+    heads = ranks.of_heads(range(ranks.size))
     with contextlib.ExitStack() as stack:
         for callback in callbacks:
             if isinstance(callback, (WeightAveraging, StochasticWeightAveraging)):
@@ -42,11 +44,11 @@ def callbacks_adapted(trainer: Trainer, stage: Stage) -> Iterator[None]:
                 for throughput in lightning_internals.throughputs_of(callback):
                     if throughput.world_size == ranks.size:  # so its "device" is a replica
                         throughput.world_size = ranks.replicas
-                        throughput.available_flops = (throughput.available_flops or 0) * ranks.stages or None
-            elif isinstance(callback, BasePredictionWriter) and trainer.predicting and ranks.stages > 1:
+                        throughput.available_flops = (throughput.available_flops or 0) * devices or None
+            elif isinstance(callback, BasePredictionWriter) and trainer.predicting and devices > 1:
                 rank_zero_warn(
-                    f"{type(callback).__name__} is called on all {ranks.stages} stages of a replica, with the same "
-                    f"predictions. To write each once, write only where `trainer.global_rank < {ranks.replicas}`."
+                    f"{type(callback).__name__} is called on all {devices} ranks of a replica, with the same "
+                    f"predictions. To write each once, write only where `trainer.global_rank` is in {heads}."
                 )
         yield
 

@@ -10,8 +10,9 @@ from typing import Any
 from lightning.pytorch.plugins import CheckpointIO
 from torch.optim import Optimizer
 
-from lightning_pp.checkpoint import files, save_and_load, versions
+from lightning_pp.checkpoint import files, optimizer_state, save_and_load, versions
 from lightning_pp.runtime.stage import Stage
+from lightning_pp.sharding.boxes import Piece
 from lightning_pp.trainer.optimization.window import Window
 from lightning_pp.trainer.steps.runner import Steps
 from lightning_pp.utilities.call_sites import is_framework
@@ -39,18 +40,26 @@ class Checkpoints:
 
     def __init__(self, stage: Stage, steps: Steps, window: Window, state_dict_type: str) -> None:
         self._stage, self._steps, self._window, self._sharded = stage, steps, window, state_dict_type == "sharded"
-        self._ranks = stage.ranks
+        self._ranks, self.folders = stage.ranks, save_and_load.FolderWriter(stage.ranks)
         self._waiting: Sequence[Mapping[str, Any]] = ()  # optimizer states on rank 0, until there is a plan
 
-    def showing_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Enter this around `state_dict`. Unless the checkpoint is sharded, rank 0 then sees all the weights."""
-        return contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._stage)
+    def state_dict(self, stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Return the module's `state_dict`. Unless the checkpoint is sharded, rank 0's has all the weights, whole."""
+        weights = self._stage.weights
+        with contextlib.nullcontext() if self._sharded else whole_on_rank_zero(self._stage):
+            state = stock()
+        for key, (name, tensor) in weights.by_key(weights.root).items() if weights.splits else ():
+            if key in state and name in weights.splits and tensor.shape != weights.splits[name].shape:
+                is_piece, box = self._sharded, weights.box_of(name, tensor)
+                state[key] = Piece(state[key], box) if is_piece else weights.whole_on_rank_zero(name, tensor)
+        return state
 
     def optimizer_state(self, own: dict[str, Any], number: int) -> dict[str, Any]:
         self._ranks.fetch_requests.settle()
         if self._waiting:
             return {**own, "state": files.materialized(dict(self._waiting[number]["state"]))}
-        return own if self._sharded or self._ranks.replica else self._stage.weights.merge_optimizer_state(own)
+        own = optimizer_state.in_pieces(self._stage.optimizers()[number], own, self._stage)
+        return own if self._sharded else optimizer_state.merged_on_rank_zero(own, self._stage)
 
     def save(self, io: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any, alone: bool) -> None:
         """Write the checkpoint. `alone` means that the run broke off with the model whole, so use no collectives."""
@@ -62,7 +71,7 @@ class Checkpoints:
             states = [own] if alone else ranks.gather(own)[: ranks.replicas]
             entry.update(seed=self._steps.seed, random_states=states, weight_unit=self._window.unit)
         if self._sharded and not alone:
-            save_and_load.write_folder(io, {**checkpoint, versions.KEY: entry}, path, ranks)
+            self.folders.write(io, {**checkpoint, versions.KEY: entry}, path)
         elif ranks.rank == 0:
             ours = {versions.KEY: entry} if "optimizer_states" in checkpoint else {}
             save_and_load.write_file(io, {**checkpoint, **ours}, path, storage_options)
@@ -80,7 +89,7 @@ class Checkpoints:
             self._waiting = ()
             for optimizer in optimizers:
                 optimizer.state = defaultdict(dict)
-            save_and_load.hand_out_state(saved, optimizers, self._stage)
+            optimizer_state.hand_out(saved, optimizers, self._stage)
 
         if weights.is_large and weights.plan is None:
             self._waiting, weights.after_planning = saved, hand_out

@@ -1,10 +1,11 @@
 """Refuse at start-up what the pipeline cannot do. Each error names the feature and a workaround."""
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
@@ -12,6 +13,7 @@ from lightning_pp._compat import lightning_internals, old_package
 from lightning_pp.errors import PipelineError
 from lightning_pp.options.validation import Options
 from lightning_pp.placeholders.tensors import is_remote
+from lightning_pp.sharding.recording import is_tensor_parallel, shardings_in, splits_of
 from lightning_pp.trainer.optimization.optimizers import has_own_kernels
 from lightning_pp.utilities.trees import named_tensors
 
@@ -42,8 +44,36 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
                 f"`{name}`, which an earlier run left on another rank",
                 "Use that run's Trainer, build the module anew, or pass a `ckpt_path`.",
             )
+        if isinstance(tensor, DTensor):
+            _refuse(
+                f"`{name}`, which is a DTensor already",
+                "Call `parallelize_module` and `fully_shard` in `configure_model`, with styles defined by then.",
+            )
         if nn.parameter.is_lazy(tensor):
             _refuse(f"the lazy parameter `{name}`", "Call the module once before you give it to the Trainer.")
+
+
+def check_tensor_parallel_size(module: LightningModule, shards: int) -> None:
+    sizes = {sharding.mesh.size() for _, sharding in shardings_in(module) if sharding.mesh is not None}
+    if sizes != {shards} and (sizes or shards > 1):
+        raise PipelineError(
+            f"`tensor_parallel_size` is {shards}, but the module is not parallelised for that. Call "
+            "`parallelize_module` with `self.device_mesh['tensor_parallel']` in `configure_model` of a new module."
+        )
+
+
+def check_tensor_parallelism(trainer: Trainer, module: LightningModule, shards: int, is_taken_over: bool) -> None:
+    check_tensor_parallel_size(module, shards)
+    tensors = dict(named_tensors(module))
+    for name, split in splits_of(module).items():
+        if tensors[name].shape != split.shape and not is_taken_over:
+            _refuse(f"`{name}`, of which an earlier run left a shard", "Use that run's Trainer, or pass a `ckpt_path`.")
+    steps = (getattr(module, f"{kind}_step") for kind in ("training", "validation", "test", "predict"))
+    if shards > 1 and any(is_param_in_hook_signature(step, "dataloader_iter", explicit=True) for step in steps):
+        _refuse("`dataloader_iter` with tensor parallelism", "Let the step take a batch.")
+    for callback in trainer.callbacks if is_tensor_parallel(module) else ():  # type: ignore[attr-defined]
+        if isinstance(callback, (WeightAveraging, StochasticWeightAveraging)):
+            _refuse(f"{type(callback).__name__} with tensor parallelism", "Average the saved checkpoints.")
 
 
 def check_optimization(module: LightningModule, optimizers: list[Optimizer], options: Options, stages: int) -> None:
@@ -65,7 +95,7 @@ def check_optimization(module: LightningModule, optimizers: list[Optimizer], opt
                 "Set it to 0, and give the Trainer a `gradient_clip_val`.",
             )
         if hasattr(optimizer, "consolidate_state_dict"):
-            _refuse(type(optimizer).__name__, "Use a plain optimizer: each stage keeps only its own state anyway.")
+            _refuse(type(optimizer).__name__, "Use a plain optimizer, with `PPAlignStrategy(shard_optimizer=True)`.")
 
 
 def check_loader(loader: object, replicas: int) -> None:

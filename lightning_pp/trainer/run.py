@@ -13,6 +13,7 @@ from lightning_pp.trainer.coordination.collectives import Collectives
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.trainer.coordination.hooks import weights_fetched_for_hooks
 from lightning_pp.trainer.coordination.supervision import Supervisor
+from lightning_pp.trainer.optimization import sharded_steps
 from lightning_pp.trainer.optimization.loop import PipelineLoop
 from lightning_pp.trainer.optimization.precision import clipping_by_whole_norm
 from lightning_pp.trainer.optimization.window import Window
@@ -46,4 +47,19 @@ class Run:
                 loop = PipelineLoop(trainer, stage, self._window, digests)
                 stack.enter_context(patched([(trainer.fit_loop.epoch_loop, "automatic_optimization", loop)]))
                 stack.enter_context(clipping_by_whole_norm(trainer.precision_plugin, stage.gradients))
+            yield
+
+    @contextlib.contextmanager
+    def optimizing(self) -> Iterator[None]:
+        """Shard the optimizers, or give them master weights, as the options ask. Collective over the world."""
+        stage, options = self.stage, self._options
+        with stage.ranks.all_or_none("while setting up the optimizer"):
+            for optimizer in stage.optimizers():
+                sharded_steps.check_optimizer(optimizer, stage)
+        if stage.shares.count > 1 and not options.bitwise and options.digest != "all":
+            stage.shares.scatters_gradients = sharded_steps.may_scatter_gradients(self._trainer, stage)
+        with contextlib.ExitStack() as stack:
+            stack.callback(stage.updates.narrow_gradients)
+            for optimizer in () if stage.updates.are_plain else stage.optimizers():
+                stack.enter_context(sharded_steps.stepping_on_own_part(optimizer, stage))
             yield

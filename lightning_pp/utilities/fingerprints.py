@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_pp.utilities.memory import own_values
 from lightning_pp.utilities.trees import reachable_tensors
 
 _BLOCK = 2**16  # elements
@@ -26,7 +27,7 @@ class Fingerprint(NamedTuple):
         for tensor in reachable_tensors(node):
             if tensor.is_nested or tensor.is_quantized or tensor.is_meta:
                 continue
-            flat = tensor.detach().to_dense().flatten()
+            flat = own_values(tensor).to_dense().flatten()
             flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
             patterns = _patterns()[:, : len(flat)].to(flat.device)
             for blocks, block in enumerate(flat.split(_BLOCK), blocks + 1):  # noqa: B020

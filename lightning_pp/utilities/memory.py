@@ -4,6 +4,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
+
+from lightning_pp._compat.sharding_internals import local_of
+from lightning_pp._compat.torch_internals import no_subclass_overrides
+
+_FOR_A_THREAD = "is_for_a_thread"
 
 
 class Geometry(NamedTuple):
@@ -53,3 +59,20 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 def host_bytes(tensor: Tensor) -> memoryview:
     return flat_bytes(tensor.cpu()).numpy().data
+
+
+def own_values(tensor: Tensor) -> Tensor:
+    """Return what this rank has of a tensor that tensor parallelism may have divided, as a plain one with no graph."""
+    with no_subclass_overrides():
+        return (local_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def copy_for_a_thread(tensor: Tensor) -> Tensor:
+    """Return a copy on the host, marked so that the views which another thread makes are not taken for a step's."""
+    copy = tensor.detach().to("cpu", copy=True)
+    vars(copy.untyped_storage())[_FOR_A_THREAD] = True
+    return copy
+
+
+def is_for_a_thread(tensor: Tensor) -> bool:
+    return is_plain(tensor) and _FOR_A_THREAD in vars(tensor.untyped_storage())

@@ -33,10 +33,10 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 BOOKKEEPING = (
     METADATA
     | FREEZING
-    | _getters("grad grad_fn is_leaf retains_grad")
+    | _getters("grad grad_dtype grad_fn is_leaf retains_grad")
     | _methods("register_hook register_post_accumulate_grad_hook is_inference")
     | torch_internals.TENSOR_BOOKKEEPING
-    | {Tensor.grad.__set__}  # type: ignore[union-attr]
+    | {Tensor.grad.__set__, Tensor.grad_dtype.__set__}  # type: ignore[union-attr, attr-defined]
 )
 ALIASES, COPIES = _getters("data") | _methods("detach"), _methods("clone")
 LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")

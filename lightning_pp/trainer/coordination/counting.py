@@ -47,7 +47,7 @@ class Counting:
         if group is ranks.of_steps:
             if not ranks.barrier.attend():
                 raise AbandonedError(f"{call_site()} calls torch.distributed, but another replica did not.")
-        elif self.in_step and group is ranks.everyone and ranks.stages > 1:
+        elif self.in_step and group is ranks.everyone and ranks.size > ranks.replicas:
             raise PipelineError(
                 f"{call_site()} calls torch.distributed on a group of all processes, which would count each stage as a "
                 "replica. Leave `group` out: in a step, the default group has one rank of each replica."
@@ -56,7 +56,8 @@ class Counting:
             self._warn(
                 sys._getframe(3),
                 f"This collective of torch.distributed spans all {ranks.size} processes, so it counts each replica "
-                f"{ranks.stages} times. `self.all_gather` and `trainer.strategy.reduce` count each once.",
+                f"{ranks.size // ranks.replicas} times. `self.all_gather` and `trainer.strategy.reduce` count each "
+                "once.",
                 through_torch=True,
             )
 
@@ -82,7 +83,7 @@ class Counting:
     def _warn(self, frame: FrameType, message: str, through_torch: bool = False) -> None:
         while through_torch and _passes_calls_on(frame) and frame.f_back is not None:
             frame = frame.f_back
-        if self._ranks.stages > 1 and message not in self._said and not is_framework(frame):
+        if self._ranks.size > self._ranks.replicas and message not in self._said and not is_framework(frame):
             self._said.add(message)
             if self._ranks.rank == 0:
                 warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno)

@@ -72,7 +72,7 @@ class AgreeingFetcher(lightning_internals.DataFetcher):
         everyone = _compare(ranks, own, error, trainer.predicting)
         if self._is_first:
             self._is_first = False
-            _warn_if_stages_differ(everyone, ranks.replicas)
+            _warn_if_stages_differ(everyone, ranks)
         # Lightning does not pad predictions, so a replica may come to a loader's end before the others.
         while (current := min((f.loader for f in everyone if f.loader is not None), default=None)) != own.loader:
             assert current is not None
@@ -136,7 +136,7 @@ def _check(ranks: Ranks, everyone: list[_Fetched], error: Exception | None, repl
                     "hook that sets `trainer.should_stop` or ends an epoch must do so on every rank."
                 )
             )
-        reference = rank % ranks.replicas if replicas_may_differ else 0
+        reference = ranks.head_of(ranks.replica_of(rank)) if replicas_may_differ else 0
         if other.epoch_length != everyone[0].epoch_length:
             _out_of_step(ranks, {r: f"an epoch of {everyone[r].epoch_length} batches" for r in (0, rank)})
         if other.what != everyone[reference].what:
@@ -144,7 +144,7 @@ def _check(ranks: Ranks, everyone: list[_Fetched], error: Exception | None, repl
 
 
 def _out_of_step(ranks: Ranks, got: dict[int, str]) -> NoReturn:
-    both = ", and ".join(f"rank {rank} (replica {rank % ranks.replicas}) got {what}" for rank, what in got.items())
+    both = ", and ".join(f"rank {rank} (replica {ranks.replica_of(rank)}) got {what}" for rank, what in got.items())
     raise ranks.agree_on(
         PipelineError(
             f"The loaders are out of step: {both}. Give every rank the same number of batches, with "
@@ -164,8 +164,9 @@ def _fingerprint(batch: Any) -> str:
         return ""
 
 
-def _warn_if_stages_differ(everyone: list[_Fetched], replicas: int) -> None:
-    if any(other.fingerprint != everyone[rank % replicas].fingerprint for rank, other in enumerate(everyone)):
+def _warn_if_stages_differ(everyone: list[_Fetched], ranks: Ranks) -> None:
+    heads = ranks.of_heads(everyone)
+    if any(other.fingerprint != heads[ranks.replica_of(rank)].fingerprint for rank, other in enumerate(everyone)):
         rank_zero_warn(
             "The stages of a replica got different batches from an iterable dataset, and only the last stage's are "
             "used. That is harmless if it is random. If it is sharded by `global_rank`, data is lost: shard it by "

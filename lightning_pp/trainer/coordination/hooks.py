@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,10 +22,12 @@ from lightning_pp.distributed.fetch_requests import FetchRequest
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.world import is_our_group
+from lightning_pp.errors import PipelineError
 from lightning_pp.lockstep.session import PeerFailure
 from lightning_pp.parameters.edits import Edits
 from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.runtime.stage import Stage
+from lightning_pp.sharding.recording import is_tensor_parallel
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.fingerprints import digest_of
@@ -54,7 +56,7 @@ def weights_fetched_for_hooks(
     trainer: Trainer, stage: Stage, counting: Counting, settle: Callable[[], None]
 ) -> Iterator[None]:
     ranks, edits, main_thread = stage.ranks, stage.fetcher.edits, threading.get_ident()
-    within_a_batch = users_hooks(trainer, ranks)
+    within_a_batch = written_hooks(trainer, ranks, _WITHIN_A_BATCH)
     methods = [(nn.Module, "__call__"), *generate_methods(trainer.lightning_module.modules())]
 
     def around(name: str, hook: Callable[[], Any]) -> Any:
@@ -87,10 +89,10 @@ def weights_fetched_for_hooks(
         yield
 
 
-def users_hooks(trainer: Trainer, ranks: Ranks) -> set[str]:
-    """Return the hooks within a batch that the user has written, on any rank. Collective over the world."""
+def written_hooks(trainer: Trainer, ranks: Ranks, names: Iterable[str]) -> set[str]:
+    """Return those of the hooks that the user has written, on any rank. Collective over the world."""
     owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
-    written = {name for name in _WITHIN_A_BATCH if any(_is_users(owner, name) for owner in owners)}
+    written = {name for name in names if any(_is_users(owner, name) for owner in owners)}
     return set().union(*ranks.exchange(written))
 
 
@@ -103,6 +105,11 @@ def _call(stage: Stage, module: nn.Module, call: Any, arguments: tuple[Any, ...]
     """Run a hook's call of a module. If a backward may follow, fetch the weights so that the graph can read them."""
     weights, edits = stage.weights, stage.fetcher.edits
     has_graph = torch.is_grad_enabled() and call.func.__name__ != "generate"
+    if weights.splits and is_tensor_parallel(module) and not _is_made_by_all(stage, module, arguments):
+        raise PipelineError(
+            f"{call_site()} calls a tensor-parallel module, whose shards would wait for each other. Make the call on "
+            "every rank, with the same arguments within a replica, and before reading any weight in that hook."
+        )
     fetchable = set(map(id, weights.fetchable()))
     is_spread = any(id(tensor) in fetchable for tensor in itertools.chain(module.parameters(), module.buffers()))
     if has_graph or not is_spread or edits.is_by_stage or not _is_made_by_all(stage, module, arguments):
@@ -135,7 +142,8 @@ def _is_made_by_all(stage: Stage, module: nn.Module, arguments: tuple[Any, ...])
         other.note if type(other) is FetchRequest and other.progress == everyone[ranks.rank].progress else None
         for other in everyone
     ]
-    return all(isinstance(note, tuple) and note == notes[rank % ranks.replicas] for rank, note in enumerate(notes))
+    heads = ranks.of_heads(notes)
+    return all(isinstance(note, tuple) and note == heads[ranks.replica_of(rank)] for rank, note in enumerate(notes))
 
 
 def _settle_edits(edits: Edits, ranks: Ranks) -> None:

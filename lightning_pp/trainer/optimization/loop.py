@@ -16,7 +16,7 @@ from lightning_pp._compat.patching import patched
 from lightning_pp.errors import PipelineError
 from lightning_pp.lockstep.session import Lockstep
 from lightning_pp.runtime.stage import Stage
-from lightning_pp.trainer.coordination.hooks import users_hooks
+from lightning_pp.trainer.coordination.hooks import written_hooks
 from lightning_pp.trainer.optimization import precision
 from lightning_pp.trainer.optimization.optimizers import updating_in_lockstep
 from lightning_pp.trainer.optimization.window import Window
@@ -34,7 +34,7 @@ class PipelineLoop(lightning_internals.AutomaticOptimization):
         self._updates = Lockstep(stage.ranks, stage.weights, RngState(stage.ranks.device))
         self._window, self._digests, self._edits = window, digests, stage.fetcher.edits
         self._stage = stage
-        self._zeroes_afterwards = "on_before_zero_grad" in users_hooks(trainer, stage.ranks)
+        self._zeroes_afterwards = bool(written_hooks(trainer, stage.ranks, ["on_before_zero_grad"]))
         self._until_stepped = contextlib.ExitStack()
 
     @override

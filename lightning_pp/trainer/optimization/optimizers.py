@@ -81,7 +81,8 @@ def updating_in_lockstep(optimizer: Optimizer, lockstep: Lockstep, stage: Stage)
 
     repeats = repeats_closure(type(optimizer))  # type: ignore[arg-type]
     replacement: Any = throughout if repeats else after_the_closure
-    needed = repeats or may_couple_parameters(optimizer)
+    # An optimizer that works on parts has been shown to treat each element by itself.
+    needed = (repeats or may_couple_parameters(optimizer)) and stage.updates.are_plain and not stage.weights.splits
     with patched([(optimizer, "step", functools.update_wrapper(replacement, step))] * needed):
         yield
 

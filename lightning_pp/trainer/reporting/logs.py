@@ -21,6 +21,7 @@ from torchmetrics import Metric
 from lightning_pp._compat.patching import Patch
 from lightning_pp.errors import PipelineError
 from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.sharding.forms import gathered
 from lightning_pp.trainer.reporting.losses import weighted_mean
 from lightning_pp.utilities.readout import uploaded
 
@@ -91,7 +92,7 @@ class Recorder:
                 raise PipelineError(f"The metric logged as {name!r} must be a submodule of the LightningModule.")
             self._interceptor.note(LogCall(owner, name, None, self._metric_paths[id(value)], options))
         elif isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
-            self._interceptor.note(LogCall(owner, name, value, None, options))
+            self._interceptor.note(LogCall(owner, name, gathered(value), None, options))
         else:
             what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"`self.log({name!r}, ...)` takes a number, a one-element tensor or a Metric, not {what}.")

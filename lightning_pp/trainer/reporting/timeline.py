@@ -31,9 +31,9 @@ class Timeline:
             return
         ranks.exchange(None)
         everyone = ranks.gather(stopwatch.read())
-        stages = everyone[:: ranks.replicas][::-1]  # of replica 0
+        stages = everyone[:: ranks.pipelines][::-1]  # of replica 0
         if any(stage.spans for stage in stages):
-            self._show(from_zero(stages), sum(measurement.samples for measurement in everyone[: ranks.replicas]))
+            self._show(from_zero(stages), sum(measurement.samples for measurement in ranks.of_heads(everyone)))
 
     def _show(self, stages: Sequence[Measurement], samples: int) -> None:
         scalars = {"timeline/samples_per_second": samples / duration(stages)}

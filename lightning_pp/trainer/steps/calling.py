@@ -15,6 +15,8 @@ from lightning_pp.options.validation import Options
 from lightning_pp.replay.bitwise import casting_each_use
 from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.task import Mode
+from lightning_pp.sharding.calls import bare_shards_refused
+from lightning_pp.sharding.forms import gathered
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.trainer.coordination.rank_zero import patched_output
 from lightning_pp.trainer.coordination.signals import Signals
@@ -58,9 +60,10 @@ class StepCall:
             casting_each_use() if self.setting.options.bitwise else contextlib.nullcontext(),
             patched([(rank_zero_only, "rank", 1)] * muted),
             self._restricted(mode),
+            bare_shards_refused() if mode in (Mode.TRIAL, Mode.LOCKSTEP) else contextlib.nullcontext(),
             self.setting.counting.step(in_lockstep=mode is Mode.LOCKSTEP),
         ):
-            output = getattr(self.setting.trainer.lightning_module, self._hook)(data, *self._rest)
+            output = gathered(getattr(self.setting.trainer.lightning_module, self._hook)(data, *self._rest))
         if self._unregistered and mode is not Mode.LOCKSTEP:  # raised after the step, so that planning saw the layers
             raise UncuttableError(
                 f"The optimizer trains a tensor of shape {tuple(self._unregistered[0].shape)} that is no parameter of "

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -118,6 +119,11 @@ class Evaluation:
         if output is not None and not can_send(output):
             sendable = {k: v for k, v in output.items() if can_send(v)} if isinstance(output, Mapping) else None
         return output, sendable, ReplicaSummary(scores, losses.dtype_of(scores), isinstance(output, Mapping))
+
+    def agrees(self, summary: ReplicaSummary, other: ReplicaSummary) -> bool:
+        first, second = ([v for score in s.scores if score for v in score.losses.values()] for s in (summary, other))
+        tolerance = max(1e-4, 4 * torch.finfo(summary.dtype).eps)  # some GPU kernels add in a varying order
+        return len(first) == len(second) and np.allclose(first, second, tolerance, tolerance, equal_nan=True)
 
     def report(self, notes: dict[tuple[int, int], list[Any]], whole_notes: list[Any] | None) -> StageReport:
         size = lightning_internals.batch_size_of(self._whole) if whole_notes or any(notes.values()) else None
