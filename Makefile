@@ -25,6 +25,7 @@ bench: $(VENV)/.installed-examples
 	$(BIN)/python benchmarks/simulation.py $(ARGS)
 	$(BIN)/python benchmarks/bitwise.py $(ARGS)
 	$(BIN)/python benchmarks/batch_norm.py $(ARGS)
+	$(BIN)/python benchmarks/sharding.py $(ARGS)
 
 # `make wheel-check ARGS=git` installs from the checkout's git URL in place of a wheel.
 wheel-check: $(VENV)/.installed-torch

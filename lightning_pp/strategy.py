@@ -263,7 +263,7 @@ class PPAlignStrategy(DDPStrategy):
         self._memory = self._options.memory_limit or devices.usable_memory(ranks, self.parallel_devices or [])
         enter(rnn.never_flattened())
         if is_overridden("configure_model", self.lightning_module):
-            enter(mesh_offered(self.lightning_module, ranks.mesh()))
+            enter(mesh_offered(self.lightning_module, ranks.mesh(), ranks.rank))
         # Other ranks may not see the checkpoint that rank 0 has chosen.
         enter(patched([lightning_internals.resuming_from(trainer, lambda path: ranks.broadcast(path, 0))]))
         enter(patched([(trainer, "save_checkpoint", functools.partial(self._save_if_whole, trainer.save_checkpoint))]))

@@ -39,6 +39,16 @@ def test_bitwise(tmp_path):
     assert "bitwise" in run_forked(tmp_path, BENCHMARKS / "bitwise.py", "--quick")
 
 
+def test_sharding(tmp_path):
+    shares = re.search(r"with: (.*)", run_forked(tmp_path, BENCHMARKS / "sharding.py", "--quick"))[1]
+    assert sum(map(float, shares.split())) == pytest.approx(1, abs=0.01)
+
+
+def test_loading(tmp_path):
+    output = run_forked(tmp_path, BENCHMARKS / "loading.py", "--quick", "--cases", "built", "from_pretrained")
+    assert output.count("peak ÷ weights") == 2
+
+
 def test_batch_norm(tmp_path):
     assert run_forked(tmp_path, BENCHMARKS / "batch_norm.py", "--quick").count("ours ÷ BatchNorm2d") == 2
 

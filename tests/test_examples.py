@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
 
+from lightning_pp.checkpoint import files
 from programs import ROOT, run_forked
 
 EXAMPLES = ROOT / "examples"
@@ -87,3 +88,22 @@ def test_the_chat_examples_curves_are_those_of_one_device(tmp_path):
         curves = [[event.value for event in log.Scalars(tag)] for log in (ours, alone)]
         assert len(curves[0]) == points
         assert curves[0] == pytest.approx(curves[1], abs=3e-5)
+
+
+def test_the_recipe_for_a_large_llama_trains_and_exports_at_small_scale(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+    (start := LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes)).bfloat16()).save_pretrained(tmp_path / "model")
+    torch.save(tokens := torch.randint(64, (8, 8), generator=torch.Generator().manual_seed(0)), tmp_path / "tokens.pt")
+    program = tmp_path, EXAMPLES / "large_llama.py", tmp_path / "model", "--nodes=1", "--stages=2", "--shards=2"
+    program += "--batch=2", "--length=8"
+    assert "tokens a second" in run_forked(*program, "--plan", "--devices=4")
+    run_forked(*program, "--tokens=tokens.pt", ranks=8)
+    exported = LlamaForCausalLM.from_pretrained(tmp_path / "llama" / "export")
+    (folder,) = (tmp_path / "llama" / "checkpoints").iterdir()
+    states = files.materialized(files.read(folder, True))["optimizer_states"][0]["state"]
+    masters = [states[number]["master_weight"] for number in range(len(states))]
+    torch.testing.assert_close([master.bfloat16() for master in masters], list(exported.parameters()), rtol=0, atol=0)
+    # Its two updates are below bf16's spacing, and show in the master weights.
+    before = start.float()(tokens, labels=tokens).loss
+    torch.nn.utils.vector_to_parameters(torch.cat([master.flatten() for master in masters]), start.parameters())
+    assert start(tokens, labels=tokens).loss < before - 1e-4

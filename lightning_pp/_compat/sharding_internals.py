@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor, nn
+from torch.distributed import device_mesh
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -47,7 +48,7 @@ def styles_redirected(handler: Callable[..., Any]) -> contextlib.AbstractContext
     """Call `handler(apply, module, mesh)` where `parallelize_module` would apply a style by `apply(module, mesh)`."""
 
     def redirected(stock: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda style, module, device_mesh: handler(functools.partial(stock, style), module, device_mesh)
+        return lambda style, module, mesh: handler(functools.partial(stock, style), module, mesh)
 
     kinds: list[type] = [ParallelStyle]
     for kind in kinds:
@@ -117,10 +118,23 @@ def collectives_imagined(shards: int) -> contextlib.AbstractContextManager[None]
     return patched([*map(patch, imagined, imagined.values()), (placement_types, "shard_dim_alltoall", all_to_all)])
 
 
+def meshes_seen_from(rank: int) -> contextlib.AbstractContextManager[None]:
+    """Make meshes use this global rank. They would ask the default group, which in a step has only the replicas."""
+
+    def get_local_rank(mesh: Any, mesh_dim: int | str | None = None) -> int:
+        return mesh.get_coordinate()[
+            mesh._get_mesh_dim_by_name(mesh_dim) if isinstance(mesh_dim, str) else mesh_dim or 0
+        ]
+
+    return patched([(device_mesh, "get_rank", lambda: rank), (DeviceMesh, "get_local_rank", get_local_rank)])
+
+
 def mesh_without_ranks(shape: tuple[int, int], names: tuple[str, str]) -> DeviceMesh:
     """Return a mesh as its first rank sees it, in a process that has no process group."""
     layout = torch.arange(shape[0] * shape[1], device="cpu").view(shape)
-    return DeviceMesh("cpu", layout, mesh_dim_names=names, _init_backend=False, _rank=0)
+    mesh = DeviceMesh("cpu", layout, mesh_dim_names=names, _init_backend=False, _rank=0)
+    mesh._dim_group_names = []
+    return mesh
 
 
 def is_inferring_shapes() -> bool:

@@ -145,7 +145,7 @@ def _mixed(kind: type, real: type) -> type:
 def _moves_nowhere(function: Any, args: Any, kwargs: Any) -> bool:
     if function is Tensor.cpu:
         return args[0].is_cpu
-    if function is not Tensor.to or kwargs.get("memory_format") not in (None, torch.preserve_format):
+    if function not in torch_functions.CASTS or kwargs.get("memory_format") not in (None, torch.preserve_format):
         return False
     stand_in = torch.empty((), dtype=args[0].dtype, device=args[0].device)
-    return not tensors_in(args[1:]) and stand_in.to(*args[1:], **kwargs) is stand_in
+    return not tensors_in(args[1:]) and function(stand_in, *args[1:], **kwargs) is stand_in

@@ -27,6 +27,7 @@ from lightning_pp.sharding import local_shards
 from lightning_pp.sharding.boxes import Split
 from lightning_pp.sharding.recording import SHARDINGS, Sharding, shardings_in, splits_of
 from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.layers import TENSOR_PARALLEL
 from lightning_pp.utilities.trees import named_tensors, tensors_in
 
 _CHANGE_GRADIENTS = ("divide_factor", "all_reduce_hook", "custom_reduce_scatter")  # in names of FSDPModule's methods
@@ -48,9 +49,9 @@ _state = _State()
 def adapt(root: nn.Module) -> None:
     """Give the modules that have a sharding their subclasses. These change nothing outside `active`."""
     for module, sharding in shardings_in(root):
-        has_policy, casts = sharding.policy is not None, sharding.policy is not None and _casts(sharding)
-        if has_policy or sharding.mesh is not None or any(sharding.dtypes.values()):
-            module.__class__ = _adapted(_stock_class(module), sharding.mesh is not None or casts, has_policy)
+        has_policy, has_style = sharding.policy is not None, sharding.mesh is not None
+        if has_policy or has_style or any(sharding.dtypes.values()):
+            module.__class__ = _adapted(_stock_class(module), has_style, has_policy, _casts(sharding))
 
 
 def restore(root: nn.Module) -> None:
@@ -137,14 +138,15 @@ def _stock_class(module: nn.Module) -> type:
 
 
 @functools.cache
-def _adapted(kind: Any, wraps_forward: bool, is_fully_sharded: bool) -> type:
+def _adapted(kind: Any, has_style: bool, is_fully_sharded: bool, casts: bool) -> type:
     @functools.wraps(kind.forward)
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not _state.is_active:
             return kind.forward(module, *args, **kwargs)
         return _call(module, SHARDINGS[module], kind.forward, args, kwargs)
 
-    members: dict[str, Any] = {"__module__": kind.__module__, **({"forward": forward} if wraps_forward else {})}
+    members: dict[str, Any] = {"__module__": kind.__module__, **({"forward": forward} if has_style or casts else {})}
+    members |= {TENSOR_PARALLEL: True} if has_style else {}
     if is_fully_sharded:
         members |= {name: _method(name) for name in vars(FSDPModule) if not name.startswith("_")}
     return type(kind.__name__, (_Adapted, kind, *[FSDPModule] * is_fully_sharded), members)

@@ -22,7 +22,7 @@ from lightning_pp.state import cells
 from lightning_pp.state.cells import Address, Reach
 from lightning_pp.state.snapshots import ATOMS, Snapshot, parts_of
 from lightning_pp.state.survivors import WatchedCall
-from lightning_pp.utilities.layers import is_sealed
+from lightning_pp.utilities.layers import keeps_own_tensors
 from lightning_pp.utilities.rng_state import host_state
 from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 
@@ -70,7 +70,7 @@ class LayerParts(NamedTuple):
     def of(path: str, layer: nn.Module) -> "LayerParts":
         inner = () if torch_internals.is_compiled(layer) else layer.named_modules(prefix=path)
         modules = {name: module for name, module in inner if not _is_stock(module)}
-        return LayerParts(any(map(is_sealed, layer.modules())), modules, inner_hooks(layer))
+        return LayerParts(any(map(keeps_own_tensors, layer.modules())), modules, inner_hooks(layer))
 
 
 class Guard:

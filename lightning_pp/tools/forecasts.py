@@ -63,7 +63,8 @@ def with_speed(summary: Summary, plan: Plan, root: nn.Module, request: Request, 
     ids = [t for t in reachable_tensors(batch[0].data) if t.ndim == 2 and t.dtype in (torch.int32, torch.int64)]
     count = replicas * sum(each.samples for each in batch) * (ids[0].shape[1] if ids else 1)
     memory, unit = max(stage.memory for stage in summary.stages), "tokens" if ids else "samples"
-    layout = Layout(plan.stages, replicas, request.shards, bool(request.recompute), count / seconds, unit, memory)
+    recomputes = any(map(request.recomputes, range(len(plan.placement))))
+    layout = Layout(plan.stages, replicas, request.shards, recomputes, count / seconds, unit, memory)
     return dataclasses.replace(summary, layout=layout._replace(fits=memory <= request.memory))
 
 

@@ -96,19 +96,17 @@ def _plan_layout(
     memory: float,
 ) -> Summary:
     assert options.stages is not None
-    module = _configured(module, replicas, options.tensor_parallel_size)
-    refusals.check_tensor_parallel_size(module, options.tensor_parallel_size)
-    silenced = [(part, "log", lambda *_, **__: None) for part in module.modules() if isinstance(part, LightningModule)]
-    step: Any = _PlannedStep(module, options, options.stages, precision)
-    work = BatchWork(step, map_arrays(precision.cast, batch), Standing(), is_whole=step.why_lockstep is not None)
-    with (
-        patched(silenced),
-        unfused(),
-        _without_values(module, precision),
-        calls.active(module),
-        calls.alone(),
-        torch.enable_grad(),
-    ):
+    with contextlib.ExitStack() as stack:
+        module = _configured(module, replicas, options.tensor_parallel_size, stack)
+        refusals.check_tensor_parallel_size(module, options.tensor_parallel_size)
+        loggers = [part for part in module.modules() if isinstance(part, LightningModule)]
+        silenced = patched([(part, "log", lambda *_, **__: None) for part in loggers])
+        for context in (silenced, unfused(), _without_values(module, precision), calls.active(module)):
+            stack.enter_context(context)
+        stack.enter_context(calls.alone())
+        stack.enter_context(torch.enable_grad())
+        step: Any = _PlannedStep(module, options, options.stages, precision)
+        work = BatchWork(step, map_arrays(precision.cast, batch), Standing(), is_whole=step.why_lockstep is not None)
         work.split()
         request = options.request(module, options.stages, machine, memory, replicas)
         decision = _Forecaster(work, Interceptor(module), RngState(torch.device("cpu")), request).decide(
@@ -119,12 +117,13 @@ def _plan_layout(
         return forecasts.with_speed(summary, decision.plan, module, request, work.micro_batches)
 
 
-def _configured(module: LightningModule, replicas: int, shards: int) -> LightningModule:
+def _configured(module: LightningModule, replicas: int, shards: int, stack: contextlib.ExitStack) -> LightningModule:
     """Return the module or, if `configure_model` has yet to build or parallelise it, a copy on which it has run."""
     if not is_overridden("configure_model", module) or (shards == 1 and any(True for _ in module.parameters())):
         return module
     module = _sharing_tensors(module, {})
-    with mesh_offered(module, mesh_without_ranks((replicas, shards), MESH_DIMENSIONS)), torch.device("meta"):
+    stack.enter_context(mesh_offered(module, mesh_without_ranks((replicas, shards), MESH_DIMENSIONS), 0))
+    with torch.device("meta"):
         module.configure_model()
     return module
 

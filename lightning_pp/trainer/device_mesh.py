@@ -10,14 +10,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_pp._compat.patching import patched
-from lightning_pp._compat.sharding_internals import MESH_OF_MODULE
+from lightning_pp._compat.sharding_internals import MESH_OF_MODULE, meshes_seen_from
 from lightning_pp.sharding import calls
 from lightning_pp.sharding.recording import Recorder, is_tensor_parallel
 from lightning_pp.utilities.layers import holds_compiled
 
 
 @contextlib.contextmanager
-def mesh_offered(module: LightningModule, mesh: DeviceMesh) -> Iterator[None]:
+def mesh_offered(module: LightningModule, mesh: DeviceMesh, rank: int) -> Iterator[None]:
     """Set `module.device_mesh`, and record the sharding that `configure_model` asks for, whoever calls it."""
     kind = type(module)
     configure = kind.configure_model
@@ -28,7 +28,10 @@ def mesh_offered(module: LightningModule, mesh: DeviceMesh) -> Iterator[None]:
             configure(self)
 
     try:
-        with patched([(module, MESH_OF_MODULE, mesh), (kind, "configure_model", recorded)]):
+        with (
+            patched([(module, MESH_OF_MODULE, mesh), (kind, "configure_model", recorded)]),
+            meshes_seen_from(rank),
+        ):
             yield
     finally:
         calls.restore(module)

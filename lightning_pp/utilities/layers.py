@@ -9,6 +9,7 @@ from lightning_pp._compat.torch_internals import has_gradient_hooks, is_compiled
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 
 METRICS = (Metric, MetricCollection)
+TENSOR_PARALLEL = "has_parallel_style"  # marks the class that such a module has during a run
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -40,6 +41,10 @@ def find_layers(root: nn.Module, opened: Collection[str]) -> dict[str, nn.Module
 
 def is_sealed(module: nn.Module) -> bool:
     """Return whether the module cannot be opened: its code is compiled, or would communicate again in each replay."""
+    return keeps_own_tensors(module) or hasattr(type(module), TENSOR_PARALLEL)
+
+
+def keeps_own_tensors(module: nn.Module) -> bool:
     return is_compiled(module) or isinstance(module, OrderedSyncBatchNorm)
 
 

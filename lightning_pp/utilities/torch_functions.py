@@ -39,6 +39,7 @@ BOOKKEEPING = (
     | {Tensor.grad.__set__, Tensor.grad_dtype.__set__}  # type: ignore[union-attr, attr-defined]
 )
 ALIASES, COPIES = _getters("data") | _methods("detach"), _methods("clone")
+CASTS = frozenset({Tensor.to, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16})
 LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")
 DRAWS = _methods("normal_ uniform_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_")
 HOOKS = frozenset({Tensor.register_hook, Tensor.register_post_accumulate_grad_hook})

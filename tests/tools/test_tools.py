@@ -14,6 +14,7 @@ from torch import nn
 from large import Deep
 from lightning_pp import plan
 from lightning_pp.errors import PipelineError
+from llamas import Llama, texts
 from parity.test_hugging_face import Wrapped
 from toy import on_ranks
 from training import WIDTH, Stack, labelled
@@ -56,6 +57,63 @@ def test_seventy_billion_parameters_are_planned_in_one_process():
 
 def test_a_module_that_is_built_in_configure_model_can_be_planned():
     assert len(plan(Deep(at_once=False), labelled()[0], stages=4).stages) == 4
+
+
+def resting(found):
+    """Bytes for each parameter, with one sample of activations, which are next to nothing."""
+    return sum(stage.memory for stage in found.stages) / sum(stage.parameters for stage in found.stages)
+
+
+class Wide(Stack):
+    def __init__(self):
+        super().__init__(
+            block=lambda: nn.Sequential(nn.Linear(WIDTH, 4096), nn.Linear(4096, 4096), nn.Linear(4096, WIDTH))
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 4 + 4 + 8),
+        ({"precision": "bf16-mixed"}, 4 + 4 + 8 + 2),  # autocast's copies
+        ({"precision": "bf16-true"}, 2 + 2 + 4),
+        ({"precision": "16-true", "master_weights": True}, 2 + 4 + 12),
+        ({"devices": 8, "shard_optimizer": True}, 4 + 4 + 8 / 4 + 4),  # the last is the buckets' copies
+        ({"devices": 8, "shard_optimizer": True, "precision": "bf16-true", "master_weights": True}, 2 + 4 + 12 / 4 + 4),
+    ],
+    ids=str,
+)
+def test_memory_follows_the_precision_and_the_options(options, expected):
+    with torch.device("meta"):
+        module = Wide()
+    found = plan(module, labelled(1, 1)[0], stages=2, schedule="1f1b", cuts=["blocks.2"], **options)
+    assert resting(found) == pytest.approx(expected, rel=0.01)
+    assert module.head.weight.dtype is torch.float32
+
+
+def test_the_fastest_layout_that_fits_is_chosen():
+    with torch.device("meta"):
+        module = Wide()
+    batch, weights = labelled(1, 16)[0], 4 * sum(p.numel() for p in module.parameters())
+    found = plan(module, batch, devices=4, memory_limit=3 * weights, schedule="1f1b")
+    assert sorted(layout[:2] for layout in found.ranking) == [(1, 4), (2, 2), (4, 1)]
+    assert [layout.fits for layout in found.ranking] == [True, True, False]
+    assert found.ranking[0].throughput > found.ranking[1].throughput
+    assert len(found.stages) == found.ranking[0].stages > 1
+    with pytest.raises(PipelineError, match=r"(?s)No layout fits.*does not fit"):
+        plan(module, batch, devices=4, memory_limit=weights / 2, schedule="1f1b")
+
+
+def test_the_table_shows_every_stage():
+    assert len(str(plan(Stack(20), labelled()[0], stages=20, schedule="1f1b")).split(" blocks.")) == 21
+
+
+def test_a_tensor_parallel_module_is_planned_by_its_shards_and_stays_as_it_was():
+    module = Llama()
+    whole, divided = (plan(module, texts(1)[0], stages=2, tensor_parallel_size=size) for size in (1, 2))
+    share = sum(stage.parameters for stage in divided.stages) / sum(stage.parameters for stage in whole.stages)
+    assert 0.5 < share < 0.52  # the norms are whole
+    assert module.model is None
 
 
 def test_shapes_that_depend_on_weights_need_weights():
