@@ -73,11 +73,12 @@ def exact_gradient(window, factor):
     return {name: parameter.grad for name, parameter in module.named_parameters()}
 
 
-def measure(windows, precision, factor, delayed):
+def measure(windows, precision, factor, delayed, master_weights=False):
     errors = Errors([exact_gradient(window, factor) for window in windows])
     # On a CPU the Trainer would replace "16-mixed" by bfloat16. The scale is below the default, so no step overflows.
     scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**12))
     options = {"micro_batch_size": TOKENS, "cuts": ["blocks.1"], "delay_loss_scaling": delayed}
+    options["master_weights"] = master_weights
     flags = {"plugins": scaled} if precision == "16-mixed" else {"precision": precision}
     trainer = quiet_trainer(options, max_epochs=1, callbacks=[errors], **flags)
     trainer.fit(NextByte(factor), DataLoader(windows, batch_size=None))
@@ -86,14 +87,16 @@ def measure(windows, precision, factor, delayed):
 
 def run_rank(arguments):
     lines = [
-        "| precision | loss factor | micro-batches | delay on | delay off | off ÷ on |",
-        "|---|--:|--:|--:|--:|--:|",
+        "| precision | loss factor | micro-batches | delay on | delay off | off ÷ on | master weights |",
+        "|---|--:|--:|--:|--:|--:|--:|",
     ]
     for precision, factor in CASES:
         for count in arguments.micro_batches:
             windows = draw_windows(arguments.windows, count)
             on, off = (measure(windows, precision, factor, delayed) for delayed in (True, False))
-            lines.append(f"| {precision} | {Fraction(factor)} | {count} | {on:.1e} | {off:.1e} | {off / on:.2f} |")
+            master = f"{measure(windows, precision, factor, True, True):.1e}" if precision.endswith("true") else ""
+            figures = f"{on:.1e} | {off:.1e} | {off / on:.2f} | {master}"
+            lines.append(f"| {precision} | {Fraction(factor)} | {count} | {figures} |")
     if dist.get_rank() == 0:
         print(*lines, sep="\n")
 
