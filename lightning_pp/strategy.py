@@ -64,8 +64,8 @@ class PPAlignStrategy(DDPStrategy):
             split as in training, where that gives the whole batch's results.
         whole_batch: Whether a step gives its whole batch's loss, logs and side effects. With ``False`` each
             micro-batch is a batch of its own, as under gradient accumulation.
-        schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``, or ``"auto"``
-            for the fastest in a simulation.
+        schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``,
+            ``"v_half"``, or ``"auto"`` for the fastest in a simulation that fits in memory.
         chunks: The number of pieces of the model on each stage.
         cuts: The paths of the modules at which chunks begin. By default the chunks are balanced by cost.
         backward_loss: The name of the loss to train on, or a factor for each of several names.
@@ -191,7 +191,8 @@ class PPAlignStrategy(DDPStrategy):
 
     def save_pretrained(self, model: nn.Module, folder: str | os.PathLike[str]) -> None:
         """Export a Hugging Face model or its PEFT adapters, wherever the weights are. Call it on every rank."""
-        hugging_face.export(model, Path(folder).expanduser(), self._current.stage)
+        with self._current.stage.shards_in_hooks.paused():
+            hugging_face.export(model, Path(folder).expanduser(), self._current.stage)
 
     @property
     def _current(self) -> Run:
@@ -299,7 +300,8 @@ class PPAlignStrategy(DDPStrategy):
         if self._is_torn or (self._out_of_step and self._run is not None and self._run.stage.shares.count > 1):
             warnings.warn("No checkpoint is saved: the run broke off, and other ranks hold part of it.", stacklevel=2)
         elif self._counting is None or not self._counting.in_step:
-            save(*args, **kwargs)
+            with self._run.stage.shards_in_hooks.paused() if self._run else contextlib.nullcontext():
+                save(*args, **kwargs)
         elif (lockstep := self._current.stage.lockstep).is_running:
             with lockstep.paused(), self._counting.as_in_hooks():
                 save(*args, **kwargs)
@@ -372,6 +374,10 @@ class PPAlignStrategy(DDPStrategy):
     def process_dataloader(self, dataloader: object) -> object:
         refusals.check_loader(dataloader, self._replicas)
         return dataloader
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._current.follow_optimizers()
 
     @override
     def training_step(self, batch: Any, *rest: Any) -> Any:

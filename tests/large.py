@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_pp._compat.torch_internals import no_overrides
 from lightning_pp.placeholders import paging
+from lightning_pp.placeholders.substitutes import is_substitute
 from lightning_pp.placeholders.tensors import Placeholder
 from training import CLASSES, WIDTH, Module
 
@@ -23,7 +24,10 @@ def in_memory(module):
     """How many of the blocks' weights take memory on this rank."""
     weights = {block.weight for block in module.blocks}
     with no_overrides():  # or looking would bring them in
-        return sum(not isinstance(weight, Placeholder) and weight.untyped_storage().nbytes() > 0 for weight in weights)
+        return sum(
+            not isinstance(weight, Placeholder) and weight.untyped_storage().nbytes() > 0 and not is_substitute(weight)
+            for weight in weights
+        )
 
 
 class Block(nn.Linear):

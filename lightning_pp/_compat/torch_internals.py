@@ -43,6 +43,7 @@ TENSOR_BOOKKEEPING = frozenset(
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 NEVER_SET = MODULE_INTERNALS - {"training"}  # by the user
 BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
+FANS = torch.nn.init, "_calculate_fan_in_and_fan_out"  # which `reset_parameters` calls too
 NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
 CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default
@@ -67,6 +68,7 @@ _CHECKPOINT += "_impl" * hasattr(torch.utils.checkpoint, f"{_CHECKPOINT}_impl") 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BATCH_NORMS = {getattr(torch.ops.aten, f"{maker}_batch_norm").default for maker in ("native", "cudnn", "miopen")}
 _handlers: list[Callable[..., Any]] = []
+_wrappers: list[Callable[..., Any]] = []
 _EAGER = eval_frame.DynamoStance("force_eager")
 
 
@@ -328,9 +330,19 @@ def function_behind(value: Any) -> Any:
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An alias that is taken during an interception may outlive it."""
-    if not _handlers:
-        return raw_apply(function)(*args, **kwargs)
-    return _handlers[-1](function.__name__, raw_apply(function), args, kwargs)
+    apply = functools.partial(_wrappers[-1], function, raw_apply(function)) if _wrappers else raw_apply(function)
+    return _handlers[-1](function.__name__, apply, args, kwargs) if _handlers else apply(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def functions_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Make each call of an autograd Function as `wrapper(function, apply, *args)`, beneath `intercept_functions`."""
+    _wrappers.append(wrapper)
+    try:
+        with patched([(_APPLY_OWNER, "apply", classmethod(_apply))]):
+            yield
+    finally:
+        _wrappers.pop()
 
 
 @contextlib.contextmanager

@@ -22,7 +22,10 @@ _INDEX = "model.safetensors.index.json"
 
 def export(model: Any, folder: Path, stage: Stage) -> None:
     """All ranks must call this."""
-    ranks, entries = stage.ranks, stage.weights.by_key(model)
+    ranks = stage.ranks
+    entries = {
+        key.replace("_orig_mod.", ""): entry for key, entry in stage.weights.by_key(model).items()
+    }  # if compiled
     ranks.fetch_requests.settle()
     stage.fetcher.return_all()
     if not (hasattr(model, "save_pretrained") and entries):

@@ -30,14 +30,14 @@ def in_pieces(optimizer: Optimizer, saved: dict[str, Any], stage: Stage) -> dict
     return {**saved, "state": state}
 
 
-def merged_on_rank_zero(saved: dict[str, Any], stage: Stage) -> dict[str, Any]:
-    """Merge the results of `in_pieces` in rank 0's host memory. All ranks must call this."""
+def merged_on_rank_zero(saved: dict[str, Any], stage: Stage) -> dict[str, Any] | None:
+    """Merge the results of `in_pieces` in rank 0's host memory. Other ranks get None. All ranks must call this."""
     ranks, transport, merged = stage.ranks, stage.transport, dict[Any, Any]()
     senders = [rank for rank in range(ranks.size) if ranks.replica_of(rank) < stage.shares.count]
     if ranks.rank:
         for entry in (*saved["state"].items(), None) if ranks.rank in senders else ():
             transport.send_object(entry, 0)
-        return saved
+        return None
 
     def entries() -> Iterator[tuple[Any, Any]]:
         yield from saved["state"].items()

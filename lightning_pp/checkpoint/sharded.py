@@ -127,7 +127,7 @@ def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
         )
     check_version(checkpoint)
     checkpoint.update(checkpoint[KEY].pop("outline"))
-    reader = _reader_of(folder.absolute())
+    reader = _Reader(folder.absolute(), stamp_of(folder / META))
     for place in checkpoint[KEY].pop("places"):
         name = ".".join(_path_in_shards(place))
         entry: Any = reader.read_metadata().state_dict_metadata[name]
@@ -203,9 +203,9 @@ class _Reader(dcp.FileSystemReader):
 _readers: weakref.WeakValueDictionary[tuple[Path, Stamp], _Reader] = weakref.WeakValueDictionary()
 
 
-def _reader_of(folder: Path, expected: Stamp | None = None) -> _Reader:
-    with (folder / META).open("rb") as file:
-        key = folder, stamp_of(file, expected)
+def _reader_of(folder: Path, expected: Stamp) -> _Reader:
+    """Return the reader that this rank's sources share, if the folder is the one that another rank has read."""
+    key = folder, stamp_of(folder / META, expected)
     return _readers.get(key) or _readers.setdefault(key, _Reader(*key))
 
 

@@ -17,6 +17,8 @@ from lightning_pp.distributed.world import World
 
 Error = TypeVar("Error", bound=BaseException)
 
+_SHARDS_APART = timedelta(seconds=20)  # their collectives keep shards much closer than this
+
 
 class Ranks(World):
     """All ranks must call each method that communicates."""
@@ -27,6 +29,8 @@ class Ranks(World):
         self.agreed: BaseException | None = None  # the exception that every rank has raised
         self.fetch_requests = FetchRequests(self.rank, lambda item: begin_exchange(item, self.host)())
         self.barrier = ReplicaBarrier(self)
+        self.lone_failure: BaseException | None = None  # an exception that the other shards of this stage have not had
+        self._failing = self.shards_for("failures", "gloo") if shards > 1 else None
 
     @property
     def in_batch(self) -> bool:
@@ -46,6 +50,17 @@ class Ranks(World):
     def break_off(self) -> None:
         """Record that an update is half made, so that no checkpoint is saved."""
         self._in_batch = True
+
+    def raise_if_alone(self, error: BaseException) -> None:
+        """Call this after an exception in a step. Tensor-parallel shards can recover only if all of them have one."""
+        if self._failing is not None:
+            try:
+                self._failing.allreduce([torch.zeros(1, device="cpu")]).wait(
+                    min(_SHARDS_APART, self.timeout or _SHARDS_APART)
+                )
+            except RuntimeError:  # the others wait in a layer's collective
+                self.lone_failure = error
+                raise error from error.__cause__
 
     def settle(self) -> None:
         """Serve the fetch requests of hooks before a collective, at which a waiting rank would miss them."""

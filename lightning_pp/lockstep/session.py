@@ -81,6 +81,7 @@ class Lockstep:
                 yield
             except (Exception, SystemExit) as error:
                 self._switch_off()
+                self._ranks.raise_if_alone(error)
                 self._ranks.barrier.leave()  # leave first: a peer that waits there keeps its own stages waiting
                 link.fail(Failure.of(error, f"stage {link.stage}, {place}", self._ranks.rank))  # type: ignore[arg-type]
                 if link.is_alike:  # the error may be caught, as StopIteration is

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence, Set
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -25,9 +24,8 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.placeholders.tensors import Placeholder, is_remote, warn_of_missing_gradient
 from lightning_pp.placeholders.weights import aliases_of, weight_of
-from lightning_pp.sharding.boxes import Box
 from lightning_pp.utilities.memory import overlap
-from lightning_pp.utilities.torch_functions import COPIES, DRAWS, FREEZING, GET_GRAD, SET_DATA, writes_first_argument
+from lightning_pp.utilities.torch_functions import COPIES, FREEZING, GET_GRAD, SET_DATA, writes_first_argument
 from lightning_pp.utilities.trees import tensors_in
 
 _MOST_EDITS = 2**24  # in a hook
@@ -111,12 +109,6 @@ class Edits(TorchFunctionMode):
                 args = args[0], _borrowed(args[1]).detach()  # torch would take its memory without a fetch
         elif function in COPIES and self._weights.is_unsharded and isinstance(args[0], Placeholder):
             args = _borrowed(args[0]), *args[1:]  # any rank may come to hold the weight, and then need its copy
-        if self._weights.splits and (box := self._box_of_drawn(function, args, kwargs)):
-            shard = args[0] if args else kwargs.pop("tensor")
-            whole = torch.empty(box.whole, dtype=shard.dtype, device=shard.device)
-            values = box.view(function(whole, *args[1:], **kwargs))
-            with torch.no_grad():
-                return self.__torch_function__(Tensor.copy_, types, (shard, values))
         in_place = writes_first_argument(function) and function not in FREEZING
         written = (args[:1] or kwargs.get("tensor")) if in_place else kwargs.get("out")
         if written is None or self.progress == math.inf:
@@ -134,19 +126,6 @@ class Edits(TorchFunctionMode):
         if function == SET_DATA and edited and self._by_storage is not None:
             self._by_storage[storage_of(edited[0])].append(edited[0])
         return result
-
-    def _box_of_drawn(self, function: Any, args: Any, kwargs: Any) -> Box | None:
-        """If the call initialises a tensor-parallel shard, return its box. Each shard would draw the same numbers."""
-        if function not in DRAWS and getattr(function, "__module__", None) != nn.init.__name__:
-            return None
-        (target,) = args[:1] or [kwargs["tensor"]]
-        boxes = (
-            self._weights.box_of(name, weight)
-            for name, weight in self._weights.tensors()
-            if name in self._weights.splits and weight.shape == target.shape
-            if weight is weight_of(target) or storage_of(weight) == storage_of(target)
-        )
-        return next(boxes, None)
 
     def _is_compared(self, weight: Tensor) -> bool:
         """Compare only parameters, since a mere call of the model in training mode changes buffers."""

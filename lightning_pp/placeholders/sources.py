@@ -7,7 +7,8 @@ import pickle
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,17 @@ from lightning_pp.utilities.memory import Geometry, is_plain
 Source = Callable[[], Tensor]
 Stamp = tuple[int, int]  # a file's size, and the time of its last change
 _BLOCK = 2**22  # bytes that are compared at a time
-_files: weakref.WeakValueDictionary[tuple[str, int], BinaryIO] = weakref.WeakValueDictionary()  # by path and inode
+
+
+class _OpenFile:
+    """Keeps a file readable, even if it is replaced, for as long as a source needs it."""
+
+    def __init__(self, path: str) -> None:
+        self.name, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+_files: weakref.WeakValueDictionary[tuple[str, int], _OpenFile] = weakref.WeakValueDictionary()  # by path and inode
 
 
 class Portable:
@@ -36,7 +47,7 @@ def pack(source: Source | None) -> bytes | None:
 
 def unpack(packed: bytes | None) -> Source | None:
     """Return another rank's source, or None if this rank does not see the same files."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, EOFError):
         return pickle.loads(packed) if packed else None
     return None
 
@@ -61,7 +72,7 @@ class InFile(Portable):
 
     def __init__(self, geometry: Geometry, path: str, offset: int, stamp: Stamp | None = None) -> None:
         self._file, self._offset, self._geometry = _opened(path), offset, geometry
-        self._stamp = stamp_of(self._file, stamp)
+        self._stamp = stamp_of(self._file.descriptor, stamp)
 
     def __reduce__(self) -> Any:
         return InFile, (self._geometry, self._file.name, self._offset, self._stamp)
@@ -85,13 +96,13 @@ class InFile(Portable):
         with unobserved(), no_overrides():
             mapped = Geometry(torch.uint8, "cpu", (size,), (1,)).over(tensor.untyped_storage(), start).numpy()
         blocks = ((mapped[at : at + _BLOCK].tobytes(), self._offset + at) for at in range(0, size, _BLOCK))
-        return all(os.pread(self._file.fileno(), len(block), offset) == block for block, offset in blocks)
+        return all(os.pread(self._file.descriptor, len(block), offset) == block for block, offset in blocks)
 
     def __call__(self) -> Tensor:
         data, done = torch.empty(self._geometry.span, dtype=torch.uint8, device="cpu"), 0
-        while count := os.preadv(self._file.fileno(), [data.numpy()[done:].data], self._offset + done):
+        while count := os.preadv(self._file.descriptor, [data.numpy()[done:].data], self._offset + done):
             done += count
-        if done < len(data) or stamp_of(self._file) != self._stamp:
+        if done < len(data) or stamp_of(self._file.descriptor) != self._stamp:
             raise PipelineError(
                 f"{self._file.name} has been written to since weights were loaded from it, and reading them had been "
                 "put off to save memory. Save to another path."
@@ -104,16 +115,16 @@ def is_on_host(tensor: Tensor) -> bool:
     return is_plain(tensor) and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
 
 
-def stamp_of(file: BinaryIO, expected: Stamp | None = None) -> Stamp:
-    status = os.fstat(file.fileno())
+def stamp_of(file: int | Path, expected: Stamp | None = None) -> Stamp:
+    status = os.stat(file)
     if expected not in (None, stamp := (status.st_size, status.st_mtime_ns)):
-        raise FileNotFoundError(f"{file.name} is another file here.")
+        raise FileNotFoundError("This rank sees another file at that path.")
     return stamp
 
 
-def _opened(path: str) -> BinaryIO:
+def _opened(path: str) -> _OpenFile:
     key = path, os.stat(path).st_ino
-    return _files.get(key) or _files.setdefault(key, open(path, "rb", buffering=0))
+    return _files.get(key) or _files.setdefault(key, _OpenFile(path))
 
 
 class _Mapped(NamedTuple):

@@ -13,6 +13,7 @@ from lightning_pp.planning.balance import balance
 from lightning_pp.planning.probe import Findings
 from lightning_pp.replay.plan import Forecast, Plan, Request
 from lightning_pp.schedule.actions import Placement
+from lightning_pp.schedule.generators import WITH_TWO_CHUNKS
 from lightning_pp.utilities.layers import has_state, is_sealed, lineage
 
 _MOST_CROSSINGS = 16  # a cut that the step crosses more often lies inside a loop, such as an RNN's
@@ -78,7 +79,7 @@ class Row:
             return set(openable)
         if request.chunks is None and request.stages > 1 and self.weighty >= 2 * request.stages:
             is_short = request.schedule == "auto" and request.stages <= _MOST_STAGES_TO_OPEN_FOR
-            several = is_short or request.schedule in ("interleaved", "zero_bubble_v")
+            several = is_short or request.schedule in WITH_TWO_CHUNKS
             parts = request.stages * min(1 + several, self.most_chunks(request.stages))
         ideal = self.times.sum() / parts
         loads = np.add.reduceat(self.times, [0, *balance(self.times, self.allowed(parts), parts)])
@@ -86,13 +87,15 @@ class Row:
             return set()
         return {path for path, time in openable.items() if time > ideal / 2}
 
-    def plan(self, starts: Sequence[int], placement: Placement, schedule: str, forecast: Forecast) -> Plan:
+    def plan(
+        self, starts: Sequence[int], placement: Placement, schedule: str, forecast: Forecast, recomputed: frozenset[int]
+    ) -> Plan:
         segment_of: dict[str, int | None] = dict.fromkeys(self._layers)
         for position, path in enumerate(self.paths):
             if self._stateful[position] or position in starts:
                 segment_of[path] = bisect.bisect_right(starts, position)
         cuts = tuple(self.paths[start] for start in starts)
-        return Plan(placement, schedule, forecast, cuts, frozenset(self._opened), segment_of)
+        return Plan(placement, schedule, forecast, cuts, frozenset(self._opened), segment_of, recomputed)
 
     def visits(self, starts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Return the segment and the first call of each chunk that these cuts would make."""

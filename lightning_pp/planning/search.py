@@ -1,5 +1,6 @@
 """Choose the schedule, the number of chunks and the cuts together, by simulating candidates."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,8 @@ from lightning_pp.errors import NoRoomError, PipelineError
 from lightning_pp.planning.balance import balance, level
 from lightning_pp.planning.cuts import Row
 from lightning_pp.replay.plan import Forecast, Plan, Request
-from lightning_pp.schedule.generators import GENERATORS, SPLITTING_BACKWARD, place
+from lightning_pp.schedule.generators import GENERATORS, SPLITTING_BACKWARD, WITH_TWO_CHUNKS, place
 from lightning_pp.schedule.simulator import simulate
-from lightning_pp.schedule.zero_bubble import zero_bubble
 from lightning_pp.utilities import fingerprints
 
 _CHUNKS = (1, 2, 4, 8)
@@ -31,6 +31,7 @@ _CLEARLY = 0.995  # a more intricate candidate must be this much faster
 class _Shape(NamedTuple):
     schedule: str
     chunks: int
+    recomputed: frozenset[int] = frozenset()  # segments, beside those that the user has chosen
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Planner:
     def __init__(self, row: Row, request: Request) -> None:
         self._row, self._request, self._profile = row, request, row.profile
         self._limit = request.memory
+        self._too_full: dict[_Shape, _Candidate] = {}  # for each shape, the fastest cuts tried that do not fit
 
     def plan(self, root: nn.Module) -> Plan:
         request, row = self._request, self._row
@@ -60,9 +62,10 @@ class Planner:
             candidates = [self._first_try(shape) for shape in self._shapes(self._chunk_counts())]
             hopeful = sorted(candidates, key=lambda candidate: (candidate.excess, candidate.score))[:_REFINED]
             candidates = [self._refine(candidate) if candidate in hopeful else candidate for candidate in candidates]
-        best = candidates[0]
-        for candidate in candidates[1:]:
-            best = candidate if candidate.beats(best, _CLEARLY) else best
+        best = _best_of(candidates)
+        is_held_back = any(best.excess or other.score < _CLEARLY * best.score for other in self._too_full.values())
+        if is_held_back and request.schedule == "auto" and request.stages > 1 and self._profile.has_backward:
+            best = _best_of([best, *self._leaner(candidates)])
         if best.excess:
             self._report_excess(best)
         if not isinstance(request.recompute, bool) and max(request.recompute, default=0) > len(best.starts):
@@ -71,7 +74,34 @@ class Planner:
                 "Fix their number with `chunks` or `cuts`, or set `recompute=True`."
             )
         placement = place(best.shape.schedule, request.stages, best.shape.chunks)
-        return row.plan(best.starts, placement, best.shape.schedule, best.forecast)
+        return row.plan(best.starts, placement, best.shape.schedule, best.forecast, best.shape.recomputed)
+
+    def _leaner(self, candidates: Sequence[_Candidate]) -> Iterator[_Candidate]:
+        """Yield candidates that give up time for memory: half the activations, and recomputation."""
+        halves = [c.shape._replace(schedule="v_half") for c in candidates if c.shape == _Shape("zero_bubble_v", 2)]
+        starts = next(c.starts for c in candidates if c.shape.chunks == 2) if halves else ()
+        is_free = self._request.cuts is None
+        leaner = [self._refine(self._first_try(shape)) if is_free else self._try(shape, starts) for shape in halves]
+        yield from leaner
+        fastest = sorted(self._too_full.values(), key=lambda candidate: candidate.score)
+        nearest = sorted([*candidates, *leaner], key=lambda candidate: candidate.excess)
+        if self._request.micro_batches > 1:
+            yield from map(self._with_recomputation, [*fastest[:_REFINED], *nearest[:_REFINED]])
+
+    def _with_recomputation(self, candidate: _Candidate) -> _Candidate:
+        """Keep adding the earliest segment of each stage that is too full, which holds its activations the longest."""
+        placement = place(candidate.shape.schedule, self._request.stages, candidate.shape.chunks)
+        while True:
+            shape, memory = candidate.shape, candidate.forecast.memory
+            left = [
+                s for s in range(len(placement)) if s not in shape.recomputed and memory[placement[s]] > self._limit
+            ]
+            if not left:
+                return candidate
+            earliest = {placement[segment]: segment for segment in reversed(left)}
+            candidate = self._try(
+                shape._replace(recomputed=shape.recomputed.union(earliest.values())), candidate.starts
+            )
 
     def _chunk_counts(self) -> list[int]:
         request, most = self._request, self._row.most_chunks(self._request.stages)
@@ -81,7 +111,7 @@ class Planner:
             return [min(request.chunks, most)]
         most = max(1, min(most, self._row.weighty // request.stages)) if request.stages > 1 else 1
         if request.schedule != "auto":
-            return [min(most, 2 if request.schedule in ("interleaved", "zero_bubble_v") else 1)]
+            return [min(most, 2 if request.schedule in WITH_TWO_CHUNKS else 1)]
         return [
             count for count in _CHUNKS if count <= most and (count <= 2 or count * request.stages <= _MOST_SEGMENTS)
         ]
@@ -138,15 +168,13 @@ class Planner:
         row, profile, stages, count = self._row, self._profile, self._request.stages, self._request.micro_batches
         stage_of = np.array(place(shape.schedule, stages, shape.chunks))
         segments, first_calls = row.visits(starts)
-        recomputed = list(map(self._request.recomputes, segments))
+        recomputed = [self._request.recomputes(segment) or segment in shape.recomputed for segment in segments]
         placement = tuple(stage_of[segments].tolist())
         costs = profile.costs(first_calls, shape.schedule in SPLITTING_BACKWARD, recomputed)
         # Once the pipeline is full, each further micro-batch adds the busiest stage's work.
         played = min(count, max(8, 2 * stages)) if shape.schedule != "gpipe" else min(count, 2)
-        if GENERATORS[shape.schedule] is zero_bubble:
-            schedule = zero_bubble(placement, played, costs, effort=_EFFORT)
-        else:
-            schedule = GENERATORS[shape.schedule](placement, played, costs)
+        effort = {"effort": _EFFORT} if shape.schedule in SPLITTING_BACKWARD else {}
+        schedule = GENERATORS[shape.schedule](placement, played, costs, **effort)
         result = simulate(schedule, placement, costs)
         busy = np.array(result.busy) * count / played
         owners = stage_of[np.searchsorted(starts, np.arange(len(row.paths)), side="right")]
@@ -168,7 +196,10 @@ class Planner:
         fullest = float((resting + 1).max() / (resting + 1).sum())
         score = time * (1 + _UNEVENNESS * fullest * stages + fullest**_STEEPNESS)
         excess = float(np.maximum(memory - self._limit, 0).sum())
-        return _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
+        found = _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
+        if excess and score <= self._too_full.get(shape, found).score:
+            self._too_full[shape] = found
+        return found
 
     def _transient_bytes(
         self, activations: np.ndarray, trained: np.ndarray, sent: np.ndarray, owners: np.ndarray
@@ -197,7 +228,11 @@ class Planner:
         message = (
             f"No plan fits in {self._limit / 2**20:,.1f} MiB a stage. The nearest needs about "
             f"{max(best.forecast.memory) / 2**20:,.1f} MiB, counting an optimizer such as Adam. Use more stages, "
-            "smaller micro-batches or `recompute=True`"
+            + (
+                "sharding or smaller micro-batches"
+                if self._request.schedule == "auto"
+                else "smaller micro-batches or `recompute=True`"
+            )
         )
         if self._request.memory_limit:
             detail = (
@@ -205,6 +240,11 @@ class Planner:
             )
             raise NoRoomError(f"{message}, or raise `memory_limit`.", detail)
         warnings.warn(f"{message}.", stacklevel=1)
+
+
+def _best_of(candidates: Sequence[_Candidate]) -> _Candidate:
+    """The simplest come first, and stay unless a later one is clearly better."""
+    return functools.reduce(lambda best, other: other if other.beats(best, _CLEARLY) else best, candidates)
 
 
 def _moves(cuts: int) -> Iterator[np.ndarray]:

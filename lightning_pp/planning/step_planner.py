@@ -188,7 +188,9 @@ class StepPlanner:
             old.effects.plus(findings.effects),
             joins=self._joining.joins,
             batch_draws=self._joining.draws,
-            recomputed=frozenset(c for c, s in enumerate(segments) if request.recomputes(s) and has_backward),
+            recomputed=frozenset(
+                c for c, s in enumerate(segments) if has_backward and (request.recomputes(s) or s in plan.recomputed)
+            ),
             bitwise=request.bitwise,
         )
         split = plan.schedule in SPLITTING_BACKWARD and not route.waits_for_all

@@ -45,6 +45,7 @@ class Summary:
     _spans: tuple[str, ...]
     rung: int | None = None  # 1 to 4, or None if the step has not been checked or its micro-batches stay apart
     _verdict: str = field(default="", compare=False)
+    recomputed: tuple[int, ...] = ()  # the chunks that the planner has chosen to recompute
     layout: Layout | None = field(default=None, compare=False)
     ranking: tuple[Layout, ...] = field(default=(), compare=False)  # if `plan` has chosen the layout: all, best first
 
@@ -60,6 +61,8 @@ class Summary:
         )
         if self.speed_up < 1:
             lines.append("Each pass has so little work that one device would be faster. Try larger micro-batches.")
+        if self.recomputed:
+            lines.append(f"To fit in memory, these chunks are recomputed: {', '.join(map(str, self.recomputed))}.")
         ranking = [ranking_table(self.ranking), ""] if self.ranking else []
         return "\n".join([*ranking, title, *lines, *filter(None, [self._verdict])])
 
@@ -107,6 +110,7 @@ def summarise(plan: Plan, root: nn.Module, rung: int | None = None, verdict: str
         tuple(spans),
         rung,
         verdict,
+        tuple(sorted(plan.recomputed)),
     )
 
 

@@ -82,6 +82,7 @@ class Plan:
     cuts: tuple[str, ...]
     opened: frozenset[str]
     segment_of: Mapping[str, int | None]  # by layer; None for one without state, which runs wherever it is called
+    recomputed: frozenset[int] = frozenset()  # the segments that must run again for their backward, so that it fits
     # Parameter or buffer -> the stages that keep it current. Several make it tied. Unlisted ones are on every stage.
     holders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     local_only: frozenset[str] = frozenset()  # parameters and changing buffers: placeholders on other stages

@@ -45,6 +45,9 @@ class Actor:
         self._batch_norms.abandon(action)
         self._chunks.discard(action.chunk, action.micro_batch)
 
+    def raise_if_alone(self, error: Exception) -> None:
+        self._ranks.raise_if_alone(error)
+
     def only_follows(self, error: Exception) -> bool:
         """Return whether the error only echoes a peer's, in a batch that would be run again from its start."""
         return isinstance(error, AbandonedError) and self._batch_norms.are_synced

@@ -49,6 +49,7 @@ def execute(program: Program, actor: Actor, transport: Transport, step: Hashable
             elif index not in lost:
                 actor.sit_out(action)
         except Exception as error:
+            actor.raise_if_alone(error)
             # A failed backward may have left half a gradient behind, so it outranks what could be tried again.
             if failure is None or (
                 failure[1].kind is Kind.FORWARD and kind is not Kind.FORWARD and not actor.only_follows(error)

@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.errors import PipelineError
 from lightning_pp.lockstep.session import Lockstep
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.parameters.shares import Shares
+from lightning_pp.utilities.fingerprints import Fingerprint
 
 
 class Gradients:
@@ -71,6 +73,26 @@ class Gradients:
     def norm(self, parameters: Iterable[Tensor]) -> Tensor:
         """Return the gradients' 2-norm over all stages. Every rank must call this."""
         return torch.linalg.vector_norm(self.norms(parameter.grad for parameter in parameters))
+
+    def compare_shards(self) -> None:
+        """Raise unless the tensor-parallel shards agree on whole weights' gradients. Every rank must call this."""
+        ranks, named = self._ranks, self._root.named_parameters()
+        whole = {name: p.grad for name, p in named if p.grad is not None and name not in self._weights.splits}
+        everyone = ranks.exchange(
+            {name: (Fingerprint.of(g), self._root.get_parameter(name).dtype) for name, g in whole.items()}
+        )
+        for rank, prints in enumerate(everyone):
+            firsts = everyone[rank - rank % ranks.shards]
+            noise = 0.01 * max((each.norm for each, _ in firsts.values()), default=0)
+            for name, (own, dtype) in prints.items():
+                first, tolerance = firsts.get(name, [Fingerprint()])[0], max(1e-3, 2 * torch.finfo(dtype).eps)
+                if own.distance(first) > tolerance * (first.norm + noise):
+                    message = (
+                        f"The tensor-parallel shards have different gradients for `{name}`, which each holds whole. "
+                        "Combine it with a shard's values only in torch's operators or as an autograd Function's "
+                        "argument, or leave that layer out of the plan."
+                    )
+                    raise ranks.agree_on(PipelineError(message))
 
     def are_the_models(self, gradients: Iterable[Tensor]) -> bool:
         return set(map(id, gradients)) <= {id(t.grad) for t in (*self._root.parameters(), *self.unregistered())}

@@ -160,6 +160,8 @@ class Pipeline:
             except PeerFailure as stopped:
                 work.failure = stopped.failure
             except Exception as error:
+                if error is ranks.lone_failure:
+                    raise
                 work.note_failure(error, f"in `{task.name}`", self._ranks)
         reducer.add_all(Route((), ()), task.closes_window)
         edits = self.stage.fetcher.edits.made()

@@ -12,6 +12,7 @@ from lightning_pp.distributed.transport import Transport
 from lightning_pp.lockstep.session import Lockstep
 from lightning_pp.parameters.fetching import WeightFetcher
 from lightning_pp.parameters.placement import Weights
+from lightning_pp.parameters.shards_in_hooks import ShardsInHooks
 from lightning_pp.parameters.shares import Shares
 from lightning_pp.parameters.updates import Updates
 from lightning_pp.replay.intercept import Interceptor
@@ -32,6 +33,7 @@ class Stage:
         self.interceptor, self.rng, self.transport = Interceptor(root), RngState(ranks.device), Transport(ranks)
         self.weights = Weights(root, ranks, self.transport)
         self.fetcher = WeightFetcher(self.weights, ranks, self.transport, request)
+        self.shards_in_hooks = ShardsInHooks(self.weights)
         self.lockstep = Lockstep(ranks, self.weights, self.rng)
         self.shares = Shares(ranks, request.shards_optimizer)
         self.updates = Updates(root, self.shares, request.has_masters)

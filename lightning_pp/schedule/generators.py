@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from lightning_pp.schedule.actions import Action, Cost, Kind, Placement, Schedule
-from lightning_pp.schedule.zero_bubble import zero_bubble
+from lightning_pp.schedule.zero_bubble import v_half, zero_bubble
 
 Generator = Callable[[Placement, int, Sequence[Cost]], Schedule]
 _KINDS = Kind.FORWARD, Kind.BACKWARD
@@ -54,13 +54,16 @@ GENERATORS: dict[str, Generator] = {
     "interleaved": one_f_one_b,
     "zero_bubble": zero_bubble,
     "zero_bubble_v": zero_bubble,
+    "v_half": v_half,
 }
-SPLITTING_BACKWARD = ("zero_bubble", "zero_bubble_v")
+SPLITTING_BACKWARD = ("zero_bubble", "zero_bubble_v", "v_half")
+V_SHAPED = ("zero_bubble_v", "v_half")
+WITH_TWO_CHUNKS = ("interleaved", *V_SHAPED)  # by default
 
 
 def place(schedule: str, stages: int, chunks: int) -> Placement:
     """Deal chunks to the stages round-robin, or back and forth for a V. The last stage always gets the last chunk."""
-    turns = [schedule == "zero_bubble_v" and (chunks - lap) % 2 == 0 for lap in range(chunks)]
+    turns = [schedule in V_SHAPED and (chunks - lap) % 2 == 0 for lap in range(chunks)]
     return tuple(stage for backwards in turns for stage in range(stages)[:: -1 if backwards else 1])
 
 

@@ -35,17 +35,28 @@ _MOST_TRIED = 100_000  # actions simulated to compare the heuristics
 
 def zero_bubble(placement: Placement, micro_batches: int, costs: Sequence[Cost], effort: int = _MOST_TRIED) -> Schedule:
     """Return the fastest schedule found. As in 1F1B, the memory cap is `stages` micro-batches of the fullest stage."""
+    return _fastest(placement, micro_batches, costs, len(set(placement)), effort)
+
+
+def v_half(placement: Placement, micro_batches: int, costs: Sequence[Cost], effort: int = _MOST_TRIED) -> Schedule:
+    """Do the same with about half that memory, which suffices where a stage has an early and a late chunk."""
+    return _fastest(placement, micro_batches, costs, (len(set(placement)) + 1) / 2, effort)
+
+
+def _fastest(placement: Placement, micro_batches: int, costs: Sequence[Cost], held: float, effort: int) -> Schedule:
     tried = min(micro_batches, max(32, 2 * len(set(placement))))
     habits = _HABITS[: max(1, effort // (3 * len(placement) * tried))]
-    results = {habit: _play(placement, tried, costs, habit) for habit in habits}
+    results = {habit: _play(placement, tried, costs, held, habit) for habit in habits}
     habit = min(results, key=lambda habit: results[habit][0])
-    return (results[habit] if tried == micro_batches else _play(placement, micro_batches, costs, habit))[1]
+    return (results[habit] if tried == micro_batches else _play(placement, micro_batches, costs, held, habit))[1]
 
 
-def _play(placement: Placement, micro_batches: int, costs: Sequence[Cost], habit: _Habit) -> tuple[float, Schedule]:
+def _play(
+    placement: Placement, micro_batches: int, costs: Sequence[Cost], held: float, habit: _Habit
+) -> tuple[float, Schedule]:
     arrivals = Arrivals(placement, costs, micro_batches)
     stages = [_Stage(stage, placement, costs, arrivals, habit) for stage in range(max(placement) + 1)]
-    room = len(set(placement)) * max(stage.activations for stage in stages) * (1 + 1e-9)
+    room = held * max(stage.activations for stage in stages) * (1 + 1e-9)
     for stage in stages:
         stage.room = room
     alarms = [(0.0, placement[0])]

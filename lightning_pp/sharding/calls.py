@@ -84,6 +84,10 @@ def current_mesh() -> DeviceMesh | None:
     return _state.mesh
 
 
+def is_in_parallel_module() -> bool:
+    return _state.in_parallel
+
+
 def alone() -> contextlib.AbstractContextManager[None]:
     """Let one shard run the model by itself, as for planning. It assumes that the others have its values."""
     return (

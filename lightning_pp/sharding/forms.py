@@ -6,8 +6,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_pp._compat.torch_internals import tree_map_only
+from lightning_pp.errors import PipelineError
 from lightning_pp.sharding.calls import current_mesh
 from lightning_pp.sharding.local_shards import LocalShard, mark, unmarked
+from lightning_pp.utilities.trees import reachable_tensors
 
 
 class Form(NamedTuple):
@@ -38,4 +40,11 @@ def with_form(tensor: Tensor, form: Form | None) -> Tensor:
 
 def gathered(tree: Any) -> Any:
     """Replace the DTensors in a step's results by whole tensors."""
-    return tree if current_mesh() is None else tree_map_only(DTensor, DTensor.full_tensor, tree)
+    if current_mesh() is None:
+        return tree
+    if any(isinstance(tensor, LocalShard) for tensor in reachable_tensors(tree)):
+        raise PipelineError(
+            "The step returns or logs values of which each tensor-parallel shard has only a part. Gather them first, "
+            "as `ColwiseParallel(output_layouts=Replicate())` does."
+        )
+    return tree_map_only(DTensor, DTensor.full_tensor, tree)

@@ -11,7 +11,7 @@ Torch hands that code a plain tensor, and several things then go wrong without a
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -22,6 +22,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from lightning_pp._compat import sharding_internals
 from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import (
+    functions_wrapped,
+    in_backward,
     no_overrides,
     no_subclass_overrides,
     raw_apply,
@@ -47,6 +49,7 @@ _MIXING: dict[str, tuple[int, Any]] = {
 _GATHER = "Gather the values first, as `ColwiseParallel(output_layouts=Replicate())` does, or leave that layer whole."
 _OVER_LAST_DIMS = ("layer_norm", "rms_norm")
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_EXPORTS = ("__reduce_ex__", "numpy", "__array__")
 _UNMARKED = ("backward", "grad", "as_subclass", "__set__")
 
 
@@ -59,10 +62,16 @@ class LocalShard(Tensor):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if any(kind is not LocalShard and kind is not Tensor for kind in types):
             return NotImplemented
+        if name.startswith("_foreach_") and len(args[0]) > 1:  # its lists may mix shards and whole tensors
+            rows = ([a[at : at + 1] if isinstance(a, (list, tuple)) else a for a in args] for at in range(len(args[0])))
+            return [result for row in rows for result in function(*row, **kwargs) or ()]
         with no_subclass_overrides():
             template = torch_functions.TEMPLATES.get(function)
             is_whole = template == 0 or (template == 1 and not isinstance(args[0], LocalShard))
             is_whole = is_whole and not name.startswith("rand")
+            is_whole |= (
+                in_backward() and not torch.is_grad_enabled()
+            )  # unlike a recomputation, a backward is left alone
             if cls.mesh is None or is_whole or function in torch_functions.BOOKKEEPING or name in _UNMARKED:
                 return function(*args, **kwargs)
             return _computed(function, name, args, kwargs)
@@ -99,13 +108,30 @@ def tracked(mesh: DeviceMesh) -> Iterator[None]:
         return stock_from(unmarked(local_tensor), device_mesh, placements, **options)
 
     patches = [(DTensor, "to_local", to_local), (DTensor, "from_local", staticmethod(from_local))]
-    with patched([*patches, (LocalShard, "mesh", mesh)] if mesh.size() > 1 else []):
+    with contextlib.ExitStack() as stack:
+        if mesh.size() > 1:
+            stack.enter_context(patched([*patches, (LocalShard, "mesh", mesh)]))
+            stack.enter_context(functions_wrapped(_apply_function))
         yield
+
+
+def _apply_function(function: type, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Treat an autograd Function as one operator, unless it runs other code that we follow, as a checkpoint does."""
+    shards = [tensor for tensor in tensors_in(*args) if isinstance(tensor, LocalShard)]
+    if not shards or function.__module__.startswith(("torch.", "lightning_pp.")) or any(map(callable, args)):
+        return apply(*args, **kwargs)
+    is_recorded = torch.is_grad_enabled()
+    result = apply(*(tree_map_only(Tensor, _with_summed_gradient, args) if is_recorded else args), **kwargs)
+    for tensor in (tensor for tensor in tensors_in(result) if not isinstance(tensor, LocalShard)):
+        mark(tensor, next((shard.divided for shard in shards if shard.shape == tensor.shape), None))
+    return result
 
 
 def _computed(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     shards = [tensor for tensor in tensors_in(*args, kwargs) if isinstance(tensor, LocalShard)]
     first = shards[0]
+    if name in _EXPORTS:
+        refuse_saving()
     if any(collective in name for collective in _COLLECTIVES):
         _refuse("passes a shard's values to a collective", "Let a parallel style or `DTensor.redistribute` do it.")
     is_divided = first.divided is not None and args and first is args[0] and first.shape[first.divided] > 1
@@ -118,8 +144,8 @@ def _computed(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     with _own_stream(first.device) if _is_random(name, args, kwargs) else contextlib.nullcontext():
         result = function(*args, **kwargs)
     for tensor in tensors_in(result, kept):
-        if not tensor.ndim and tensor.grad_fn is not None:
-            _refuse("reduces one shard's values to a number", _GATHER)
+        if not tensor.ndim and tensor.is_floating_point() and first.ndim:
+            _refuse("reduces one shard's values to a number", f"{_GATHER} For gradients, use `gradient_norm`.")
         if not isinstance(tensor, LocalShard):
             mark(tensor, _divided_in(tensor, shards))
     return result
@@ -140,9 +166,9 @@ def _divided_in(result: Tensor, shards: list[LocalShard]) -> int | None:
     source = shards[0]
     if source.divided is None or storage_of(result) != storage_of(source):
         return next((shard.divided for shard in shards if shard.shape == result.shape), None)
-    size, stride = source.shape[source.divided], source.stride(source.divided)
-    dims = list(zip(result.shape, result.stride(), strict=True))
-    if result.numel() < source.numel() and size > 1 and (size, stride) not in dims:
+    size, stride = source.shape[source.divided], source.stride(source.divided) * source.element_size()
+    dims = [(count, step * result.element_size()) for count, step in zip(result.shape, result.stride(), strict=True)]
+    if result.nbytes < source.nbytes and size > 1 and (size, stride) not in dims:
         _refuse(
             "slices the dimension that the shards divide, as after a fused projection, so each would get other parts",
             f"Use a layer for each part. Or {_GATHER[0].lower()}{_GATHER[1:]}",
@@ -186,6 +212,11 @@ def _own_stream(device: torch.device) -> Iterator[None]:
         yield
     with unobserved(), no_overrides():
         torch.rand((), device=device)
+
+
+def refuse_saving() -> NoReturn:
+    remedy = "Use `trainer.save_checkpoint`, or `trainer.strategy.save_pretrained`."
+    _refuse("would copy out one shard's values as a whole tensor", remedy)
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:

@@ -63,24 +63,20 @@ def with_speed(summary: Summary, plan: Plan, root: nn.Module, request: Request, 
     ids = [t for t in reachable_tensors(batch[0].data) if t.ndim == 2 and t.dtype in (torch.int32, torch.int64)]
     count = replicas * sum(each.samples for each in batch) * (ids[0].shape[1] if ids else 1)
     memory, unit = max(stage.memory for stage in summary.stages), "tokens" if ids else "samples"
-    recomputes = any(map(request.recomputes, range(len(plan.placement))))
+    recomputes = bool(plan.recomputed) or any(map(request.recomputes, range(len(plan.placement))))
     layout = Layout(plan.stages, replicas, request.shards, recomputes, count / seconds, unit, memory)
     return dataclasses.replace(summary, layout=layout._replace(fits=memory <= request.memory))
 
 
 def best_layout(planned: Callable[[Options, int, float], Summary], options: Options, pipeline_ranks: int) -> Summary:
-    """Plan each way to arrange the ranks in stages and replicas. Where one does not fit, try it with recomputation."""
+    """Plan each way to arrange the ranks in stages and replicas."""
     found, errors, limit = list[Any](), list[PipelineError](), options.memory_limit or math.inf
     for stages in (count for count in range(1, pipeline_ranks + 1) if pipeline_ranks % count == 0):
+        # As the device's memory, the limit gives a warning and the nearest plan, where it would raise.
+        chosen = dataclasses.replace(options, stages=stages, memory_limit=None)
         try:
-            for recompute in [options.recompute] if options.recompute or stages == 1 else [False, True]:
-                # As the device's memory, the limit gives a warning and the nearest plan, where it would raise.
-                chosen = dataclasses.replace(options, stages=stages, recompute=recompute, memory_limit=None)
-                with warnings.catch_warnings(action="ignore"):
-                    summary: Any = planned(chosen, pipeline_ranks // stages, limit)
-                if summary.layout.fits:
-                    break
-            found.append(summary)
+            with warnings.catch_warnings(action="ignore"):
+                found.append(planned(chosen, pipeline_ranks // stages, limit))
         except PipelineError as error:  # `cuts` or `chunks` may suit only some
             errors.append(error)
     if not found:

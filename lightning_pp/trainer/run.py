@@ -1,9 +1,11 @@
 """Put together the parts that one call of `fit`, `validate`, `test` or `predict` works with."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 
 from lightning.pytorch import Trainer
+from torch.optim import Optimizer
 
 from lightning_pp._compat.patching import patched
 from lightning_pp.options.validation import Options
@@ -30,6 +32,7 @@ class Run:
         """Collective over the world."""
         self._trainer, self._options, self._supervisor, self._window = trainer, options, supervisor, Window()
         self.stage, self._counting = stage, counting
+        self._optimizer_hooks, self._followed = contextlib.ExitStack(), weakref.WeakSet[Optimizer]()
         self.steps = Steps(Setting(trainer, stage, options, counting, supervisor.signals), self._window)
         self.collectives = Collectives(stage.ranks, counting, stage)
         self.checkpoints = Checkpoints(stage, self.steps, self._window, options.state_dict_type)
@@ -53,13 +56,18 @@ class Run:
     def optimizing(self) -> Iterator[None]:
         """Shard the optimizers, or give them master weights, as the options ask. Collective over the world."""
         stage, options = self.stage, self._options
-        with stage.ranks.all_or_none("while setting up the optimizer"):
-            for optimizer in stage.optimizers():
-                sharded_steps.check_optimizer(optimizer, stage)
         if stage.shares.count > 1 and not options.bitwise and options.digest != "all":
             stage.shares.scatters_gradients = sharded_steps.may_scatter_gradients(self._trainer, stage)
-        with contextlib.ExitStack() as stack:
-            stack.callback(stage.updates.narrow_gradients)
-            for optimizer in () if stage.updates.are_plain else stage.optimizers():
-                stack.enter_context(sharded_steps.stepping_on_own_part(optimizer, stage))
+        with self._optimizer_hooks:
+            self._optimizer_hooks.callback(stage.updates.narrow_gradients)
+            with stage.ranks.all_or_none("while setting up the optimizer"):
+                self.follow_optimizers()
             yield
+
+    def follow_optimizers(self) -> None:
+        """Check and adapt the optimizers that are new. A hook may replace them between batches."""
+        for optimizer in (each for each in self.stage.optimizers() if each not in self._followed):
+            sharded_steps.check_optimizer(optimizer, self.stage)
+            self._followed.add(optimizer)
+            if not self.stage.updates.are_plain:
+                self._optimizer_hooks.enter_context(sharded_steps.stepping_on_own_part(optimizer, self.stage))

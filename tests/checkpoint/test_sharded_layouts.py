@@ -185,3 +185,33 @@ def test_an_adapter_is_exported_from_a_hook(layout):
     base, expected = Llama(), fit(1, layout.folder, Adapted, joined(texts(2), 2), {"max_epochs": 2})[0]
     base.configure_model()
     assert_same_weights(peft.PeftModel.from_pretrained(base.model, layout.folder), expected.model)
+
+
+@on_ranks((2, 2))
+@pytest.mark.parametrize("kind", ["full", "sharded"])
+def test_a_hook_may_cast_what_is_saved_and_each_replica_keeps_its_generator(layout, kind):
+    class Narrowing(Llama):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {key: value.half() for key, value in checkpoint["state_dict"].items()}
+
+    _, trainer = run(layout.folder, "both", 1, make_module=Narrowing, state_dict_type=kind, reassemble=False)
+    torch.manual_seed(dist.get_rank() // 2)
+    trainer.save_checkpoint(layout.folder / "saved")
+    saved = files.materialized(files.read(layout.folder / "saved", True))
+    expected = fit(1, layout.folder, Llama, joined(texts(2), 2))[0].half().state_dict()
+    torch.testing.assert_close(saved["state_dict"], dict(expected))
+    assert not torch.equal(*(state["torch"] for state in saved["lightning_pp"]["random_states"]))
+
+
+@on_ranks((2, 2))
+def test_compiled_blocks_are_exported_under_their_plain_names(layout):
+    class Compiled(Llama):
+        def configure_model(self):
+            super().configure_model()
+            self.model.model.layers[1] = torch.compile(self.model.model.layers[1], backend="eager")
+
+    module, trainer = run(layout.folder, "plain", 0, make_module=Compiled)
+    trainer.strategy.save_pretrained(module.model, layout.folder)
+    assert not any(
+        transformers.AutoModelForCausalLM.from_pretrained(layout.folder, output_loading_info=True)[1].values()
+    )

@@ -35,6 +35,23 @@ class Normalised(torch.optim.SGD):
         return loss
 
 
+class Adapting(torch.optim.SGD):
+    """As in Prodigy, a total over all parameters sets the rate, but only later on."""
+
+    def step(self, closure=None):
+        group = self.param_groups[0]
+        group["total"] = group.get("total", 0.0) + sum(p.grad.square().sum().item() for p in group["params"])
+        group["lr"] *= 1 + (group["total"] > 1e12)
+        return super().step(closure)
+
+
+class Centred(torch.optim.SGD):
+    def step(self, closure=None):
+        for parameter in (p for p in self.param_groups[0]["params"] if p.ndim > 1):
+            parameter.grad.sub_(parameter.grad.mean(1, keepdim=True))
+        return super().step(closure)
+
+
 OPTIMIZERS = {
     "SGD": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
     "fused": functools.partial(torch.optim.AdamW, lr=0.05, eps=1e-2, amsgrad=True, fused=True),
@@ -109,6 +126,16 @@ def test_bitwise_runs_keep_their_bits(layout):
     assert_same_weights(run(shard_optimizer=True)[0], run()[0], rtol=0, atol=0)
 
 
+@on_ranks((2, 2))
+def test_an_optimizer_that_a_hook_makes_is_sharded_too(layout):
+    class Renewing(Awkward):
+        def on_train_epoch_start(self):
+            self.blocks[1][0].bias.requires_grad_(self.current_epoch > 0)
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    assert assert_as_unsharded(layout, Renewing, {"max_epochs": 2}).scatters_gradients
+
+
 class Manual(Awkward):
     def __init__(self):
         super().__init__()
@@ -132,6 +159,8 @@ REFUSED = {
     "Muon": lambda parameters: torch.optim.Muon([p for p in parameters if p.ndim == 2]),
     "LBFGS": torch.optim.LBFGS,
     "Normalised": Normalised,
+    "Adapting": Adapting,
+    "Centred": Centred,
     "shard_optimizer=True": lambda parameters: ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.1),
 }
 

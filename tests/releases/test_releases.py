@@ -82,7 +82,8 @@ def test_every_released_parameter_keeps_its_place_and_default(release):
     for name, released in json.loads((release / "signatures.json").read_text()).items():
         positional = [parameter for parameter in released if "POSITIONAL" in parameter]
         assert current[name][: len(positional)] == positional
-        assert set(released) <= set(current[name])
+        required = {" ".join([*entry.split()[:2], str(inspect.Parameter.empty)]) for entry in current[name]}
+        assert set(released) <= set(current[name]) | required  # a parameter that was required may get a default
         assert not [new for new in set(current[name]) - set(released) if "_empty" in new], "a new one needs a default"
 
 

@@ -207,3 +207,11 @@ def test_zero_bubble_holds_no_more_than_1f1b_does():
 def test_a_v_begins_and_ends_on_the_last_stage():
     assert place("zero_bubble_v", 3, 2) == (2, 1, 0, 0, 1, 2)
     assert place("zero_bubble_v", 2, 3) == (0, 1, 1, 0, 0, 1)
+
+
+@pytest.mark.parametrize("stages", [2, 4, 8, 16])
+def test_v_half_holds_half_the_activations_of_1f1b_and_is_about_as_fast(stages):
+    half = simulated(GENERATORS["v_half"], place("v_half", stages, 2), 4 * stages)
+    plain = simulated(one_f_one_b, round_robin(stages, 1), 4 * stages, forward=2, backward=2, weights=2, activations=2)
+    assert (max(half.peak_activations), max(plain.peak_activations)) == (stages + 1, 2 * stages)
+    assert half.time < (1.1 if stages == 2 else 1) * plain.time

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import os
 import pickle
+from datetime import timedelta
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -205,13 +208,24 @@ def test_each_shard_draws_its_own_dropout_mask(layout, how):
 
 
 @on_ranks((2, 2))
-def test_a_hook_initialises_shards_as_it_would_whole_weights(layout):
+def test_hooks_initialise_and_edit_shards_as_they_would_whole_weights(layout):
     class Late(Chain):
         def on_train_start(self):
             torch.manual_seed(3)
             for layer in self.layers:
                 nn.init.kaiming_uniform_(layer.weight)
                 layer.bias.data.normal_()
+            nn.init.orthogonal_(self.layers[0].weight)
+            nn.init.trunc_normal_(self.layers[1].weight.data, std=0.3, a=-0.4, b=0.4)
+            self.layers[3].reset_parameters()
+
+        def on_before_optimizer_step(self, optimizer):
+            nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+        def on_train_batch_end(self, *arguments):
+            with torch.no_grad():
+                for parameter in self.parameters():
+                    parameter.mul_(0.9).clamp_(-0.5, 0.5)
 
     assert_as_one_device(layout, Late, labelled(2))
 
@@ -247,6 +261,30 @@ def test_a_step_reads_its_own_place_in_the_mesh(layout):
     assert fit(4, layout.folder, Asking, labelled(2), **SHARDED)[1].global_step == 2
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, gain):
+        ctx.save_for_backward(hidden, gain)
+        return hidden.as_subclass(torch.Tensor) * gain
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, gain = ctx.saved_tensors
+        return gradient * gain, (gradient * hidden).sum()
+
+
+def rotated(module, hidden):
+    pairs = torch.view_as_complex(hidden.reshape(len(hidden), -1, 1, 2))
+    return torch.view_as_real(pairs * (0.6 + 0.8j)).flatten(1)
+
+
+@on_ranks((2, 2))
+@pytest.mark.parametrize("how", HOW)
+@pytest.mark.parametrize("between", [lambda module, hidden: Scaled.apply(hidden, module.gain), rotated], ids=["f", "c"])
+def test_an_autograd_function_and_a_complex_view_take_a_shards_values(layout, between, how):
+    assert_as_one_device(layout, lambda: Chain(between), labelled(2), **HOW[how])
+
+
 def fused_plan():
     return {"model.layers.*.mlp.gate_up_proj": ColwiseParallel(), "model.layers.*.mlp.down_proj": RowwiseParallel()}
 
@@ -269,6 +307,12 @@ REFUSED = {
     "a typo": (lambda: Llama(plan=lambda: {"model.layers.*.mlp.upp": ColwiseParallel()}), texts, "'upp'"),
     "a softmax": (lambda: Chain(lambda _, hidden: hidden.softmax(-1)), labelled, "`softmax` along"),
     "a norm": (lambda: Chain(lambda _, hidden: hidden / hidden.norm()), labelled, "to a number"),
+    "a maximum": (lambda: Chain(lambda _, hidden: hidden / hidden.detach().max()), labelled, "to a number"),
+    "a hidden use": (
+        lambda: Chain(lambda module, hidden: hidden.as_subclass(torch.Tensor) * module.gain),
+        labelled,
+        "different gradients for `gain`",
+    ),
     "a penalty": (Penalised, labelled, "outside its module"),
     "no plan": (lambda: Llama(plan=dict), texts, "not parallelised"),
     "other losses": (Moody, labelled, "different losses"),
@@ -292,6 +336,34 @@ def test_a_call_on_one_shard_alone_is_refused_and_does_not_hang():
 
     work = functools.partial(fit, 2, make_module=Peeking, batches=labelled(1), stages=1, tensor_parallel_size=2)
     assert "Make the call on every rank" in errors_of(2, work)[0]
+
+
+HOOKS = {
+    "to a number": lambda module: module.layers[0].weight.norm(),
+    "slices the dimension": lambda module: module.layers[0].weight.data[0].zero_(),
+    "save_pretrained": lambda module: pickle.dumps(module.state_dict()),
+}
+
+
+@pytest.mark.parametrize("cause", HOOKS)
+def test_a_hook_that_would_take_a_shard_for_the_weight_is_refused(cause):
+    hook = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda trainer, module: HOOKS[cause](module))
+    work = functools.partial(fit, 2, make_module=Chain, batches=labelled(1), flags={"callbacks": [hook]})
+    assert all(cause in error for error in errors_of(2, functools.partial(work, stages=1, tensor_parallel_size=2)))
+
+
+@pytest.mark.parametrize("how", HOW)
+def test_a_failure_on_one_shard_ends_the_run_and_is_named_on_all_ranks(how):
+    def between(module, hidden):
+        if module.global_step and os.environ["RANK"] == "1":
+            raise torch.OutOfMemoryError("no room on this shard")
+        return hidden
+
+    def work(folder):
+        with mock.patch("lightning_pp.distributed.ranks._SHARDS_APART", timedelta(seconds=1)):
+            fit(2, folder, lambda: Chain(between), labelled(2), stages=1, tensor_parallel_size=2, **HOW[how])
+
+    assert all("no room on this shard" in error for error in errors_of(2, work))
 
 
 def test_options_that_promise_bits_are_refused():

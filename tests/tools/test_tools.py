@@ -14,7 +14,7 @@ from torch import nn
 from large import Deep
 from lightning_pp import plan
 from lightning_pp.errors import PipelineError
-from llamas import Llama, texts
+from llamas import Llama, assert_same_weights, fit, texts
 from parity.test_hugging_face import Wrapped
 from toy import on_ranks
 from training import WIDTH, Stack, labelled
@@ -159,3 +159,35 @@ def test_the_timeline_has_every_action_and_finds_the_stage_that_waits(layout):
     assert sum(first) < sum(last)
     assert all(event.value <= 8 / 0.08 for event in logged.Scalars("timeline/samples_per_second"))
     assert logged.Scalars("timeline/peak_memory_mib/stage_1")[0].value > 50
+
+
+class Tall(Stack):
+    """Its activations outweigh all else."""
+
+    def __init__(self):
+        super().__init__(16, lambda: nn.Sequential(nn.Linear(WIDTH, 512), nn.GELU(), nn.Linear(512, WIDTH)))
+
+
+def test_auto_trades_time_for_memory_only_as_far_as_the_limit_asks():
+    def planned(**options):
+        return plan(module, labelled(1, 32 * 2**15)[0], stages=8, micro_batches=32, accelerator="cuda", **options)
+
+    with torch.device("meta"):
+        module = Stack(32, lambda: nn.Sequential(nn.Linear(WIDTH, 2048), nn.Linear(2048, 2048), nn.Linear(2048, WIDTH)))
+    roomy = max(stage.memory for stage in planned(schedule="1f1b").stages)
+    free, halved, least = (planned(memory_limit=share * roomy) for share in (2, 0.7, 0.4))
+    assert (free.recomputed, halved.recomputed, halved.schedule) == ((), (), "v_half")
+    assert least.recomputed
+    assert free.speed_up > halved.speed_up > least.speed_up
+
+
+@on_ranks((4, 1))
+def test_the_chunks_that_auto_chooses_are_recomputed(layout):
+    batches, options = labelled(2, 2048), {"stages": 4, "micro_batches": 8}
+    limit = 0.4 * max(stage.memory for stage in plan(Tall(), batches[0], schedule="1f1b", **options).stages)
+    module, trainer = fit(4, layout.folder, Tall, batches, schedule="auto", memory_limit=limit, **options)
+    chosen = trainer.strategy._run.stage.weights.plan
+    route = trainer.strategy._run.steps.pipeline.router.standings["training_step"].compiled.route
+    assert max(chosen.forecast.memory) <= limit
+    assert set() < route.recomputed == chosen.recomputed < set(range(len(chosen.placement)))
+    assert_same_weights(module, fit(1, layout.folder, Tall, batches)[0])

@@ -70,6 +70,7 @@ def weights_fetched_for_hooks(
             ranks.fetch_requests.allowed(),
             stage.fetcher.fetching(),
             edits.in_order(),
+            stage.shards_in_hooks.watching(),
             outermost_calls(functools.partial(_call, stage), methods),
         ):
             result = hook()
@@ -124,7 +125,7 @@ def _call(stage: Stage, module: nn.Module, call: Any, arguments: tuple[Any, ...]
         finally:
             edits.note_new_memory()
 
-    return call_without(edits, in_lockstep, (), {})
+    return call_without(stage.shards_in_hooks, call_without, (edits, in_lockstep, (), {}), {})
 
 
 @waits_for("the other ranks to call the model too, or to end their hooks")

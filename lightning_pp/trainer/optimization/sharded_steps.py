@@ -20,6 +20,7 @@ _SEE_GRADIENTS = (
     *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"),
     *("optimizer_step", "on_train_batch_end", "on_train_batch_start", "on_before_zero_grad", "optimizer_zero_grad"),
 )
+_TRIAL_STEPS = 16
 _TRIAL_SHAPE = 192, 160  # large enough for optimizers that factor or quantise only large tensors
 
 
@@ -94,37 +95,47 @@ def _repeats(optimizer: Optimizer) -> bool:
 
 
 def _why_not_element_wise(optimizer: Optimizer, device: torch.device) -> str | None:
-    """Try each group's settings on a matrix, whole and in blocks that have separate optimizers."""
+    """Try each group's settings on a matrix and a vector, and again on their blocks with an optimizer for each."""
     if _repeats(optimizer):
         return "it evaluates the model again within its step"
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
         return "it wraps another optimizer"
     generator = torch.Generator().manual_seed(0)
-    start, *gradients = torch.randn(4, *_TRIAL_SHAPE, generator=generator, dtype=torch.float32, device="cpu").to(device)
-    scales = torch.logspace(-1, 1, _TRIAL_SHAPE[0], dtype=torch.float32, device=device)[:, None]
-    settings = {repr({**group, "params": None}): group for group in optimizer.param_groups}
-    for group in settings.values():
-        cases = [start * scales, *(gradient * scales for gradient in gradients)]
+    noise = torch.randn(1 + _TRIAL_STEPS, *_TRIAL_SHAPE, generator=generator, dtype=torch.float32, device="cpu")
+    rows, columns = (torch.logspace(-0.5, 0.5, size, dtype=torch.float32, device="cpu") for size in _TRIAL_SHAPE)
+    matrices = ((noise + noise[0] + 1) * rows[:, None] * columns).to(device)  # a drift lets adaptive rates grow
+    vectors = matrices[:, 0].flip(1)
+    blocks = [block for half in matrices.chunk(2, 1) for block in half.chunk(2, 2)]
+    for group in {repr({**group, "params": None}): group for group in optimizer.param_groups}.values():
         try:
-            whole = _trained(optimizer, group, cases)
-            halves = [_trained(optimizer, group, list(half)) for half in zip(*(c.chunk(2) for c in cases), strict=True)]
+            (matrix, vector), totals = _trained(optimizer, group, [matrices, vectors])
+            parts = [_trained(optimizer, group, [part]) for part in (*blocks, *vectors.chunk(2, 1))]
         except Exception as error:
             return f"it fails on a part of a parameter ({error})"
-        if not (torch.cat(halves) - whole).norm() <= 1e-4 * whole.norm():
-            return "its update of an element depends on the others"
+        expected = [*(block for half in matrix.chunk(2) for block in half.chunk(2, 1)), *vector.chunk(2)]
+        for ((moved,), own_totals), wanted in zip(parts, expected, strict=True):
+            if own_totals != totals or not (moved - wanted).norm() <= 1e-3 * wanted.norm():
+                return "its update of an element depends on the others"
     return None
 
 
-def _trained(optimizer: Optimizer, group: dict[str, Any], cases: list[Tensor]) -> Tensor:
-    """Return how far a copy of the optimizer moves `cases[0]`, with the other cases as gradients."""
-    parameter, twin = nn.Parameter(cases[0].clone()), object.__new__(type(optimizer))
+def _trained(optimizer: Optimizer, group: dict[str, Any], cases: list[Tensor]) -> tuple[list[Tensor], list[float]]:
+    """Let a copy of the optimizer train parameters. Each case stacks a start and the gradients.
+
+    Return how far they have moved, and the numbers that the optimizer keeps beside them, such as a running norm.
+    """
+    parameters, twin = [nn.Parameter(case[0].clone()) for case in cases], object.__new__(type(optimizer))
     # A warm-up may begin at a rate of 0.
     rate = {"lr": 0.01} if isinstance(group.get("lr"), (float, Tensor)) and group["lr"] < 0.01 else {}
+    settings = copy.deepcopy({**group, **rate, "params": None})
     own = {name: copy.copy(value) for name, value in vars(optimizer).items() if not callable(value)}
     own |= {name: type(value)() for name, value in own.items() if name.endswith("_hooks")}
-    vars(twin).update(own, state=defaultdict(dict), param_groups=[{**group, **rate, "params": [parameter]}])
-    with torch.random.fork_rng(devices=[parameter.device] * parameter.is_cuda):
-        for gradient in cases[1:]:
-            parameter.grad = gradient.clone()
+    vars(twin).update(own, state=defaultdict(dict), param_groups=[{**settings, "params": parameters}])
+    with torch.random.fork_rng(devices=[cases[0].device] * cases[0].is_cuda):
+        for step in range(1, len(cases[0])):
+            for parameter, case in zip(parameters, cases, strict=True):
+                parameter.grad = case[step].clone()
             twin.step()
-    return parameter.detach() - cases[0]
+    kept = (*twin.param_groups[0].values(), *twin.state[parameters[0]].values())
+    numbers = [float(v) for v in kept if isinstance(v, float) or (isinstance(v, Tensor) and v.numel() == 1)]
+    return [parameter.detach() - case[0] for parameter, case in zip(parameters, cases, strict=True)], numbers

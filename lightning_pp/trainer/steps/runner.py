@@ -37,7 +37,7 @@ class Steps:
     def __init__(self, setting: Setting, window: Window) -> None:
         trainer, stage, options = setting.trainer, setting.stage, setting.options
         self._setting, self._trainer, self._ranks, self._window = setting, trainer, stage.ranks, window
-        self.pipeline = Pipeline(stage)
+        self.pipeline, self._windows = Pipeline(stage), 0
         self.seed: int = self._ranks.broadcast(torch.initial_seed(), 0)
         self._training_splitter = options.splitter(self._ranks.stages)
         self._splitters: dict[str, Splitter] = defaultdict(lambda: options.evaluation_splitter(self._ranks.stages))
@@ -61,6 +61,9 @@ class Steps:
         if task.closes_window:
             divisor, gradients = window.close(), self._setting.stage.gradients
             gradients.divide(divisor if options.delay_loss_scaling or not divisor else ranks.replicas)
+            self._windows += 1
+            if ranks.shards > 1 and self._windows.bit_count() == 1:  # at doubling intervals
+                gradients.compare_shards()
         losses = BatchLosses(trainer, outcome.summaries, ranks.replica)
         losses.warn_if_not_finite(f"step {trainer.global_step}")
         losses.log_training(window.scores, options.log_micro_batch_losses)
