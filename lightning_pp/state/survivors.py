@@ -11,6 +11,7 @@ import gc
 import itertools
 import operator
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -26,6 +27,7 @@ from lightning_pp.state import cells
 from lightning_pp.utilities.memory import is_for_a_thread
 
 _MOST_YOUNG = 300
+_LETTING_GO = 0.002  # seconds
 _FIRST_SWEEP = 256  # references, before the dead ones are dropped
 _is_tensor = functools.partial(type.__instancecheck__, Tensor)
 
@@ -56,6 +58,14 @@ class WatchedCall:
             gc.collect(0)
 
     def kept(self) -> list[Tensor]:
+        kept = self._kept_now()
+        if kept and any(type(made) is DTensor for made in self._made):
+            del kept
+            time.sleep(_LETTING_GO)  # a collective's thread may be waiting for the GIL to drop its reference
+            return self._kept_now()
+        return kept
+
+    def _kept_now(self) -> list[Tensor]:
         tensors = [*self._given, *filter(_is_tensor, self._made)]
         # The `- 1` below is the reference in `_given` or `_made`.
         expected = [*self._before, *[0] * (len(tensors) - len(self._given))]

@@ -220,6 +220,8 @@ def _device_queue():
 
 
 def _on_host(tensor):
+    from lightning_pp.utilities.memory import copy_for_a_thread  # the package is imported after the emulator
+
     if not tensor.is_cuda or tensor.device.index != library.get_device():
         raise RuntimeError(f"NCCL was given a tensor on {tensor.device}, which is not this rank's device.")
     formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
@@ -228,7 +230,8 @@ def _on_host(tensor):
     if tensor.dtype is torch.int16:
         raise TypeError("Input tensor data type is not supported for NCCL process group: Short")
     with torch.inference_mode(False):
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        # NCCL would make no Python object that a layer could seem to have kept.
+        copy = copy_for_a_thread(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
     ctypes.memmove(_address(copy), _address(tensor), tensor.nbytes)
     return copy
 

@@ -23,7 +23,11 @@ def assert_as_one_device(ranks, folder, replicas, make_module=Llama, is_pipeline
     assert_same_weights(module, expected)
     assert trainer.callback_metrics["validation"].item() == pytest.approx(stock.callback_metrics["validation"].item())
     assert (trainer.strategy._run.steps.pipeline.router.standings["training_step"].compiled is not None) == is_pipelined
-    assert state_elements(trainer) < 1.3 / ranks * state_elements(stock)
+    holders = trainer.strategy._run.stage.weights.holders_of
+    of_stage = sum(
+        p.numel() for n, p in module.named_parameters() if trainer.strategy._run.stage.ranks.stage in holders(n)
+    )
+    assert state_elements(trainer) == pytest.approx(2 * of_stage / (ranks // 2), rel=0.06)
 
 
 @on_ranks((2, 2))
