@@ -352,6 +352,14 @@ def test_a_hook_that_would_take_a_shard_for_the_weight_is_refused(cause):
     assert all(cause in error for error in errors_of(2, functools.partial(work, stages=1, tensor_parallel_size=2)))
 
 
+def test_transformers_own_export_does_not_write_shards_for_weights(tmp_path):
+    hook = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda _, module: module.model.save_pretrained(tmp_path))
+    work = functools.partial(fit, 2, make_module=Llama, batches=texts(1), flags={"callbacks": [hook]})
+    errors = errors_of(2, functools.partial(work, stages=1, tensor_parallel_size=2))
+    assert all("trainer.strategy.save_pretrained" in error for error in errors)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
 @pytest.mark.parametrize("how", HOW)
 def test_a_failure_on_one_shard_ends_the_run_and_is_named_on_all_ranks(how):
     def between(module, hidden):
