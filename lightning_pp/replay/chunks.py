@@ -23,6 +23,7 @@ from lightning_pp.replay.intercept import Handler, Interceptor
 from lightning_pp.replay.joins import Share
 from lightning_pp.replay.passes import Handover, Pass
 from lightning_pp.replay.plan import Route
+from lightning_pp.replay.setbacks import Setbacks
 from lightning_pp.replay.split_backward import Deferral
 from lightning_pp.replay.tape import Tape, ValueKey
 from lightning_pp.replay.values import Delivery, Offer
@@ -93,7 +94,17 @@ class _Pending:
 class Chunks:
     """This worker runs one rank's chunks for one batch."""
 
-    def __init__(self, route: Route, work: Work, interceptor: Interceptor, state: ModuleState, rng: RngState) -> None:
+    def __init__(
+        self,
+        route: Route,
+        work: Work,
+        interceptor: Interceptor,
+        state: ModuleState,
+        rng: RngState,
+        setbacks: Setbacks | None = None,
+        micro_batches: int = 1,
+    ) -> None:
+        self._setbacks, self._micro_batches = setbacks, micro_batches
         self.notes: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk
         self._route, self._work = route, work
         self._interceptor, self._state, self._rng = interceptor, state, rng

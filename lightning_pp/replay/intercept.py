@@ -23,6 +23,10 @@ Call = Callable[..., Any]
 class Handler:
     """The base handler lets every call through, which runs the step uncut."""
 
+    def step(self, method: Call, data: Any, rest: tuple[Any, ...]) -> Any:
+        """Handle the call of the user's step itself, inside the contexts that the Trainer puts around it."""
+        return method(data, *rest)
+
     def layer(self, path: str, forward: Call, args: Any, kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 

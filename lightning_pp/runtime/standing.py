@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_pp.microbatch.verdict import Rung, Verdict
 from lightning_pp.replay.plan import Route
+from lightning_pp.replay.setbacks import Setbacks
 from lightning_pp.schedule.generators import Generator
 from lightning_pp.schedule.programs import Program, write_programs
 from lightning_pp.schedule.proof import prove_deadlock_free
@@ -26,6 +27,7 @@ class CompiledRoute:
     outline: Outline
     generate: Generator
     programs: dict[int, Program] = field(default_factory=dict)  # by number of micro-batches
+    setbacks: Setbacks = field(default_factory=Setbacks)
 
     def program(self, micro_batches: int, stage: int, on_device: bool) -> Program:
         if micro_batches not in self.programs:

@@ -63,7 +63,8 @@ class StepCall:
             bare_shards_refused() if mode in (Mode.TRIAL, Mode.LOCKSTEP) else contextlib.nullcontext(),
             self.setting.counting.step(in_lockstep=mode is Mode.LOCKSTEP),
         ):
-            output = gathered(getattr(self.setting.trainer.lightning_module, self._hook)(data, *self._rest))
+            method = getattr(self.setting.trainer.lightning_module, self._hook)
+            output = gathered(self.setting.stage.interceptor.handler.step(method, data, self._rest))
         if self._unregistered and mode is not Mode.LOCKSTEP:  # raised after the step, so that planning saw the layers
             raise UncuttableError(
                 f"The optimizer trains a tensor of shape {tuple(self._unregistered[0].shape)} that is no parameter of "
