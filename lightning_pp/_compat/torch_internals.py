@@ -56,6 +56,11 @@ PRODUCTS = {
     _NODES.AddmmBackward0: ("_raw_saved_mat1", "_saved_mat1"),
     _NODES.MmBackward0: ("_raw_saved_self", "_saved_self"),
 }
+CONVOLUTION = _NODES.ConvolutionBackward0  # of every kind; its edges lead to the input, the weight and the bias
+_CONVOLUTION_SETTINGS = operator.attrgetter(
+    *("_saved_bias_sym_sizes_opt", "_saved_stride", "_saved_padding", "_saved_dilation"),
+    *("_saved_transposed", "_saved_output_padding", "_saved_groups"),
+)
 lazy_clone, is_copied_on_write = torch._lazy_clone, torch._C._is_cow_tensor  # type: ignore[attr-defined]
 memory_of = torch._C._data_address  # type: ignore[attr-defined]  # unlike `data_ptr`, it does not end copy-on-write
 nodes_made = torch._C._autograd._get_sequence_nr  # by autograd, on this thread
@@ -192,7 +197,25 @@ def plain_left_factor(product: Any) -> Tensor | None:
     if getattr(product, raw).unpack_hook is not None or getattr(product, "_saved_alpha", 1) != 1:
         return None
     x = getattr(product, saved)
-    return x if type(x) is Tensor and x.layout is torch.strided and x.is_floating_point() else None
+    return x if _is_plain(x) else None
+
+
+def plain_convolution(node: Any) -> tuple[Any, ...] | None:
+    """Like `plain_left_factor`, but return what `convolution_backward` takes between the gradient and the mask."""
+    if node._raw_saved_input.unpack_hook is not None or node._raw_saved_weight.unpack_hook is not None:
+        return None
+    x = node._saved_input
+    return (x, node._saved_weight, *_CONVOLUTION_SETTINGS(node)) if _is_plain(x) else None
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) is Tensor and x.layout is torch.strided and x.is_floating_point()
+
+
+def has_hooks_on_results(node: Any) -> bool:
+    """Tell whether a hook sees the gradients that the node computes, as that of `register_backward_hook` does."""
+    with node.register_hook(print) as handle:  # only a handle leads to the node's hooks
+        return len(handle.hooks_dict_ref()) > 1
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

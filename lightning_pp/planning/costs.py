@@ -21,6 +21,7 @@ _aten = torch.ops.aten
 
 
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
+_CONVOLUTION_DEFERRALS = 3  # deferring one costs as much as this many products: its kernel and autograd start twice
 
 
 @dataclass
@@ -92,20 +93,19 @@ class Meter:
         effort.forward += time
         if not trained:
             return
-        if (
-            defers
-            and packet in (_aten.mm, _aten.addmm)
-            and weights
-            and weights[-1] is inputs[-1]
-            and inputs[-2].requires_grad
-        ):
+        summing = 2 * machine.byte * sum(tensor.nbytes for tensor in weights)  # a gradient, and its sum
+        if defers and packet in (_aten.mm, _aten.addmm) and _can_wait(inputs[-2], inputs[-1:], weights):
             effort.backward += time
             effort.weights += time
             effort.deferrals += 1
+        elif defers and packet is _aten.convolution and _can_wait(inputs[0], inputs[1:], weights):
+            effort.backward += time
+            effort.weights += time + summing
+            effort.deferrals += _CONVOLUTION_DEFERRALS
         else:
             operands = sum(tensor.ndim > 1 for tensor in trained)
             effort.backward += time * (operands if arithmetic else 1.5)
-            effort.backward += 2 * machine.byte * sum(tensor.nbytes for tensor in weights)  # a gradient, and its sum
+            effort.backward += summing
 
 
 class Profile:
@@ -181,6 +181,12 @@ class Profile:
 
     def resting_bytes(self, all_bytes: Any, trained_bytes: Any, request: Request) -> Any:
         return all_bytes + trained_bytes * request.training_bytes * self.has_backward
+
+
+def _can_wait(x: Tensor, operands: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    """Tell whether a split backward defers the gradients of an operator's weight and, if it is given, its bias."""
+    waiting = [operands[0], *(bias for bias in operands[1:] if bias.requires_grad)]
+    return x.requires_grad and all(any(operand is weight for weight in weights) for operand in waiting)
 
 
 def _flops(packet: Any, args: Any, kwargs: Any, result: Any) -> float:

@@ -89,3 +89,20 @@ def test_an_operators_dropout_and_a_dispatch_mode_can_be_switched_off():
             torch.zeros(1)
         torch.ones(1)
     assert seen == [torch.ops.aten.ones.default]
+
+
+def test_a_convolutions_node_tells_its_arguments_and_its_hooks():
+    layer, x = nn.ConvTranspose1d(4, 6, 3, 3, 1, 2, groups=2, dilation=4), torch.ones(1, 4, 5, requires_grad=True)
+    node = layer(x).grad_fn
+    assert type(node) is torch_internals.CONVOLUTION
+    assert [id(leaf.variable) for leaf, _ in node.next_functions] == [id(x), id(layer.weight), id(layer.bias)]
+    saved_x, weight, *settings = torch_internals.plain_convolution(node)
+    assert saved_x is x
+    assert weight is layer.weight
+    assert settings == [(6,), (3,), (1,), (4,), True, (2,), 2]
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_internals.plain_convolution(layer(x).grad_fn) is None
+    assert not torch_internals.has_hooks_on_results(node)
+    assert not torch_internals.has_hooks_on_results(node)  # asking leaves none behind
+    node.register_hook(lambda *gradients: None)
+    assert torch_internals.has_hooks_on_results(node)
