@@ -7,9 +7,9 @@ from torch import nn
 
 from lightning_pp.errors import NoRoomError, PipelineError
 from lightning_pp.planning.balance import balance
-from lightning_pp.planning.cuts import canonical_path
+from lightning_pp.planning.cuts import can_be_divided, canonical_path
 from lightning_pp.replay.plan import Forecast, Plan, Request
-from lightning_pp.utilities.layers import find_layers, has_state, is_sealed, lineage
+from lightning_pp.utilities.layers import find_layers, lineage
 
 
 def plan_by_weights(root: nn.Module, request: Request, is_training: bool) -> Plan:
@@ -25,7 +25,7 @@ def plan_by_weights(root: nn.Module, request: Request, is_training: bool) -> Pla
         coarse = {
             path
             for path, size in zip(paths, sizes, strict=True)
-            if size * request.stages > sizes.sum() / 2 and path not in opened and _can_be_divided(layers[path])
+            if size * request.stages > sizes.sum() / 2 and path not in opened and can_be_divided(layers[path])
         }
         if cuts or not coarse or request.stages == 1:
             break
@@ -55,10 +55,6 @@ def least_memory(root: nn.Module, request: Request, is_training: bool) -> float:
     return (
         sum(p.nbytes * (1 + request.training_bytes * (is_training and p.requires_grad)) for p in sized) / request.stages
     )
-
-
-def _can_be_divided(layer: nn.Module) -> bool:
-    return not is_sealed(layer) and sum(map(has_state, layer.children())) > 1
 
 
 def _given(cuts: list[str], paths: list[str], stages: int) -> list[int]:

@@ -70,9 +70,7 @@ class Row:
         openable = {
             path: time
             for path, time in zip(self.paths, self.times, strict=True)
-            if path not in self._opened
-            and not is_sealed(self._layers[path])
-            and sum(map(has_state, self._layers[path].children())) + (len(self.paths) < parts) > 1
+            if path not in self._opened and can_be_divided(self._layers[path], 1 if len(self.paths) < parts else 2)
         }
         allowed = self.allowed(parts)
         if len(allowed) + 1 < parts:
@@ -153,6 +151,12 @@ class Row:
                 f"{request.stages * chunks}. Give {request.stages * chunks - 1} cuts after the first layer."
             )
         return sorted(starts)
+
+
+def can_be_divided(layer: nn.Module, parts: int = 2) -> bool:
+    """Return whether opening can give so many layers with state. A wrapper such as a skip connection is looked into."""
+    inner = [] if is_sealed(layer) else list(filter(has_state, layer.children()))
+    return len(inner) >= parts or any(can_be_divided(child, parts) for child in inner)
 
 
 def canonical_path(root: nn.Module, cut: str) -> str:
