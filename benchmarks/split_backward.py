@@ -36,9 +36,10 @@ class Entry(NamedTuple):
         return f"{self.schedule}, {'split' if self.is_split else 'whole'} backward"
 
 
+# Only "auto" also chooses the number of chunks.
 ENTRIES = [
-    *(Entry(schedule, True) for schedule in ("zero_bubble", "zero_bubble_v")),
-    *(Entry(schedule, False) for schedule in ("1f1b", "interleaved", "zero_bubble_v")),
+    *(Entry(schedule, True) for schedule in ("zero_bubble", "zero_bubble_v", "auto")),
+    *(Entry(schedule, False) for schedule in ("1f1b", "interleaved", "zero_bubble_v", "auto")),
 ]
 
 
@@ -126,7 +127,7 @@ def main():
         ranking = sorted(seconds, key=lambda entry: statistics.median(seconds[entry]))
         split, whole = (next(entry for entry in ranking if entry.is_split == wanted) for wanted in (True, False))
         ratios = {e: spread([a / b for a, b in zip(seconds[e], seconds[split], strict=True)], 3) for e in seconds}
-        print(f'{micro_batches} micro-batches: {len(seconds[split])} rounds; "auto" takes {chosen}')
+        print(f'{micro_batches} micro-batches: {len(seconds[split])} rounds; with the split, "auto" takes {chosen}')
         for entry, own in seconds.items():
             print(f"  {entry!s:32}{spread([1000 * each for each in own], 1):28}{ratios[entry]}")
         print(f"  best whole ÷ best split, {whole.schedule} ÷ {split.schedule}: {ratios[whole]}", flush=True)
