@@ -78,6 +78,11 @@ class Agreement:
         self._changed: set[Key] = set()  # what has changed on this stage since the previous batch
         self._standing: set[Key] = set()  # the keys for which this stage keeps its own value
 
+    @property
+    def has_own_values(self) -> bool:
+        """Whether this stage keeps a change to one of its layers that the last stage has not made."""
+        return bool(self._standing)
+
     def read(self) -> News | None:
         """Read the module's state before a batch. On the last stage, return the changes to send with the batch."""
         if self._ranks.stages == 1:

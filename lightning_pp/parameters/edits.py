@@ -99,7 +99,7 @@ class Edits(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function == GET_GRAD and (id(args[0]) in self._borrowed or isinstance(args[0], Placeholder)):
-            warn_of_missing_gradient(sys._getframe(1))
+            warn_of_missing_gradient(args[0], sys._getframe(1))
         if function == SET_DATA and args[0] is args[1]:  # as in `module.to`, when there is nothing to do
             return function(*args, **kwargs)
         if function == SET_DATA:

@@ -5,6 +5,7 @@ model that fits. A large model stays *unsharded* instead: only rank 0 has a sour
 deferred initialisation, a file or host memory, and the other ranks have placeholders without values.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -188,6 +189,22 @@ class Weights:
             then()
         if self.is_large:
             paging.trim_heap()
+
+    def leave_for(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
+        """Move the weights to a plan with other cuts. Call this between two optimizer steps, and then `spread`."""
+        assert self.layout is not None
+        # A buffer that no layer changes any more is on every stage again.
+        released = dict.fromkeys(self.layout.local_only - plan.local_only, tuple(range(self._ranks.stages)))
+        gradients = []  # nothing zeroes those of a parameter that no optimizer has yet
+        for name, parameter in self.root.named_parameters():
+            source, holders = self.holders_of(name)[0], plan.holders.get(name, ())
+            if name in self.layout.holders and holders and source not in holders:
+                gradients.append((parameter, self.pass_on(parameter.grad, source, holders[0])))
+        self._move(dataclasses.replace(plan, holders={**plan.holders, **released}), optimizers)
+        for parameter, gradient in gradients:
+            if gradient is not None:
+                parameter.grad = gradient
+        rnn.flatten_held(self.root)
 
     def spread_by_size(self) -> None:
         """Spread an unsharded model by the size of its layers, for code that runs before there is a plan."""

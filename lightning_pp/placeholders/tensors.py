@@ -8,6 +8,7 @@ Weights have their own, in `weights.py` and `lazy.py`.
 import functools
 import sys
 import warnings
+import weakref
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +20,8 @@ from lightning_pp.errors import UnplannedError
 from lightning_pp.utilities import torch_functions
 from lightning_pp.utilities.call_sites import call_site, is_users_own
 from lightning_pp.utilities.trees import tensors_in
+
+_gradient_was_read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
 
 
 class Spec(NamedTuple):
@@ -46,7 +49,7 @@ class Placeholder:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == torch_functions.GET_GRAD:
-            warn_of_missing_gradient(sys._getframe(1))
+            warn_of_missing_gradient(args[0], sys._getframe(1))
         if function not in torch_functions.BOOKKEEPING:
             return cls.needing_values(function, args, kwargs or {})
         with torch_internals.no_subclass_overrides():
@@ -86,8 +89,14 @@ def is_remote(tensor: Tensor) -> bool:
     return isinstance(tensor, Placeholder) and not tensor.has_source
 
 
-def warn_of_missing_gradient(reader: FrameType) -> None:
+def was_gradient_read(weight: Tensor) -> bool:
+    """Return whether the user's code has asked for the weight's gradient while another stage held it."""
+    return _gradient_was_read.get(id(weight)) is weight
+
+
+def warn_of_missing_gradient(weight: Tensor, reader: FrameType) -> None:
     if is_users_own(reader):
+        _gradient_was_read[id(weight)] = weight
         warnings.warn(
             "This reads the gradient of a parameter that another stage holds, and finds None. A norm or another "
             "total over the model covers only this stage's share. Use `trainer.strategy.gradient_norm()`.",

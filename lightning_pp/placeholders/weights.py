@@ -35,7 +35,7 @@ class WeightPlaceholder(Placeholder):
             # The generator must advance as on the stage that holds the weight, or tied copies would come to differ.
             function(torch.empty(self.shape, dtype=self.dtype, device=self.device), *args[1:], **kwargs)
         if function in torch_functions.COPIES:
-            return WeightAlias(Spec.of(self)._replace(requires_grad=False), self.origin)
+            return _noted(WeightAlias(Spec.of(self)._replace(requires_grad=False), self.origin))
         return args[0] if torch_functions.writes_first_argument(function) or function is Tensor.cpu else None
 
     def materialize(self) -> None:
@@ -49,7 +49,7 @@ class WeightPlaceholder(Placeholder):
         else:
             has_values = (weight := weight_of(self)) is not None and not is_remote(weight)
             twin = self.clone() if has_values else WeightAlias(Spec.of(self), self.origin)
-        return memo.setdefault(id(self), twin)
+        return memo.setdefault(id(self), _noted(twin))
 
 
 class WeightAlias(WeightPlaceholder, PlaceholderTensor):  # type: ignore[misc]
@@ -59,6 +59,7 @@ class WeightAlias(WeightPlaceholder, PlaceholderTensor):  # type: ignore[misc]
 
 
 _aliases: weakref.WeakValueDictionary[int, WeightAlias] = weakref.WeakValueDictionary()  # by id
+_copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def make_placeholder(tensor: Tensor, name: str, device: torch.device, kind: type = WeightPlaceholder) -> None:
@@ -97,6 +98,16 @@ def weight_of(tensor: Any) -> Any:
 def aliases_of(weight: Tensor) -> list[WeightAlias]:
     """Return the weight's live aliases. They stand for its present memory, not for what `.data` is set to later."""
     return [alias for alias in _aliases.values() if alias.alias_of is weight]
+
+
+def live_stand_ins() -> list[Tensor]:
+    """Return the live aliases and copies of placeholder weights. Only the weights' holders have their values."""
+    return [tensor for tensor in (*_aliases.values(), *_copies.values()) if is_remote(tensor)]
+
+
+def _noted(copy: Tensor) -> Tensor:
+    _copies[id(copy)] = copy
+    return copy
 
 
 def with_values(function: Any, args: Any, kwargs: Any) -> Any:

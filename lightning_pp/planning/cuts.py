@@ -95,6 +95,10 @@ class Row:
         cuts = tuple(self.paths[start] for start in starts)
         return Plan(placement, schedule, forecast, cuts, frozenset(self._opened), segment_of, recomputed)
 
+    def starts_of(self, plan: Plan) -> list[int]:
+        """Return the positions of a plan's cuts, whose layers may have been opened since."""
+        return sorted(min(at for at, path in enumerate(self.paths) if cut in lineage(path)) for cut in plan.cuts)
+
     def visits(self, starts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Return the segment and the first call of each chunk that these cuts would make."""
         called = np.searchsorted(starts, self._positions, side="right")

@@ -26,6 +26,7 @@ _UNEVENNESS = 0.02  # the share of time worth giving up to halve the weights of 
 # Penalise a stage that has nearly all of the model, which would be fastest where overhead outweighs the work.
 _STEEPNESS = 16
 _CLEARLY = 0.995  # a more intricate candidate must be this much faster
+_WORTH_A_MOVE = 0.95  # and new cuts this much faster than those in use
 
 
 class _Shape(NamedTuple):
@@ -75,6 +76,14 @@ class Planner:
             )
         placement = place(best.shape.schedule, request.stages, best.shape.chunks)
         return row.plan(best.starts, placement, best.shape.schedule, best.forecast, best.shape.recomputed)
+
+    def improves_on(self, old: Plan, root: nn.Module) -> bool:
+        """Return whether a new plan would be clearly faster than the old one, or would need less excess memory."""
+        return self._tried_again(self.plan(root)).beats(self._tried_again(old), _WORTH_A_MOVE)
+
+    def _tried_again(self, plan: Plan) -> _Candidate:
+        shape = _Shape(plan.schedule, len(plan.placement) // plan.stages, plan.recomputed)
+        return self._try(shape, self._row.starts_of(plan))
 
     def _leaner(self, candidates: Sequence[_Candidate]) -> Iterator[_Candidate]:
         """Yield candidates that give up time for memory: half the activations, and recomputation."""

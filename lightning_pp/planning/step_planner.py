@@ -90,6 +90,12 @@ class StepPlanner:
         with on_trial(self._root, self._rng):
             return self._explore(plan, self._opened_so_far(plan, route), most_visits)
 
+    def can_improve(self, plan: Plan, route: Route) -> bool:
+        """Return whether other cuts would be clearly better for the model as it is now."""
+        _, opened, findings = self.explore(None, route)
+        row = Row(find_layers(self._root, opened), opened, findings)
+        return Planner(row, self._request).improves_on(plan, self._root)
+
     def generalise(self, plan: Plan, route: Route, leaking: str) -> tuple[Plan, Route]:
         """Trade speed for generality, after a micro-batch left the route in the real run but not during planning."""
         if not leaking and route.sending_everything() != route:

@@ -70,6 +70,14 @@ class Decider:
             decision = self._with_effect(plan, decision, task.effect)
         return decision._replace(keeps_route=self.planned_from is None)
 
+    def can_improve(self, plan: Plan, route: Route) -> bool:
+        """Return whether other cuts would be clearly better now. This takes only probes, and no split check."""
+        verdict = self._standing.verdict
+        if route.waits_for_all:
+            self._request = dataclasses.replace(self._request, schedule="gpipe")
+        step_planner = self._step_planner(self._work.micro_batches, 0, verdict.joining if verdict else Joining())
+        return step_planner.can_improve(plan, route)
+
     def _decide(self, plan: Plan | None, route: Route | None, cause: Failure | None) -> Decision:
         work, task, verdict = self._work, self._task, self._standing.verdict
         joining, index = verdict.joining if verdict else Joining(), cause.micro_batch if cause else 0

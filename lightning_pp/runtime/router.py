@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from lightning_pp.distributed.failures import Failure
 from lightning_pp.microbatch.verdict import Verdict, lost_overlap, verdict_line
+from lightning_pp.parameters.moving import why_unmovable
+from lightning_pp.planning.freezing import FreezeWatch
 from lightning_pp.planning.table import summarise
 from lightning_pp.replay.plan import Plan, Route
 from lightning_pp.runtime.decision import Decider, Decision
@@ -34,6 +36,7 @@ class Router:
     def __init__(self, stage: Stage) -> None:
         self.standings: dict[str, Standing] = defaultdict(Standing)
         self._stage, self._ranks = stage, stage.ranks
+        self._freezing = FreezeWatch(stage.root)
 
     def plan_step(self, work: BatchWork, replica: int, cause: Failure | None) -> Answer:
         """Plan from the failed micro-batch, or else the first, on the replica's last stage. All ranks call this."""
@@ -60,6 +63,63 @@ class Router:
         self._follow(task, decision, work.standing, was_planned=cause is None)
         is_stuck = (decision.plan, decision.route) == before and not (decision.whole or decision.has_checked)
         return Answer(cause if is_stuck else None, None, decision.whole, decision.has_checked)
+
+    def follow_freezing(self, work: BatchWork, has_own_values: bool) -> None:
+        """Move the cuts if other parameters are trained now. All ranks call this before each training batch.
+
+        A stage `has_own_values` if it keeps attributes of its layers that the other stages do not have.
+        """
+        stage, ranks, task, compiled = self._stage, self._ranks, work.task, work.standing.compiled
+        plan, request = stage.weights.plan, stage.request
+        if ranks.stages == 1 or request.cuts is not None or request.bitwise or task.why_lockstep is not None:
+            return
+        if not self._freezing.is_due(task.closes_window) or plan is None or compiled is None or work.is_whole:
+            return
+        own = "a hook has changed a layer on its stage alone" if has_own_values else None
+        own = own or why_unmovable(stage.weights, stage.optimizers())
+        is_typical = not work.failure and len(work.micro_batches) >= plan.forecast.micro_batches
+        obstacles, are_typical = zip(*ranks.exchange((own, is_typical)), strict=True)
+        if not all(are_typical):  # such as an epoch's short last batch
+            return
+        self._freezing.note_look()
+        obstacle, answer = next(filter(None, obstacles), None), None
+        stage.interceptor.look_for_aliases()
+        if ranks.rank == ranks.head_of(0):
+            with contextlib.suppress(Exception):  # the present plan still works, or else the batch will say why not
+                answer = self._decide_anew(work, plan, compiled.route, obstacle)
+        ranks.fetch_requests.serve()
+        answer = ranks.broadcast(answer, ranks.head_of(0))
+        if isinstance(answer, str) and ranks.rank == 0:
+            log.info("Other parameters are trained now, and other cuts would be faster. They stay, since %s.", answer)
+        elif isinstance(answer, tuple):
+            self._start_anew(work, *answer)
+
+    def _decide_anew(self, work: BatchWork, plan: Plan, route: Route, obstacle: str | None) -> Any:
+        """Decide as for a first batch if the cuts should move, or return the obstacle to that. Else return None."""
+        with self._stage.planning(True, ()):
+            if not self._decider(work).can_improve(plan, route):
+                return None
+        if obstacle:
+            return obstacle
+        answer = self._decide(self._decider(replace(work, standing=Standing())), work.task, (None, None), None)
+        decision = answer[0]
+        is_pipelined = decision.plan and decision.route and decision.whole is None
+        return answer if is_pipelined else None
+
+    def _start_anew(self, work: BatchWork, decision: Decision, calibration: Any, batch_norms_called: list[str]) -> None:
+        """Follow a plan with other cuts. Every step's route was made for the old ones, so each is planned again."""
+        stage, plan = self._stage, decision.plan
+        assert plan is not None
+        if self._ranks.rank == 0:
+            table = summarise(plan, stage.root, *verdict_line(decision.verdict))
+            log.info("\nOther parameters are trained now, so the cuts move.\n%s", table)
+        for standing in self.standings.values():
+            vars(standing).update(vars(Standing(said=standing.said)))
+        stage.weights.leave_for(plan, stage.optimizers())
+        stage.batch_norms.expect(batch_norms_called)
+        work.task.calibrate(calibration)
+        work.standing.verdict, work.is_checked = decision.verdict, decision.has_checked
+        self._follow(work.task, decision, work.standing, was_planned=True)
 
     def _decider(self, work: BatchWork) -> Decider:
         stage = self._stage
@@ -119,6 +179,8 @@ class Router:
                     log.info("These ranks hold no layer, and idle: %s.", ", ".join(map(str, sorted(idle))))
             elif is_new_rung and task.training and not standing.is_whole:
                 log.info("%s", decision.verdict)
+        if plan is not None and weights.plan is None:
+            self._freezing.note_plan()
         if plan is not None:
             weights.spread(plan, self._stage.optimizers())
         kept = standing.compiled if decision.keeps_route else None
