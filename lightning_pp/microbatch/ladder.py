@@ -22,6 +22,7 @@ from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.splitting import MicroBatch, Splitter
 from lightning_pp.microbatch.trial import Trial
 from lightning_pp.microbatch.verdict import DECLARE, KEEP_APART, Policy, Rung, Verdict, does_not_fit
+from lightning_pp.placeholders.terms import has_any, ruled_out
 from lightning_pp.planning.probe import Findings
 from lightning_pp.planning.step_planner import MOST_VISITS, Exploration, Joining, StepPlanner, on_trial
 from lightning_pp.planning.visits import turns_of
@@ -126,14 +127,15 @@ class Ladder:
     def _checked(
         self, plan: Plan | None, route: Route | None, known: Joining, doubt: Doubt | None, chosen: list[int]
     ) -> Climb:
-        task, joining, probed = self._task, known, chosen[:1]
+        task, probed = self._task, chosen[:1]
+        joining = known if known.joins else known._replace(terms=known.terms or {})
         while True:
             explorations = [self._explore(plan, route, joining, index) for index in probed]
             self._exploration = explorations[0]._replace(opened=set().union(*(e.opened for e in explorations)))
-            plan, opened, findings = self._exploration
+            plan, opened, findings, terms = self._exploration
             self._refuse_long_loop(plan, findings)
-            if opened != joining.opened:  # the calls have other keys now
-                joining = Joining(None, joining.draws, frozenset(opened))
+            if (opened, terms) != (joining.opened, joining.terms):  # the calls have other keys now
+                joining = Joining(None, joining.draws, frozenset(opened), terms=terms)
             largest = max(findings.largest, findings.profile.activations.max(initial=0))
             trial, indices = self._trial(chosen, findings, _COPIES * largest)
             growth = sum(each.samples for each in self._micro_batches) / sum(trial.samples)
@@ -141,14 +143,18 @@ class Ladder:
             try:
                 with on_trial(self._root, self._rng):
                     passed = check.run(self._uncut(joining, [e.findings for e in explorations]), joining.joins, doubt)
-                break
+                if not (passed.joins.only_logs and has_any(terms)):
+                    break
+                joining = Joining(None, joining.draws, joining.opened)  # moving a term changes the gradients' last bits
             except MustOpen as more:
-                joining = Joining(None, joining.draws, joining.opened | more.layers)
+                joining = Joining(None, joining.draws, joining.opened | more.layers, terms=terms)
             except UnplannedError as error:  # the step takes another path than on the micro-batch that was probed
                 if probed != indices:
                     probed = indices
                 elif isinstance(error, LeakError) and (layer := openable(self._root, [error.layer])):
-                    joining = Joining(None, joining.draws, joining.opened | layer)
+                    joining = Joining(None, joining.draws, joining.opened | layer, terms=terms)
+                elif has_any(terms):
+                    joining = Joining(None, joining.draws, joining.opened, terms=ruled_out(terms))
                 else:
                     raise
         joins = passed.joins
@@ -168,7 +174,9 @@ class Ladder:
             )
         joining = joining._replace(joins=joins, draws=passed.draws)
         if joins.only_logs:
-            verdict = Verdict(Rung.APART, "the step returns a `loss_weight`", "", joining._replace(draws=known.draws))
+            verdict = Verdict(
+                Rung.APART, "the step returns a `loss_weight`", "", joining._replace(draws=known.draws, terms=None)
+            )
             return Climb(dataclasses.replace(verdict, warnings=tuple(said)), self._exploration)
         if passed.rung is Rung.TAIL:
             joining = joining._replace(recomputes=joining.recomputes or self._whole_bytes(False) > self._request.memory)
@@ -196,7 +204,7 @@ class Ladder:
         """Estimate a stage's bytes with the whole batch's activations. `at_least` leaves out the optimizer's state."""
         if self._exploration is None or not self._task.training:
             return 0.0
-        plan, _, findings = self._exploration
+        plan, _, findings, _ = self._exploration
         weights = [(p.nbytes, p.nbytes * p.requires_grad) for p in self._root.parameters()]
         held, trained = (sum(column) for column in zip(*weights, strict=True)) if weights else (0, 0)
         resting = held + trained if at_least else findings.profile.resting_bytes(held, trained, self._request)
@@ -259,7 +267,7 @@ class Ladder:
 
     def _uncut(self, joining: Joining, findings: Sequence[Findings]) -> Route:
         layers = find_layers(self._root, joining.opened)
-        layer_map = LayerMap(dict.fromkeys(layers), joining.opened, frozenset(layers))
+        layer_map = LayerMap(dict.fromkeys(layers), joining.opened, frozenset(layers), terms=joining.terms)
         effects = functools.reduce(SideEffects.plus, (each.effects for each in findings), SideEffects())
         return Route((0,), (0,), layer_map, effects, has_strays=True, batch_draws=joining.draws)
 

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,7 +61,6 @@ class DryRunner:
     work: Work
     interceptor: Interceptor
     rng: RngState
-    layers: Mapping[str, nn.Module]
     rounding: float
     unshared: Collection[str]  # parameters that only one layer call uses
 
@@ -118,7 +117,7 @@ class DryRunner:
                 with no_overrides():
                     impression.layers.setdefault(f"the output of `{path}`", Fingerprint.of(result))
 
-        with self.interceptor.installed(self.layers, tap), own_gradients(root, self.unshared) as folded:
+        with self.interceptor.installed(route.layers.modules(root), tap), own_gradients(root, self.unshared) as folded:
             state = ModuleState(route.outline(root, everywhere=True))
             dry_run = _DryRun(route, _Observed(self.work, impression), self.interceptor, state, self.rng)
             # With no homes given, every parameter's gradient travels back to chunk 0, which is the longest way.
@@ -181,7 +180,11 @@ def own_gradients(
 
 
 def _uncut(route: Route) -> Route:
-    return dataclasses.replace(route, segments=(0,), placement=(0,), defers=False, recomputed=frozenset(), joins=None)
+    """Return the route of the step as it is written, with its weight terms in their places."""
+    layers = dataclasses.replace(route.layers, terms=None)
+    return dataclasses.replace(
+        route, segments=(0,), placement=(0,), layers=layers, defers=False, recomputed=frozenset(), joins=None
+    )
 
 
 class _Observed:
@@ -205,6 +208,15 @@ class _DryRun(Chunks):
         super().__init__(route, work, interceptor, state, rng)
         self.lessons = Lessons()
         self._senders: dict[ValueKey, int] = {}
+
+    def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
+        """A term may leave a view of its weight alive. Send a copy, or unpacking it would count as a use."""
+        packets, terms = super().forward(chunk, index, inbox, targets), self._route.layers.terms or {}
+        weights = {storage_of(p) for name, p in self._interceptor.root.named_parameters() if terms.get(name)}
+        return [
+            Packet(header, [tensor.clone() if storage_of(tensor) in weights else tensor for tensor in tensors])
+            for header, tensors in packets
+        ]
 
     def _is_sent(self, chunk: int, target: int, key: ValueKey, handover: Handover) -> bool:
         if self._route.bitwise:

@@ -50,6 +50,8 @@ class Findings:
     leaks: set[str] = field(default_factory=set)
     effects: SideEffects = field(default_factory=SideEffects)
     unshared: set[str] = field(default_factory=set)  # parameters that only one layer call uses
+    reads_weights: bool = False  # whether the glue reads a parameter of a closed layer
+    writes_weights: bool = False
     rounding: float = 0.0  # the machine epsilon of the coarsest type in use
     largest: int = 0  # bytes of the largest result of an operator
 
@@ -189,6 +191,9 @@ class _Probe(Handler):
             users = self._users[storage]
             if path in self._parameters and len(users) == 1 and calls[next(iter(users)) or ""] == 1:
                 findings.unshared.add(tensor_name(path))
+            if path in self._parameters:
+                findings.reads_weights |= None in users and self._layer_of(path) is not None
+                findings.writes_weights |= path in written
             registered = path[1] in (BUFFERS, PARAMETERS)  # only these can be kept by one stage
             if path in written and registered and None not in users and users == {self._layer_of(path)}:
                 layer_writes.add(path)

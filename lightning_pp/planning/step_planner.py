@@ -18,6 +18,8 @@ from torch import nn
 
 from lightning_pp._compat.torch_internals import NEEDS_VALUES
 from lightning_pp.errors import CutError, LeakError, PipelineError, UncuttableError
+from lightning_pp.placeholders.hoisting import Hoisting, TermFinder
+from lightning_pp.placeholders.terms import Terms, combined, has_any, ruled_out
 from lightning_pp.planning.by_weights import plan_by_weights
 from lightning_pp.planning.cuts import Row, canonical_path
 from lightning_pp.planning.dry_run import DryRunner, Lessons, own_gradients
@@ -27,7 +29,7 @@ from lightning_pp.planning.search import Planner
 from lightning_pp.planning.visits import chunks_of, merge_visits, segment_of, visits_of, with_synchronised_chunks
 from lightning_pp.replay.batch_draws import BatchDraws
 from lightning_pp.replay.chunks import Work
-from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.intercept import Interceptor, Layers
 from lightning_pp.replay.joins import Joins
 from lightning_pp.replay.plan import LayerMap, Plan, Request, Route
 from lightning_pp.schedule.generators import SPLITTING_BACKWARD
@@ -46,12 +48,19 @@ class Joining(NamedTuple):
     draws: BatchDraws = BatchDraws()
     opened: frozenset[str] = frozenset()  # the joins' keys are valid only if exactly these layers are opened
     recomputes: bool = False  # whether all chunks recompute, so that every micro-batch can wait for its backward
+    # The keys depend on these weight terms too. With None, planning looks for none.
+    terms: Terms | None = None
+
+    def fits(self, layers: LayerMap) -> bool:
+        """Return whether the step's calls have the same keys with these layers as in the joins."""
+        return (self.opened, self.terms) == (layers.opened, layers.terms)
 
 
 class Exploration(NamedTuple):
     plan: Plan
     opened: set[str]
     findings: Findings
+    terms: Terms | None = None
 
 
 class StepPlanner:
@@ -62,6 +71,7 @@ class StepPlanner:
     ) -> None:
         self._work, self._interceptor, self._rng, self._request = work, interceptor, rng, request
         self._root, self._joining = interceptor.root, joining or Joining()
+        self._terms = self._joining.terms
         if self._joining.recomputes:
             self._request = dataclasses.replace(request, recompute=True)
 
@@ -81,6 +91,9 @@ class StepPlanner:
                 except CutError as error:
                     errors.append(error)
                     leaking = openable(self._root, [error.layer] if isinstance(error, LeakError) else ()) - opened
+                    if has_any(self._terms) and not leaking:
+                        self._terms = ruled_out(self._terms)
+                        continue
                     if opened >= everything:
                         raise errors[0] from errors[0].__cause__
                     opened = opened | (leaking or everything)
@@ -92,7 +105,7 @@ class StepPlanner:
 
     def can_improve(self, plan: Plan, route: Route) -> bool:
         """Return whether other cuts would be clearly better for the model as it is now."""
-        _, opened, findings = self.explore(None, route)
+        _, opened, findings, _ = self.explore(None, route)
         row = Row(find_layers(self._root, opened), opened, findings)
         return Planner(row, self._request).improves_on(plan, self._root)
 
@@ -100,6 +113,9 @@ class StepPlanner:
         """Trade speed for generality, after a micro-batch left the route in the real run but not during planning."""
         if not leaking and route.sending_everything() != route:
             return plan, route.sending_everything()
+        if not leaking and has_any(route.layers.terms):
+            self._terms = ruled_out(route.layers.terms)
+            return self.cut(plan, route)
         return self.cut(plan, route, also_open=[leaking] if leaking else dict(self._root.named_modules()))
 
     def for_lockstep(self, can_probe: bool, is_training: bool) -> Plan:
@@ -107,7 +123,7 @@ class StepPlanner:
         root, request = self._root, self._request
         try:
             if can_probe:
-                plan, _, findings = self.explore(None, None)
+                plan, _, findings, _ = self.explore(None, None)
                 return holders_by_layer(root, plan, set(map(tensor_name, findings.effects.layer_writes)))
         except Exception as error:
             if isinstance(error, (PipelineError, *NEEDS_VALUES)) and not isinstance(error, CutError):
@@ -118,6 +134,27 @@ class StepPlanner:
     def _probe(self, layers: Mapping[str, nn.Module], opened: set[str]) -> Findings:
         with own_gradients(self._root, ()):  # the step may run a backward of its own
             return probe(self._work, self._interceptor, self._rng, layers, opened, self._request, self._joining.draws)
+
+    def _with_terms(self, layers: Mapping[str, nn.Module], opened: set[str], findings: Findings) -> Findings:
+        """Look for weight terms, and return the findings with the work of each term counted at its layer."""
+        is_possible = self._request.stages > 1 and self._request.shards == 1 and not self._request.bitwise
+        if self._terms is None or not is_possible or not (findings.reads_weights or has_any(self._terms)):
+            return findings
+        if findings.writes_weights:  # a term could then come before the write, and not after it
+            self._terms = ruled_out(self._terms)
+            return findings
+        finder = TermFinder()
+        self._probe(Layers(layers, opened, lambda: finder), opened)
+        self._terms = terms = combined(self._terms, finder.found())
+        if not has_any(terms):
+            return findings
+        try:
+            moved = self._probe(Layers(layers, opened, lambda: Hoisting(terms)), opened)
+        except CutError:
+            self._terms = ruled_out(terms)
+        else:
+            findings.profile = moved.profile
+        return findings
 
     def _opened_so_far(self, plan: Plan | None, route: Route | None) -> set[str]:
         return (
@@ -136,23 +173,24 @@ class StepPlanner:
             if plan is not None:
                 visits_of(self._root, plan, findings.calls, most_visits)
             more = openable(self._root, findings.leaks) - opened
+            findings = findings if more else self._with_terms(layers, opened, findings)
             if not more and plan is None:
                 row = Row(layers, opened, findings)
                 if not (more := row.to_open(self._request)):
                     plan = Planner(row, self._request).plan(self._root)
             if not more:
                 assert plan is not None
-                return Exploration(plan, opened, findings)
+                return Exploration(plan, opened, findings, self._terms)
             opened = opened | more
 
     def _attempt(self, plan: Plan | None, old: Route | None, opened: set[str], most_visits: int) -> tuple[Plan, Route]:
-        plan, opened, findings = self._explore(plan, opened, most_visits)
+        plan, opened, findings, _ = self._explore(plan, opened, most_visits)
         layers, visits = find_layers(self._root, opened), visits_of(self._root, plan, findings.calls, most_visits)
         old = old or Route(visits, ())
         route = self._draft(plan, old, merge_visits(old.segments, visits), opened, layers, findings)
         if not route.is_followed:
             return plan, route
-        dry_runner = DryRunner(self._work, self._interceptor, self._rng, layers, findings.rounding, findings.unshared)
+        dry_runner = DryRunner(self._work, self._interceptor, self._rng, findings.rounding, findings.unshared)
         route, lessons = _dry_run(dry_runner, route)
         route = _informed(route, old, lessons)
         if lagging := dry_runner.lagging_state(route):
@@ -185,6 +223,7 @@ class StepPlanner:
             probed,
             frozenset(path for path in layers.keys() - probed if request.bitwise or is_synchronised(layers[path])),
             old.layers.not_before if old.segments == segments else {},
+            self._terms,
         )
         chunks = chunks_of(findings.calls, segments, layer_map)
         route = Route(

@@ -1,5 +1,6 @@
 """These classes hold the inputs and results of planning, as plain data that every rank gets a copy of."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from lightning_pp.placeholders.hoisting import Hoisting
+from lightning_pp.placeholders.terms import Terms, has_any
 from lightning_pp.replay.batch_draws import BatchDraws
+from lightning_pp.replay.intercept import Layers
 from lightning_pp.replay.joins import Joins, Timing
 from lightning_pp.replay.tape import ValueKey
 from lightning_pp.schedule.actions import Cost, Edge, Placement
@@ -105,9 +109,11 @@ class LayerMap:
     unprobed: frozenset[str] = frozenset()  # the other layers, if their first call needs planning again
     # A layer with synchronised batch norm -> the first chunk that may run it, so that all replicas meet in one chunk
     not_before: Mapping[str, int] = field(default_factory=dict)
+    terms: Terms | None = None  # the weight terms that are computed right after their layers
 
-    def modules(self, root: nn.Module) -> dict[str, nn.Module]:
-        return {path: root.get_submodule(path) for path in self.segment_of}
+    def modules(self, root: nn.Module) -> Layers:
+        layers, terms = {path: root.get_submodule(path) for path in self.segment_of}, self.terms or {}
+        return Layers(layers, self.opened, functools.partial(Hoisting, terms) if has_any(terms) else None)
 
 
 @dataclass(frozen=True)

@@ -100,9 +100,11 @@ class Decider:
                 raise
             except Exception as error:  # the step may still work on the whole batch
                 return Decision(plan, route, verdict, _once(error, cause), has_checked=True)
-            if found[1].layers.opened == joining.opened and route and _changes_alike(route, found[1]):
+            if joining.fits(found[1].layers) and route and _changes_alike(route, found[1]):
                 return Decision(*found, verdict)
             (plan, route), cause = found, None
+            if route.layers.terms != joining.terms:  # probes may not show why one has been ruled out
+                joining = Joining(None, joining.draws, joining.opened, terms=route.layers.terms)
         return self._checked(pieces, plan, route, joining, cause, min(index, len(pieces) - 1))
 
     def _uncheckable(self, plan: Plan | None, route: Route | None, cause: Failure | None, index: int) -> Decision:
@@ -119,7 +121,7 @@ class Decider:
             if self._work.refusal is None:
                 raise
             raise PipelineError(does_not_fit(self._task.name, self._work.refusal, error.detail)) from None
-        if joining.joins is not None and route.layers.opened != joining.opened:
+        if joining.joins is not None and not joining.fits(route.layers):
             verdict, whole = None, Verdict(Rung.WHOLE)  # until the next check, since the calls have other keys now
             route = dataclasses.replace(route, joins=None)
         return Decision(plan, route, verdict, whole)
@@ -147,13 +149,14 @@ class Decider:
             if climb.verdict.rung is Rung.WHOLE:
                 return self._whole(ladder, climb, None if is_first else plan, route, cause)
             is_opened_alike = verdict.joining._replace(joins=None) == joining._replace(joins=None)
-            if route and is_opened_alike and _sends_alike(route, verdict):
+            if route and is_opened_alike and joining.fits(route.layers) and _sends_alike(route, verdict):
                 found = plan, dataclasses.replace(route, joins=verdict.joining.joins)
             else:
                 found = self._cut_for(climb, None if is_first else plan, route, min(index, len(work.micro_batches) - 1))
-            if verdict.joining.joins is None or found[1].layers.opened == verdict.joining.opened:
+            if verdict.joining.joins is None or verdict.joining.fits(found[1].layers):
                 return Decision(*found, verdict, None, True, _idle_share(climb), verdict.warnings)
-            (plan, route), joining = found, Joining(None, verdict.joining.draws, found[1].layers.opened)
+            plan, route = found
+            joining = Joining(None, verdict.joining.draws, route.layers.opened, terms=route.layers.terms)
 
     def _cut_for(self, climb: Climb, plan: Plan | None, route: Route | None, index: int) -> tuple[Plan | None, Route]:
         micro_batches, verdict = self._work.micro_batches, climb.verdict

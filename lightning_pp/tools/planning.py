@@ -109,9 +109,7 @@ def _plan_layout(
         work = BatchWork(step, map_arrays(precision.cast, batch), Standing(), is_whole=step.why_lockstep is not None)
         work.split()
         request = options.request(module, options.stages, machine, memory, replicas)
-        decision = _Forecaster(work, Interceptor(module), RngState(torch.device("cpu")), request).decide(
-            None, None, None
-        )
+        decision = _Forecaster(work, step.interceptor, RngState(torch.device("cpu")), request).decide(None, None, None)
         assert decision.plan is not None
         summary = summarise(decision.plan, module, *verdict_line(decision.verdict or decision.whole))
         return forecasts.with_speed(summary, decision.plan, module, request, work.micro_batches)
@@ -143,7 +141,7 @@ class _Forecaster(Decider):
 
     def _cut(self, micro_batches: Any, index: int, joining: Joining, plan: Plan | None, *_: Any) -> tuple[Plan, Route]:
         plan = plan or self._step_planner(micro_batches, index, joining).explore(None, None).plan
-        return plan, Route((), (), LayerMap(opened=joining.opened))
+        return plan, Route((), (), LayerMap(opened=joining.opened, terms=joining.terms))
 
     def _in_lockstep(self, plan: Plan | None, verdict: Verdict | None, can_probe: bool = True) -> Decision:
         if verdict is None and self._work.refusal is None:  # for one micro-batch; no run will raise the step's errors
@@ -157,7 +155,7 @@ class _PlannedStep:
     name, training, pools, batch_seed, effect = "training_step", True, False, 0, None
 
     def __init__(self, module: LightningModule, options: Options, stages: int, precision: forecasts.Precision) -> None:
-        self._precision = precision
+        self._precision, self.interceptor = precision, Interceptor(module)
         self.module, self.policy, self.splitter = module, options.training_policy, options.splitter(stages)
         self.split = functools.partial(self.splitter.split, smallest=options.fewest_samples(module))
         self.why_lockstep = None if module.automatic_optimization else "it optimizes manually"
@@ -170,7 +168,7 @@ class _PlannedStep:
 
     def step(self, data: Any) -> Any:
         with self._precision.computing():
-            return gathered(self.module.training_step(data, *self._index))
+            return gathered(self.interceptor.handler.step(self.module.training_step, data, tuple(self._index)))
 
     def dry_run(self, micro_batch: MicroBatch, output: Any) -> None:
         return None
