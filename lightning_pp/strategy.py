@@ -64,6 +64,8 @@ class PPAlignStrategy(DDPStrategy):
             split as in training, where that gives the whole batch's results.
         whole_batch: Whether a step gives its whole batch's loss, logs and side effects. With ``False`` each
             micro-batch is a batch of its own, as under gradient accumulation.
+        overlap_accumulation: Whether the batches of one ``accumulate_grad_batches`` window are the micro-batches. Their
+            steps then run ahead of their hooks.
         schedule: ``"gpipe"``, ``"1f1b"``, ``"interleaved"``, ``"zero_bubble"``, ``"zero_bubble_v"``,
             ``"v_half"``, or ``"auto"`` for the fastest in a simulation that fits in memory.
         chunks: The number of pieces of the model on each stage.
@@ -99,6 +101,7 @@ class PPAlignStrategy(DDPStrategy):
         micro_batch_size: int | None = None,
         evaluation_micro_batches: int | None = None,
         whole_batch: bool = True,
+        overlap_accumulation: bool = False,
         schedule: str = "auto",
         chunks: int | None = None,
         cuts: list[str] | None = None,
@@ -384,7 +387,7 @@ class PPAlignStrategy(DDPStrategy):
         assert self.lightning_module is not None
         if not self.lightning_module.automatic_optimization:
             return self._current.steps.optimize(batch, rest)
-        return self._current.steps.train(batch, rest, loss_factors(self.backward_loss))
+        return self._current.train(batch, rest, loss_factors(self.backward_loss))
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:

@@ -1,6 +1,7 @@
 """These are the private names of Lightning's and torchmetrics' that the package relies on. Tests watch each."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -34,6 +35,7 @@ optimizers_to_device = _optimizers_to_device
 call_strategy_hook = call._call_strategy_hook
 is_local_path = _is_local_file_protocol
 IS_INTERACTIVE = _IS_INTERACTIVE
+CACHED_RESULT = "_computed"  # where a metric keeps what `compute` has returned
 _OUR_HOOK = "lightning_pp"  # what our own logged values are filed under, so that they never collide with the user's
 
 
@@ -44,6 +46,99 @@ def call_hook(trainer: Trainer, name: str, *args: Any) -> None:
 
 def closes_window(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
+
+
+def position(trainer: Trainer, later: int = 0, is_last: bool | None = None) -> Any:
+    """Return the training loop's counters as they will be `later` batches from now."""
+    progress = copy.copy(trainer.fit_loop.epoch_loop.batch_progress)
+    progress.total, progress.current = copy.copy(progress.total), copy.copy(progress.current)
+    progress.increment_by(later, progress.is_last_batch if is_last is None else is_last)
+    return progress
+
+
+def at_position(trainer: Trainer, progress: Any) -> AbstractContextManager[None]:
+    return patched([(trainer.fit_loop.epoch_loop, "batch_progress", progress)])
+
+
+def training_fetcher(trainer: Trainer) -> Any:
+    return trainer.fit_loop._data_fetcher
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def current_batch(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop._results.batch
+
+
+def _is_validation_timed(trainer: Trainer) -> bool:
+    return vars(trainer)["_val_check_time_interval"] is not None
+
+
+def pauses_after_batch(trainer: Trainer) -> bool:
+    """Return whether validation or the end of the run is known to follow. A timed validation is not."""
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.should_stop and trainer.fit_loop._can_stop_early:
+        return True
+    return not _is_validation_timed(trainer) and loop._should_check_val_fx(training_fetcher(trainer))
+
+
+def timed_validation_waits(trainer: Trainer, must_wait: Callable[[], bool]) -> list[Patch]:
+    loop = trainer.fit_loop.epoch_loop
+    is_due = loop._should_check_val_fx
+
+    def later(fetcher: Any) -> bool:
+        return is_due(fetcher) and (not must_wait() or pauses_after_batch(trainer))
+
+    return [(loop, "_should_check_val_fx", later)] * _is_validation_timed(trainer)
+
+
+def transferred(trainer: Trainer, batch: Any, progress: Any) -> Any:
+    """Do to a training batch what the loop does before `on_train_batch_start`. `progress` is that of its step."""
+    before = copy.deepcopy(progress)
+    for tracker in (before.total, before.current):
+        tracker.ready, tracker.started = tracker.ready - 1, tracker.started - 1
+    with at_position(trainer, before):
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+        return call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
+
+
+def skip_next_transfer(trainer: Trainer) -> None:
+    """Let the loop's next batch through as it is, since it has been `transferred`."""
+    stack = contextlib.ExitStack()
+
+    def unchanged(batch: Any, **kwargs: Any) -> Any:
+        return batch
+
+    def last(batch: Any, **kwargs: Any) -> Any:
+        stack.close()
+        return batch
+
+    patches: list[Patch] = [
+        (trainer.precision_plugin, "convert_input", unchanged),
+        (trainer.lightning_module, "_on_before_batch_transfer", unchanged),
+        (trainer.strategy, "batch_to_device", last),
+    ]
+    stack.enter_context(patched(patches))
+
+
+def loader_states(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else copy.deepcopy(combined._state_dicts())
+
+
+def saving_loader_states(trainer: Trainer, choose: Callable[[list[Any]], list[Any]]) -> Patch:
+    stock = trainer.fit_loop.on_save_checkpoint
+
+    def save() -> dict[str, Any]:
+        state = stock()
+        chosen = choose(state.get("combined_loader", []))
+        return {**state, "combined_loader": chosen} if chosen else state
+
+    return trainer.fit_loop, "on_save_checkpoint", save
 
 
 def batch_size_of(batch: Any) -> int | None:
@@ -106,7 +201,7 @@ def trainer_adjusted(trainer: Trainer, replicas: int, make_fetcher: Callable[[bo
         (loop, "inference_mode", False) for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop)
     ]
     changes += [(module, "_select_data_fetcher", select) for module in (fit_loop, evaluation_loop, prediction_loop)]
-    if vars(trainer)["_val_check_time_interval"] is not None:  # each rank would go by its own clock
+    if _is_validation_timed(trainer):  # each rank would go by its own clock
         loop = trainer.fit_loop.epoch_loop
         is_due = loop._should_check_val_fx
         changes.append((loop, "_should_check_val_fx", lambda fetcher: trainer.strategy.broadcast(is_due(fetcher))))

@@ -75,6 +75,20 @@ def lost_overlap(step: str, verdict: Verdict, stages: int, idle_share: float | N
     )
 
 
+def advice_to_overlap(verdict: Verdict | None, micro_batches: int, window: int, stages: int) -> str:
+    """Return the plan's sentence on `overlap_accumulation`, or "" if a `window` of batches would gain little."""
+    is_cuttable = not (verdict and verdict.rung in (Rung.APART, Rung.WHOLE) and verdict.reason) or any(
+        remedy in verdict.remedy for remedy in (DECLARE, KEEP_APART) if verdict
+    )
+    if not is_cuttable or micro_batches >= min(window, 2 * stages):
+        return ""
+    now, then = ((stages - 1) / (count + stages - 1) for count in (micro_batches, window))
+    return (
+        f"The stages wait for each other in each of a window's {window} batches, about {now:.0%} of the time. "
+        f"`PPAlignStrategy(overlap_accumulation=True)` lets those batches overlap, which leaves about {then:.0%}."
+    )
+
+
 def does_not_fit(step: str, verdict: Verdict, detail: str) -> str:
     return (
         f"`{step}` must run on whole batches, because {verdict.reason}, and a whole batch does not fit: {detail}. The "

@@ -42,6 +42,7 @@ class Options:
     reassemble: bool = True
     timeline: bool = False
     whole_batch: bool = True
+    overlap_accumulation: bool = False
     shard_optimizer: bool = False
     master_weights: bool = False
     tensor_parallel_size: int = 1
@@ -90,6 +91,22 @@ class Options:
             raise ValueError(f"`split_batch` must be a function of (batch, count), not {self.split_batch!r}.")
         if self.bitwise and not self.delay_loss_scaling:
             raise ValueError("`bitwise=True` needs `delay_loss_scaling=True`: a loss's share depends on the layout.")
+        if self.overlap_accumulation and not self.is_aligned:
+            self._refuse_splitting()
+
+    def _refuse_splitting(self) -> None:
+        asked = {
+            f"micro_batches={self.micro_batches}": self.micro_batches not in (None, 1),
+            "micro_batch_size": self.micro_batch_size is not None,
+            "split_batch": self.split_batch is not None,
+            "whole_batch=False": not self.whole_batch,
+            "bitwise=True": self.bitwise,
+        }
+        for name in (name for name, is_asked in asked.items() if is_asked):
+            raise ValueError(
+                f"With `overlap_accumulation=True` each batch is one micro-batch, but `{name}` is about the pieces of "
+                "a batch. Leave one of the two out."
+            )
 
     def agreeing_with(self, datamodule: Any, replicas: int) -> "Options":
         """Adopt an AlignedDataModule's micro-batch size, and raise if the options conflict with the data module."""

@@ -16,6 +16,7 @@ class Actor:
     def __init__(self, chunks: Worker, work: BatchWork, stage: Stage, reducer: GradientReducer) -> None:
         self.micro_batches = len(work.micro_batches)
         self._chunks, self._reducer, self._ranks, self._batch_norms = chunks, reducer, stage.ranks, stage.batch_norms
+        self._task, self._history = work.task, work.history
         self.timing: Any = work.stopwatch.timing if work.stopwatch else contextlib.nullcontext
 
     def perform(self, action: Action, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
@@ -25,14 +26,20 @@ class Actor:
             self._chunks.weights(chunk, index)
             return []
         with self._batch_norms.during(action) as roots:
+            self._task.chunk = chunk
             try:
                 if kind is Kind.FORWARD:
-                    return self._chunks.forward(chunk, index, inbox, targets)
+                    packets = self._chunks.forward(chunk, index, inbox, targets)
+                    if self._history:
+                        self._history.note(chunk, index)
+                    return packets
                 return self._chunks.backward(chunk, index, inbox, targets, roots)
             except Exception:
                 # Leave first: a peer that waits at the barrier cannot enter batch norm's collective.
                 self._ranks.barrier.leave()
                 raise
+            finally:
+                self._task.chunk = None
 
     def sit_out(self, action: Action) -> None:
         """Take part in batch norm's collectives for a micro-batch that only other replicas have."""

@@ -25,8 +25,10 @@ from lightning_pp.runtime.standing import CompiledRoute
 from lightning_pp.runtime.task import Mode
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.schedule.actions import Kind
+from lightning_pp.state.history import History
 from lightning_pp.state.rest import refuse_unseen_writes
 from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.layers import lineage
 from lightning_pp.utilities.readout import as_numbers
 
 
@@ -68,7 +70,9 @@ class Attempt:
         work.standing.signatures.is_checked = work.is_checked
         work.mode = Mode.REPLAYED if route.is_followed else Mode.ONCE
         with stage.interceptor.installed(self._compiled.layers), stage.rng.preserved(), contextlib.ExitStack() as stack:
-            state = ModuleState(self._compiled.outline, signatures)
+            outline = self._compiled.outline
+            work.history = History(outline, self._chunk_of, len(route.segments) - 1) if work.task.overlaps else None
+            state = work.history or ModuleState(outline, signatures)
             stack.enter_context(state.guarded() if route.is_followed else contextlib.nullcontext())
             if not work.is_taking_back:
                 work.joins, work.joined = route.joins, None
@@ -96,6 +100,13 @@ class Attempt:
                 self._commit(state, view, statuses[ranks.rank_of(ranks.last_stage)].has_news)
         stage.transport.finish()
         return statuses
+
+    def _chunk_of(self, module: str) -> int:
+        """Return the last of this stage's chunks that may run the module."""
+        route, known = self._route, self._route.layers.segment_of
+        segment = next((known[path] for path in lineage(module) if known.get(path) is not None), None)
+        own = [chunk for chunk, stage in enumerate(route.placement) if stage == self._ranks.stage]
+        return max([chunk for chunk in own if route.segments[chunk] == segment] or own, default=0)
 
     def _execute(self, chunks: Chunks, reducer: GradientReducer) -> bool:
         """Run this stage's program. Return whether it failed in a way that planning again might repair."""
@@ -159,7 +170,8 @@ class Attempt:
         with state.view(view):
             work.output, sendable, summary = work.task.conclude(can_send, work.joined if work.is_joined else None)
         if self._ranks.stages > 1:
-            work.news = self._sharing.wrap_news(sendable, state.update_of(view, can_send))
+            earlier = work.history.to_send(can_send) if work.history else None
+            work.news = self._sharing.wrap_news(sendable, state.update_of(view, can_send), earlier)
         return summary
 
     def _commit(self, state: ModuleState, view: int, has_news: bool) -> None:
@@ -168,7 +180,9 @@ class Attempt:
                 self._sharing.send_news(self._work.task.name, self._work.news)
             state.commit(view)
         elif has_news:
-            self._work.output, update = self._sharing.receive_news(self._work.task.name)
+            self._work.output, update, earlier = self._sharing.receive_news(self._work.task.name)
+            if self._work.history:
+                self._work.history.take(earlier)
             state.apply(update, view)
 
 

@@ -26,7 +26,7 @@ from lightning_pp.runtime.router import Router
 from lightning_pp.runtime.sharing import Sharing
 from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.standing import CompiledRoute
-from lightning_pp.runtime.task import Outcome, Task
+from lightning_pp.runtime.task import NoOverlapError, Outcome, Task
 from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.runtime.work import BatchWork
 from lightning_pp.utilities.readout import as_numbers
@@ -69,6 +69,9 @@ class Pipeline:
                     self._plan_ahead(work)
                 while outcome is None:
                     compiled = None if work.is_whole or work.needs_lockstep else standing.compiled
+                    if task.overlaps and not compiled:
+                        self.stage.transport.finish()
+                        raise self._ranks.agree_on(NoOverlapError(standing.why_whole and standing.why_whole.reason))
                     outcome = self._pipelined(work, compiled) if compiled else self._in_lockstep(work)
         standing.batches += 1
         return outcome
@@ -188,7 +191,8 @@ class Pipeline:
                 self._give_up(work, Failure(PipelineError, _SHARDS_DIFFER, f"in `{task.name}`", rank, 0))
         heads = map(ranks.head_of, range(ranks.replicas))
         reports = [[status.report for status in statuses[head :: ranks.pipelines]] for head in heads]
-        return Outcome(work.output, summaries, reports, any(status.has_rough_logs for status in statuses))
+        has_rough_logs = any(status.has_rough_logs for status in statuses)
+        return Outcome(work.output, summaries, reports, has_rough_logs, work.history)
 
     def _repair(
         self,

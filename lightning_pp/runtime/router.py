@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lightning_pp.distributed.failures import Failure
-from lightning_pp.microbatch.verdict import Verdict, lost_overlap, verdict_line
+from lightning_pp.microbatch.verdict import Verdict, advice_to_overlap, lost_overlap, verdict_line
 from lightning_pp.parameters.moving import why_unmovable
 from lightning_pp.planning.freezing import FreezeWatch
 from lightning_pp.planning.table import summarise
@@ -23,6 +23,7 @@ from lightning_pp.schedule.generators import GENERATORS, Generator, forward_only
 from lightning_pp.state.cells import tensor_name
 
 log = logging.getLogger("lightning.pytorch.lightning_pp")  # so that it is shown, and silenced, with Lightning's
+_OF_A_WINDOW = "The micro-batches are the batches of an accumulation window. Each stays whole."
 
 
 class Answer(NamedTuple):
@@ -60,6 +61,9 @@ class Router:
         decision, calibration, batch_norms_called = answer
         stage.batch_norms.expect(batch_norms_called)
         task.calibrate(calibration)
+        if task.overlaps and decision.whole:  # the batches will run one by one, and be planned for that
+            work.standing.why_whole = decision.whole
+            return Answer(None, None, decision.whole)
         self._follow(task, decision, work.standing, was_planned=cause is None)
         is_stuck = (decision.plan, decision.route) == before and not (decision.whole or decision.has_checked)
         return Answer(cause if is_stuck else None, None, decision.whole, decision.has_checked)
@@ -174,7 +178,10 @@ class Router:
             standing.note_check(weights.is_large, was_planned)
         if ranks.rank == 0 and ranks.stages > 1:
             if plan is not None and weights.plan is None:
-                log.info("\n%s", summarise(plan, root, *verdict_line(decision.verdict)))
+                rung, line = (None, _OF_A_WINDOW) if task.overlaps else verdict_line(decision.verdict)
+                pieces, verdict = plan.forecast.micro_batches if route else 1, decision.verdict or decision.whole
+                advice = advice_to_overlap(verdict, pieces, task.could_overlap, ranks.stages)
+                log.info("\n%s", summarise(plan, root, rung, "\n".join(filter(None, (line, advice)))))
                 if idle := ranks.holding(set(range(ranks.stages)) - set(plan.placement)):
                     log.info("These ranks hold no layer, and idle: %s.", ", ".join(map(str, sorted(idle))))
             elif is_new_rung and task.training and not standing.is_whole:

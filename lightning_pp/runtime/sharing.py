@@ -58,8 +58,10 @@ class Sharing:
                 "function or in `on_before_batch_transfer`."
             ) from error
 
-    def wrap_news(self, output: Any, update: StateUpdate) -> Packet | None:
-        return wire.wrap((output, update), self._module_names) if output is not None or any(update) else None
+    def wrap_news(self, output: Any, update: StateUpdate, earlier: Any) -> Packet | None:
+        """`earlier` has the updates after each batch, if the micro-batches are the batches of a window."""
+        has_news = output is not None or any(update)
+        return wire.wrap((output, update, earlier), self._module_names) if has_news else None
 
     def send_batch(self, step: str, packet: Packet | None, enclosed: Any) -> None:
         header, tensors = packet or FAILED
@@ -75,7 +77,7 @@ class Sharing:
             return [], enclosed
         return wire.unwrap(Packet(header, tensors), lambda name: _local_definitions(own_batch)[name]), enclosed
 
-    def receive_news(self, step: str) -> tuple[Any, StateUpdate]:
+    def receive_news(self, step: str) -> tuple[Any, StateUpdate, Any]:
         return wire.unwrap(self._receive(("news", step)), self._modules.__getitem__)
 
     def _send(self, topic: tuple[str, str], packet: Packet) -> None:

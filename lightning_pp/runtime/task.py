@@ -10,6 +10,11 @@ from lightning_pp.microbatch.joined_batch import JoinedBatch
 from lightning_pp.microbatch.ladder import Step
 from lightning_pp.microbatch.splitting import MicroBatch
 from lightning_pp.replay.chunks import Start
+from lightning_pp.state.history import History
+
+
+class NoOverlapError(Exception):
+    """A window's batches cannot be pipelined, and have left no trace. Every rank gets this, with the reason."""
 
 
 class Mode(Enum):
@@ -30,6 +35,9 @@ class Task(Step, Protocol):
     optimizes: bool  # whether the step runs its own backwards and optimizers
     takes_iterator: bool  # whether the step takes an iterator in place of a batch
     is_seeded: bool  # whether the step gets its own seed in lockstep too. If not, it uses the global RNG state.
+    overlaps: int  # if the micro-batches are the batches of a window, how many a full one has; otherwise 0
+    chunk: int | None  # the chunk whose forward or backward is running, which the pipeline sets
+    could_overlap: int  # what `overlaps` would be under `overlap_accumulation=True`, if that is off and would apply
 
     @property
     def effect(self) -> str | None:
@@ -77,3 +85,4 @@ class Outcome(NamedTuple):
     summaries: list[Any]  # by replica
     reports: list[list[Any]]  # by replica, then from the last stage to the first
     has_rough_logs: bool = False  # whether the logs could not be computed on the whole batch
+    history: History | None = None  # if the micro-batches are batches: the module's state after each

@@ -24,6 +24,7 @@ from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.runtime.task import Mode, Task
 from lightning_pp.runtime.timeline import Stopwatch
+from lightning_pp.state.history import History
 from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities.rng_state import derive_seed
 from lightning_pp.utilities.trees import fresh_copy
@@ -51,6 +52,7 @@ class BatchWork:
     joins: Joins | None = None  # of the current attempt
     joined: JoinedBatch | None = None  # only on the last stage
     is_taking_back: bool = False  # whether the attempt only subtracts the gradients of the last one
+    history: History | None = None  # of the current attempt, if the micro-batches are the batches of a window
 
     @property
     def batch_seed(self) -> int:

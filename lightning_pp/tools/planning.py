@@ -152,7 +152,7 @@ class _Forecaster(Decider):
 class _PlannedStep:
     """This adapter runs a module's `training_step` without a Trainer."""
 
-    name, training, pools, batch_seed, effect = "training_step", True, False, 0, None
+    name, training, pools, batch_seed, effect, overlaps = "training_step", True, False, 0, None, 0
 
     def __init__(self, module: LightningModule, options: Options, stages: int, precision: forecasts.Precision) -> None:
         self._precision, self.interceptor = precision, Interceptor(module)

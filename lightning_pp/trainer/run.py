@@ -19,6 +19,7 @@ from lightning_pp.trainer.optimization import sharded_steps
 from lightning_pp.trainer.optimization.loop import PipelineLoop
 from lightning_pp.trainer.optimization.precision import clipping_by_whole_norm
 from lightning_pp.trainer.optimization.window import Window
+from lightning_pp.trainer.overlap.windows import Overlap
 from lightning_pp.trainer.reporting.digests import Digests
 from lightning_pp.trainer.reporting.metrics import synced_over_replicas
 from lightning_pp.trainer.steps.calling import Setting
@@ -33,7 +34,9 @@ class Run:
         self._trainer, self._options, self._supervisor, self._window = trainer, options, supervisor, Window()
         self.stage, self._counting = stage, counting
         self._optimizer_hooks, self._followed = contextlib.ExitStack(), weakref.WeakSet[Optimizer]()
-        self.steps = Steps(Setting(trainer, stage, options, counting, supervisor.signals), self._window)
+        self._setting = Setting(trainer, stage, options, counting, supervisor.signals)
+        self.steps = Steps(self._setting, self._window)
+        self.train = self.steps.train  # runs a batch under automatic optimization
         self.collectives = Collectives(stage.ranks, counting, stage)
         self.checkpoints = Checkpoints(stage, self.steps, self._window, options.state_dict_type)
 
@@ -50,6 +53,10 @@ class Run:
                 loop = PipelineLoop(trainer, stage, self._window, digests)
                 stack.enter_context(patched([(trainer.fit_loop.epoch_loop, "automatic_optimization", loop)]))
                 stack.enter_context(clipping_by_whole_norm(trainer.precision_plugin, stage.gradients))
+            if fitting and self._options.overlap_accumulation:
+                overlap = Overlap(self._setting, self.steps, self._window)
+                stack.enter_context(overlap.attached())
+                stack.enter_context(patched([(self, "train", overlap.train)]))
             yield
 
     @contextlib.contextmanager

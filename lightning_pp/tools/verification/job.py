@@ -46,6 +46,8 @@ class Layout:
         require_whole_number("stages", options["stages"])
         require_whole_number("replicas", replicas)
         PPAlignStrategy(**options)  # it refuses what it does not know
+        if options.get("overlap_accumulation"):
+            raise ValueError("`verify` follows a run batch by batch. Leave `overlap_accumulation` out of the layout.")
         return cls(dict(given), options["stages"], replicas, options)
 
     @property

@@ -4,6 +4,7 @@ Each rank reads its own loader. If one loader ended early or raised, the other r
 schedule. So the ranks compare what they fetched, and raise the same error if they disagree.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -31,6 +32,15 @@ class _Fetched(NamedTuple):
     fingerprint: str = ""
 
 
+class Ahead(NamedTuple):
+    """A training batch that was read before the Trainer asked for it."""
+
+    item: Any
+    fetched: _Fetched
+    loader_states: list[Any]  # from before it was read
+    on_turn: Callable[[], None] = lambda: None
+
+
 class AgreeingFetcher(lightning_internals.DataFetcher):
     def __init__(
         self, trainer: Trainer, ranks: Ranks, between_batches: Callable[[], None], sit_out: Callable[[int], None]
@@ -40,6 +50,7 @@ class AgreeingFetcher(lightning_internals.DataFetcher):
         self._trainer, self._ranks, self._between_batches, self._sit_out = trainer, ranks, between_batches, sit_out
         self._error_at_start: Exception | None = None
         self._is_first = True
+        self.ahead: deque[Ahead] = deque()
 
     @override
     def __iter__(self) -> Self:
@@ -54,6 +65,38 @@ class AgreeingFetcher(lightning_internals.DataFetcher):
     @override
     def __next__(self) -> Any:
         self._between_batches()
+        if not self.ahead:
+            return self._fetch()
+        entry = self.ahead.popleft()
+        _compare(self._ranks, entry.fetched, None, False)
+        self.done = entry.fetched.done
+        entry.on_turn()
+        return entry.item
+
+    @override
+    def reset(self) -> None:
+        loaders = self.combined_loader.flattened if self.ahead else ()
+        if any(_reads_a_stream(loader) or hasattr(loader, "state_dict") for loader in loaders):
+            rank_zero_warn(
+                f"The epoch has ended {len(self.ahead)} batches before the place to which `overlap_accumulation` had "
+                "read. A loader that goes on from there skips them."
+            )
+        self.ahead.clear()
+        super().reset()
+
+    def read_ahead(self) -> Ahead | None:
+        """Read the batch after those in `ahead`, unless the data ends. Collective over the world."""
+        done, states = self.done, lightning_internals.loader_states(self._trainer)
+        try:
+            item = self._fetch()
+            length = self._trainer.num_training_batches
+            return Ahead(item, _Fetched("asks for a train batch", _describe(item), item[2], self.done, length), states)
+        except StopIteration:
+            return None
+        finally:
+            self.done = done
+
+    def _fetch(self) -> Any:
         trainer, ranks, item, error, failure = self._trainer, self._ranks, None, None, None
         try:
             if self._error_at_start is not None:

@@ -36,6 +36,12 @@ class PipelineLoop(lightning_internals.AutomaticOptimization):
         self._stage = stage
         self._zeroes_afterwards = bool(written_hooks(trainer, stage.ranks, ["on_before_zero_grad"]))
         self._until_stepped = contextlib.ExitStack()
+        self._next_batch_idx = 0
+
+    def _has_skipped_an_update(self) -> bool:
+        """Return whether a window's last batch was None. Lightning then drops that window's gradients."""
+        length = self.trainer.accumulate_grad_batches
+        return self.trainer.fit_loop.batch_idx // length > self._next_batch_idx // length
 
     @override
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict[str, Any]) -> dict[str, Any]:
@@ -51,7 +57,8 @@ class PipelineLoop(lightning_internals.AutomaticOptimization):
         with patched([(trainer, "accumulate_grad_batches", 1)]):
             zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
         # Lightning goes by the batch's index, which misses a window's start once a callback has changed its length.
-        opens_window = batch_idx == 0 or not self._window.is_open
+        opens_window = batch_idx == 0 or not self._window.is_open or self._has_skipped_an_update()
+        self._next_batch_idx = trainer.fit_loop.batch_idx + 1
 
         def run_batch(is_repeated: bool) -> tuple[lightning_internals.ClosureResult, Tensor | None]:
             if is_repeated and not opens_window:

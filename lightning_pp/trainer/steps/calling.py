@@ -47,7 +47,7 @@ class StepCall:
     """An instance makes all the calls of one step for one batch. Close it when the batch has ended."""
 
     def __init__(self, setting: Setting, hook: str, rest: tuple[Any, ...]) -> None:
-        self.setting, self._hook, self._rest = setting, hook, rest
+        self.setting, self._hook, self.rest = setting, hook, rest
         self.surroundings: Surroundings | None = None
         self._unregistered = setting.stage.gradients.unregistered() if hook == "training_step" else []
         short = {"training_step": "train_step", "validation_step": "val_step"}.get(hook, hook)
@@ -64,7 +64,7 @@ class StepCall:
             self.setting.counting.step(in_lockstep=mode is Mode.LOCKSTEP),
         ):
             method = getattr(self.setting.trainer.lightning_module, self._hook)
-            output = gathered(self.setting.stage.interceptor.handler.step(method, data, self._rest))
+            output = gathered(self.setting.stage.interceptor.handler.step(method, data, self.rest))
         if self._unregistered and mode is not Mode.LOCKSTEP:  # raised after the step, so that planning saw the layers
             raise UncuttableError(
                 f"The optimizer trains a tensor of shape {tuple(self._unregistered[0].shape)} that is no parameter of "

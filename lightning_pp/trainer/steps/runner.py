@@ -52,15 +52,25 @@ class Steps:
         return self._run(ManualTraining(*common, why_lockstep="it optimizes manually"), batch).output
 
     def train(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> dict[str, Any] | None:
-        trainer, ranks, window, options = self._trainer, self._ranks, self._window, self._setting.options
-        call, seed_parts = StepCall(self._setting, "training_step", rest), (self.seed, trainer.global_step)
-        task = Training("training_step", call, self._training_splitter, seed_parts, window=window, factors=factors)
-        with self._timeline.measuring() if self._timeline else contextlib.nullcontext() as stopwatch:
+        task = self.training_task(StepCall(self._setting, "training_step", rest), factors)
+        with self.measuring() as stopwatch:
             outcome = self._run(task, batch, stopwatch)
+        return self.count(task, outcome)
+
+    def training_task(self, call: StepCall, factors: Mapping[str, float]) -> Training:
+        splitter, seed_parts = self._training_splitter, (self.seed, self._trainer.global_step)
+        return Training("training_step", call, splitter, seed_parts, window=self._window, factors=factors)
+
+    def measuring(self) -> contextlib.AbstractContextManager[Stopwatch | None]:
+        return self._timeline.measuring() if self._timeline else contextlib.nullcontext()
+
+    def count(self, task: Training, outcome: Outcome) -> dict[str, Any] | None:
+        """Add a training batch to its window, log its losses, and return its output."""
+        trainer, ranks, window, options = self._trainer, self._ranks, self._window, self._setting.options
         window.add([summary.scores for summary in outcome.summaries], ranks.replica)
         if task.closes_window:
             divisor, gradients = window.close(), self._setting.stage.gradients
-            gradients.divide(divisor if options.delay_loss_scaling or not divisor else ranks.replicas)
+            gradients.divide(divisor if task.delayed or not divisor else ranks.replicas)
             self._windows += 1
             if ranks.shards > 1 and self._windows.bit_count() == 1:  # at doubling intervals
                 gradients.compare_shards()
@@ -113,10 +123,18 @@ class Steps:
         task.positions, trainer = self._positions[task.name], self._trainer
         index = trainer.fit_loop.batch_idx if task.training else lightning_internals.evaluation_position(trainer)[0]
         task.positions.now = {"batch": index, "step": trainer.global_step, "epoch": trainer.current_epoch}
+        outcome = self.execute(task, batch, stopwatch)
+        self.report(task, outcome)
+        return outcome
+
+    def execute(self, task: Evaluation, batch: Any, stopwatch: Stopwatch | None) -> Outcome:
         # A step that is never replayed can log for itself.
         logging = self._recorder.direct() if task.why_lockstep else self._recorder.replacements()
         with contextlib.closing(task.call), patched(logging + task.step_values.replacements()), unfused():
-            outcome = self.pipeline.run(task, batch, stopwatch)
+            return self.pipeline.run(task, batch, stopwatch)
+
+    def report(self, task: Evaluation, outcome: Outcome) -> None:
+        """Make the step's calls of `self.log`, and act on its requests to stop."""
         counting = [reports[:1] if reports[0].is_whole else reports for reports in outcome.reports]
         calls = [[call for report in reports for call in report.calls] for reports in counting]
         rough = {call.name for own in calls for call in own if call.metric is None} if outcome.has_rough_logs else ()
@@ -129,4 +147,3 @@ class Steps:
         everyone = [report for reports in outcome.reports for report in reports]
         self._trainer.should_stop = any(report.should_stop for report in everyone)
         self._setting.signals.agree(report.signals for report in everyone)
-        return outcome

@@ -48,12 +48,14 @@ class Evaluation:
     why_lockstep: str | None = None
 
     training = optimizes = precedes_plan = takes_iterator = pools = closes_window = False
+    overlaps = could_overlap = 0
 
     def __post_init__(self) -> None:
         setting = self.call.setting
         self.trainer, self.step_values, self._ranks = setting.trainer, setting.step_values, setting.stage.ranks
         self.policy, self.is_seeded = setting.options.evaluation_policy, setting.options.is_seeded
         self.batch_seed = derive_seed(*self.seed_parts, "batch")
+        self.chunk: int | None = None
         self.positions: outputs.Positions | None = None
         self._fewest_samples = 1  # in a micro-batch
         self._samples: list[int] = []
@@ -191,7 +193,10 @@ class Training(Evaluation):
     def __post_init__(self) -> None:
         super().__post_init__()
         options, window = self.call.setting.options, self.window
-        self.policy, self.delayed = options.training_policy, options.delay_loss_scaling
+        self.policy, length = options.training_policy, self.trainer.accumulate_grad_batches
+        self._is_as_stock = options.overlap_accumulation and length > 1 and not options.is_aligned
+        is_free = self.policy is Policy.FREE or (self.policy is Policy.STATED and options.micro_batches == 1)
+        self.could_overlap = length if is_free and not options.overlap_accumulation else 0
         self.is_seeded |= window.has_stated_weights or not self.policy.has_whole_batches
         self.pools = options.is_aligned and self._ranks.replicas > 1 and self.policy is Policy.STATED
         self.closes_window = lightning_internals.closes_window(self.trainer)
@@ -199,9 +204,16 @@ class Training(Evaluation):
         self._fewest_samples = options.fewest_samples(self.trainer.lightning_module)
         self._calibration: tuple[float, bool] | None = None
         self._is_whole = self._has_made_hooks = False  # the first says that the batch runs in one piece, in lockstep
+        self._earlier_micro_batches = window.own_micro_batches
+
+    @property
+    def delayed(self) -> bool:
+        """Whether the window's batches are weighted by their samples or `loss_weight`, and divided at its end."""
+        is_wanted = self.window.has_stated_weights or not self._is_as_stock
+        return self.call.setting.options.delay_loss_scaling and is_wanted
 
     def seed(self, index: int) -> int:
-        return super().seed(self.window.own_micro_batches + index)
+        return super().seed(self._earlier_micro_batches + index)
 
     def step(self, data: Any, mode: Mode = Mode.TRIAL, muted: bool = True) -> Any:
         is_stock = self.policy.has_whole_batches and not self.window.has_stated_weights
@@ -229,9 +241,10 @@ class Training(Evaluation):
     def finish(self, index: int, output: Any) -> Start | None:
         loss = self.loss(output)
         if not self.delayed and losses.stated_weight(output) is not None:
+            is_late = self.call.setting.options.delay_loss_scaling
+            way = "Return one from the first batch on" if is_late else "Set `delay_loss_scaling=True`"
             raise PipelineError(
-                "`loss_weight` needs the division at the end of the window. Set `delay_loss_scaling=True`, or do not "
-                "return a `loss_weight`."
+                f"`loss_weight` needs the division at the end of the window. {way}, or do not return a `loss_weight`."
             )
         weight = self._keep(index, output, self._losses_in(output), loss)
         if loss is None or not weight:  # with no weight, its loss may well be NaN

@@ -1,0 +1,1 @@
+"""`overlap_accumulation`: run the steps of an accumulation window together, ahead of their hooks."""
