@@ -366,6 +366,15 @@ def test_a_hook_that_changes_what_the_step_reads_ends_the_overlap(layout, name, 
 
 
 @on_ranks((2, 1))
+def test_running_a_window_again_keeps_the_hooks_harmless_changes(layout):
+    def start(self, batch, batch_idx):
+        Tracked.on_train_batch_start(self, batch, batch_idx)
+        self.alpha += batch_idx == 7
+
+    compare(layout, with_hooks(Tracked, on_train_batch_start=start), [*ALONE, 4, 3] + [0] * 7, "self.alpha")
+
+
+@on_ranks((2, 1))
 def test_a_hook_that_steers_the_dataset_ends_the_overlap(layout):
     class Curriculum(list):
         noise = 0.0

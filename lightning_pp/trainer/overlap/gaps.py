@@ -53,7 +53,7 @@ class Gaps:
         self._watch = Watch(part for part in parts if everything or _may_be_read(part, made))
 
     def changes(self) -> list[Change]:
-        """Return what has changed since the gap was opened. Unless that is nothing, it must be opened anew."""
+        """Return what has changed since `open`. One watch can span several gaps, if no step changes the module."""
         if self._watch is None:
             return []
         found = self._found + self._watch.changes()

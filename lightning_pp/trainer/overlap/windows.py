@@ -129,7 +129,7 @@ class Overlap:
             if self._is_waiting and (fatal := [each for each in conflicts if each.is_fatal]):
                 self._run_again(fatal)
             self._turn_off(conflicts[0].reason)
-        if changes or not self._is_waiting:
+        if not self._is_waiting:
             self._gaps.close()
         return not any(empty)
 
