@@ -29,10 +29,14 @@ class Seeding(TorchFunctionMode):
 
     def at(self, site: str) -> AbstractContextManager[None]:
         """Enter this around each call that the step makes, even one that is only replayed."""
-        if site not in self._sites:
+        if (seed := self.next_seed(site)) is None:
             return contextlib.nullcontext()
         self._calls[site] += 1
-        return self._rng.forked(derive_seed(self._batch_seed, site, self._calls[site]))
+        return self._rng.forked(seed)
+
+    def next_seed(self, site: str) -> int | None:
+        """Return the seed of the site's next call, if its draws belong to the whole batch."""
+        return derive_seed(self._batch_seed, site, self._calls[site] + 1) if site in self._sites else None
 
     def watching(self) -> AbstractContextManager[Any]:
         """Enter this around a step if nothing else intercepts its calls and enters `at` for them."""

@@ -19,11 +19,14 @@ from lightning_pp._compat.patching import patched
 from lightning_pp.errors import UnplannedError
 from lightning_pp.replay.batch_draws import Seeding
 from lightning_pp.replay.crossing import Receipt, copy_with_memory
+from lightning_pp.replay.fast.path import FastPath
+from lightning_pp.replay.fast.recorder import Recorder
+from lightning_pp.replay.fast.script import Ending
+from lightning_pp.replay.fast.setbacks import Setbacks
 from lightning_pp.replay.intercept import Handler, Interceptor
 from lightning_pp.replay.joins import Share
 from lightning_pp.replay.passes import Handover, Pass
 from lightning_pp.replay.plan import Route
-from lightning_pp.replay.setbacks import Setbacks
 from lightning_pp.replay.split_backward import Deferral
 from lightning_pp.replay.tape import Tape, ValueKey
 from lightning_pp.replay.values import Delivery, Offer
@@ -41,7 +44,6 @@ class Packet(NamedTuple):
 
 
 Root = tuple[Tensor, Tensor]  # a tensor, and a gradient for it that comes from no message
-_Ending = tuple[Handover | None, Any, Share | None]  # a pass's handover, the step's output, and its share
 
 
 class Start(NamedTuple):
@@ -104,7 +106,13 @@ class Chunks:
         setbacks: Setbacks | None = None,
         micro_batches: int = 1,
     ) -> None:
-        self._setbacks, self._micro_batches = setbacks, micro_batches
+        """With `setbacks`, the batch's `micro_batches` may take the fast path."""
+        may_be_fast = route.is_followed and not route.bitwise
+        self._fast = (
+            FastPath(route, work, micro_batches, interceptor, state, rng, setbacks)
+            if setbacks and may_be_fast
+            else None
+        )
         self.notes: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk
         self._route, self._work = route, work
         self._interceptor, self._state, self._rng = interceptor, state, rng
@@ -113,24 +121,22 @@ class Chunks:
         self._deferrals: dict[tuple[int, int], Deferral] = {}
 
     def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
-        pending = _Pending()
-        tape, position, deliveries = self._open(inbox, pending.receipts, chunk in self._route.recomputed)
+        pending, tape = _Pending(), next((each.header.tape for each in inbox.values() if each.header.tape), Tape())
         handover: Handover | None
         if chunk < tape.next_chunk:  # the step skipped all of this chunk's layers
+            _, position, deliveries = self._open(inbox, pending.receipts, chunk in self._route.recomputed)
             offers = {key: Offer(delivery.unpack(), delivery.as_of) for key, delivery in deliveries.items()}
             handover = Handover(tape, position, offers, set(offers))
         else:
-            notes = self.notes[index, chunk] = []
-            run = functools.partial(self._run, chunk, index, tape, position, deliveries, notes)
-            if (joins := self._route.joins) and not joins.only_logs:  # all micro-batches start from the same state
-                self._state.restart(chunk, like=chunk, within=joins.split_metrics)
-            with self._state.view(chunk, self._carried(chunk)):
-                handover, output, share = (
-                    self._forgetfully(run, chunk, index, inbox) if chunk in self._route.recomputed else run()
-                )
-                if torch.is_grad_enabled():
-                    pending.as_saved = self._state.as_saved(chunk in self._route.recomputed)
+            self.notes[index, chunk] = []
+            ending = self._by_script(chunk, index, inbox, pending) or self._by_replay(
+                chunk, index, inbox, pending, targets
+            )
+            if self._fast:
+                self._fast.conclude(chunk, index, ending)
+            handover, output, share = ending
             if chunk == self._last and self._route.is_followed:
+                joins = self._route.joins
                 are_apart = self._route.is_cut and not self._route.bitwise and (joins is None or joins.only_logs)
                 self._state.require_foreseen(chunk, are_apart, self._route.effects.unmoved)
             if chunk == self._last:
@@ -192,6 +198,46 @@ class Chunks:
                 tape, position = manifest.tape, list(tensors[len(manifest.labels) :])
         return tape, position, deliveries
 
+    def _by_replay(
+        self, chunk: int, index: int, inbox: Mapping[int, Packet], pending: _Pending, targets: Sequence[int]
+    ) -> Ending:
+        def run(is_first: bool) -> Ending:
+            opened = self._open(inbox, pending.receipts if is_first else {}, chunk in self._route.recomputed)
+            fast = self._fast if is_first and self._fast and self._fast.should_record(chunk, index) else None
+            ending, current = self._run(chunk, index, *opened, self.notes[index, chunk] if is_first else [], bool(fast))
+            if fast and isinstance(current, Recorder):
+                script = current.script(
+                    ending[1], lambda k, handover: any(self._is_sent(chunk, t, k, handover) for t in targets)
+                )
+                fast.keep(chunk, index, _headers(inbox), script)
+            return ending
+
+        with self._viewed(chunk):
+            return self._with_saved(chunk, pending, self._perhaps_forgetfully(chunk, run))
+
+    def _by_script(self, chunk: int, index: int, inbox: Mapping[int, Packet], pending: _Pending) -> Ending | None:
+        fast = self._fast
+        if fast is None or (recording := fast.recording_for(chunk, index, _headers(inbox))) is None:
+            return None
+
+        def run(is_first: bool) -> Ending:
+            _, position, deliveries = self._open(inbox, pending.receipts if is_first else {}, needed_again=True)
+            return fast.play(recording.script, index, position, deliveries)
+
+        with self._viewed(chunk) if fast.needs_view(recording, index) else self._state.without_view():
+            ending = fast.attempt(chunk, recording, functools.partial(self._perhaps_forgetfully, chunk, run))
+            return ending and self._with_saved(chunk, pending, ending)
+
+    def _viewed(self, chunk: int) -> contextlib.AbstractContextManager[None]:
+        if (joins := self._route.joins) and not joins.only_logs:  # all micro-batches start from the same state
+            self._state.restart(chunk, like=chunk, within=joins.split_metrics)
+        return self._state.view(chunk, self._carried(chunk))
+
+    def _with_saved(self, chunk: int, pending: _Pending, ending: Ending) -> Ending:
+        if torch.is_grad_enabled():
+            pending.as_saved = self._state.as_saved(chunk in self._route.recomputed)
+        return ending
+
     def _run(
         self,
         chunk: int,
@@ -200,28 +246,32 @@ class Chunks:
         position: list[Tensor],
         deliveries: dict[ValueKey, Delivery],
         notes: list[Any],
-    ) -> _Ending:
+        records: bool,
+    ) -> tuple[Ending, Pass | None]:
         data = fresh_copy(self._work.data(index))
         seeding = Seeding(self._rng, self._route.batch_draws, self._work.seed(index), self._work.batch_seed)
         if not self._route.is_followed:
             with self._interceptor.handled_by(Handler(), notes), self._around(chunk, None), seeding.watching():
-                return None, self._work.step(data), None
-        current = Pass(self._route, chunk, tape, position, deliveries, self._state, self._rng, seeding)
+                return (None, self._work.step(data), None), None
+        kind = Recorder if records else Pass
+        current = kind(self._route, chunk, tape, position, deliveries, self._state, self._rng, seeding)
         with self._interceptor.handled_by(current, notes), self._around(chunk, current):
             output = current.run(self._work.step, data)
         if chunk != self._last:
             self._interceptor.leftovers.note(current.results())
-        return current.handover, output, current.share if self._route.joins else None
+        return (current.handover, output, current.share if self._route.joins else None), current
 
-    def _forgetfully(self, run: Callable[[], _Ending], chunk: int, index: int, inbox: Mapping[int, Packet]) -> _Ending:
-        """Run the pass under a checkpoint. The backward repeats it from `inbox`, on the module as it was."""
-        first, revisited = [run], self._state.moment()
+    def _perhaps_forgetfully(self, chunk: int, run: Callable[[bool], Ending]) -> Ending:
+        """Call `run(True)`. If the chunk is recomputed, its backward calls `run(False)`, on the module as it was."""
+        if chunk not in self._route.recomputed:
+            return run(True)
+        first, revisited = [True], self._state.moment()
 
         def each_time() -> Any:
             if first:
-                return first.pop()()
+                return run(first.pop())
             with revisited(), self._rng.preserved():
-                return self._run(chunk, index, *self._open(inbox, {}, needed_again=True), notes=[])
+                return run(False)
 
         # Stopping early would raise an exception through the user's code.
         return checkpoint(each_time, use_reentrant=False, preserve_rng_state=False, early_stop=False)
@@ -251,6 +301,10 @@ class Chunks:
         if target == chunk + 1:
             return Packet(_Manifest(labels, handover.tape), tensors + handover.position)
         return Packet(_Manifest(labels, None), tensors)
+
+
+def _headers(inbox: Mapping[int, Packet]) -> list[Any]:
+    return [packet.header for packet in inbox.values()]
 
 
 def _start(loss: Tensor, start: Start, roots: Sequence[Root], run: Callable[[Any, Any], None]) -> None:

@@ -22,7 +22,7 @@ from lightning_pp.replay.batch_draws import Seeding
 from lightning_pp.replay.branches import ReadWatcher
 from lightning_pp.replay.crossing import Receive, refuse_gradient_across_cut
 from lightning_pp.replay.intercept import Call, Handler
-from lightning_pp.replay.joins import Share, keep
+from lightning_pp.replay.joins import Kept, Share, keep
 from lightning_pp.replay.plan import Route
 from lightning_pp.replay.tape import CallKey, CallKeys, Tape, ValueKey
 from lightning_pp.replay.values import Delivery, Offer, Values, numbers_in
@@ -218,16 +218,23 @@ class Pass(TorchFunctionMode, Handler):
     def _call(self, key: CallKey, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Every call with a key comes through here, so that its share of the joins can be kept."""
         joins, share = self._route.joins, self.share
-        with self._seeding.at(key[1]):
-            result = run()
+        result = self._make(key, function, args, kwargs, run)
         if joins is None:
             return result
         share.note(key, function, args, kwargs, result)
         if key in joins.joined:
-            join = key[0], f"the join of {key[1]}", key[2]
             # The share holds it until the cut, so that the last chunk can receive it.
-            share.kept[key] = self._taped(join, lambda: keep(joins, key, function, args, kwargs, result), (), {})
+            share.kept[key] = self._join(key, function, args, kwargs, result)
         return result
+
+    def _make(self, key: CallKey, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        with self._seeding.at(key[1]):
+            return run()
+
+    def _join(self, key: CallKey, function: Any, args: Any, kwargs: Any, result: Any) -> Kept:
+        joins, join = self._route.joins, (key[0], f"the join of {key[1]}", key[2])
+        assert joins is not None
+        return self._taped(join, lambda: keep(joins, key, function, args, kwargs, result), (), {})
 
     def _op(self, key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
         inputs = tensors_in(*args, kwargs)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from lightning_pp.microbatch.verdict import Rung, Verdict
+from lightning_pp.replay.fast.setbacks import Setbacks
 from lightning_pp.replay.plan import Route
-from lightning_pp.replay.setbacks import Setbacks
 from lightning_pp.schedule.generators import Generator
 from lightning_pp.schedule.programs import Program, write_programs
 from lightning_pp.schedule.proof import prove_deadlock_free

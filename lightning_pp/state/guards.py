@@ -89,11 +89,7 @@ class Guard:
         self, forward: Callable[..., Any], args: Any, kwargs: Any, replayed_later: bool, free: list[Tensor]
     ) -> Any:
         """Call the layer, and raise if it leaks or writes to the `free` tensors, which each pass makes anew."""
-        if self._next_hook != RemovableHandle.next_id and any(self._hooks):
-            self._stop("has a forward hook on one of its parts")
-        self._next_hook = RemovableHandle.next_id
-        if self.is_changed_by_others and not self._own.is_current():
-            self._take_snapshot()
+        self._prepare()
         arguments, replayed_later = [*args, *kwargs.values()], replayed_later and self._may_leak
         given = _Arguments(arguments) if replayed_later and not _PLAIN.issuperset(map(type, arguments)) else None
         is_new = replayed_later and (given is not None or self._may_go_a_new_way(arguments))
@@ -121,6 +117,21 @@ class Guard:
             )
             self._signatures.require(self._path, switches, nodes_made() - nodes, RemovableHandle.next_id - hooks)
         return Filled(result, changes) if changes else result
+
+    def call_again(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Repeat a call that `call` has seen in this batch. The caller must compare its graph and its arguments."""
+        self._prepare()
+        result = forward(*args, **kwargs)
+        if deed := self._misdeed(None, None):
+            self._stop(deed)
+        return result
+
+    def _prepare(self) -> None:
+        if self._next_hook != RemovableHandle.next_id and any(self._hooks):
+            self._stop("has a forward hook on one of its parts")
+        self._next_hook = RemovableHandle.next_id
+        if self.is_changed_by_others and not self._own.is_current():
+            self._take_snapshot()
 
     def _may_go_a_new_way(self, arguments: list[Any]) -> bool:
         """Return whether the call may take a path that is new in this batch, and so must be searched for leaks."""

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat.torch_internals import remove_hooks_since
@@ -32,8 +32,11 @@ class Rest:
         self._backups = Backups(self._snapshot.tensors, compiled)
 
     @contextlib.contextmanager
-    def kept(self, in_backward: bool) -> Iterator[None]:
-        """Enter this around a pass. Changes raise, except in a backward: a gradient hook's stay, on its own stage."""
+    def kept(self, in_backward: bool, only_tensors: bool = False) -> Iterator[None]:
+        """Enter this around a pass. Changes raise, except in a backward: a gradient hook's stay, on its own stage.
+
+        With `only_tensors`, other changes are left for a later pass to find, since that visits the whole model.
+        """
         if in_backward:
             yield
             self._backups.changed(undo=False)
@@ -45,12 +48,19 @@ class Rest:
             with read_only(self._snapshot.arrays) if self._snapshot.arrays else _AS_THEY_ARE:
                 yield
         finally:
-            changed, tensors = self._snapshot.restore(), self._backups.changed(undo=True)
+            changed, tensors = [] if only_tensors else self._snapshot.restore(), self._backups.changed(undo=True)
             hooked = remove_hooks_since(hooks, self._root)
             _require_undoable(tensors)  # this error takes precedence over any other
         refuse_new_hooks(hooked)
         if paths := [(*path, "" if key is None else key) for path, key in changed] + [path for path, _ in tensors]:
             raise StateError(f"The step has begun to change `{tensor_name(paths[0])}`. {TO_A_HOOK}")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._snapshot.tensors]
+
+    def is_current(self) -> bool:
+        return self._snapshot.is_current()
 
     def unseen_writes(self) -> list[Suspect]:
         """Look for the writes that only a comparison of values shows. Call this after a batch's passes."""

@@ -26,6 +26,7 @@ from lightning_pp.state.backups import Suspect, are_same
 from lightning_pp.state.cells import Address, Reach, tensor_name
 from lightning_pp.state.guards import Guard, LayerParts, Signatures
 from lightning_pp.state.rest import TO_A_HOOK, Rest
+from lightning_pp.state.side_inputs import SideInputs
 from lightning_pp.state.snapshots import Snapshot, parts_of
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.layers import METRICS, glue_modules, lineage, with_gradient_hooks
@@ -94,6 +95,10 @@ class Outline:
         tensors = [(path, part) for path, part in parts_of(self.modules) if isinstance(part, Tensor)]
         users = Counter(map(storage_of, {id(tensor): tensor for _, tensor in tensors}.values()))
         return {path for path, tensor in tensors if users[storage_of(tensor)] > 1}
+
+    @functools.cached_property
+    def side_inputs(self) -> SideInputs:
+        return SideInputs(module for parts in self.layers.values() for module in parts.modules.values())
 
     def has_code_in_backward(self) -> bool:
         """Return whether the module has user code for the backward. A step can still add hooks and Functions."""
@@ -177,6 +182,20 @@ class ModuleState:
         with torch_internals.no_overrides():
             return with_gradient_hooks(self.modules[""]) if self.has_code_in_backward else []
 
+    @property
+    def side_inputs(self) -> SideInputs:
+        return self._outline.side_inputs
+
+    @functools.cached_property
+    def lasting(self) -> dict[int, Any]:
+        """Return the modules, and the tensors that they had when the batch began, by id."""
+        tensors = (*self.tensors.values(), *self._layer_writes, *(self._rest.tensors if self._rest else ()))
+        return {id(part): part for part in (*self.modules.values(), *tensors)}
+
+    def is_as_at_start(self) -> bool:
+        """Return whether every attribute and flag is what it was when the batch began."""
+        return not self._changes() and (self._rest is None or self._rest.is_current())
+
     def large_arrays(self) -> list[tuple[Address, Any]]:
         """Return the NumPy arrays that are too large for the views."""
         return [entry for entry in Snapshot(parts_of(self.modules)).arrays if entry[0] not in self._cells]
@@ -226,6 +245,31 @@ class ModuleState:
         with self._rest.kept(in_backward):
             yield from self._shown(view, carried, in_backward)
         self.has_code_in_backward |= RemovableHandle.next_id != hooks
+
+    @contextlib.contextmanager
+    def without_view(self) -> Iterator[None]:
+        """Enter this in place of `view` around layers that run without the step's own code."""
+        hooks = RemovableHandle.next_id
+        with self._rest.kept(False, only_tensors=True) if self._rest else contextlib.nullcontext():
+            yield
+        self.has_code_in_backward |= RemovableHandle.next_id != hooks
+
+    def savepoint(self, with_attributes: bool) -> Callable[[], None]:
+        """Return a function that undoes the foreseen changes that are made from now on."""
+        has_data = with_attributes or bool(self._outline.effects and self._outline.effects.glue_writes)
+        written = (*self._layer_writes, *(tensor for tensor, _ in self._data.values() if has_data))
+        contents, copies = self._changes() if with_attributes else None, [(t, t.data.clone()) for t in written]
+
+        def restore() -> None:
+            if contents is not None:
+                self._replace(contents, [])
+            for tensor, copy in copies:
+                if tensor.shape != copy.shape:
+                    tensor.data = copy
+                elif tensor.layout is torch.strided and not are_same(tensor.data, copy):
+                    tensor.data.copy_(copy)
+
+        return restore
 
     def _shown(self, view: _View, carried: Callable[[Attribute], bool], in_backward: bool) -> Iterator[None]:
         self._show(view)

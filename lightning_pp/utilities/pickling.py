@@ -9,9 +9,11 @@ from typing import Any
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError, NotImplementedError)
 
 
-def take_apart(value: Any, stays_outside: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:
+def take_apart(value: Any, stays_outside: Callable[[Any], bool], by_value: bool = False) -> tuple[bytes, list[Any]]:
+    """`by_value` gives equal objects equal bytes, whichever of their parts are shared. It cannot take a cycle."""
     stream = io.BytesIO()
     pickler = _Pickler(stream, stays_outside)
+    pickler.fast = by_value
     pickler.dump(value)
     return stream.getvalue(), pickler.parts
 

@@ -36,6 +36,9 @@ class RngState:
         # Every run of the step repeats the same draws from Python and NumPy, so all runs take the same branches.
         random.seed(host)
         np.random.seed([host & 0xFFFFFFFF, host >> 32, 1])  # without the third word it would draw what Python draws
+        self.seed_torch(seed)
+
+    def seed_torch(self, seed: int) -> None:
         for generator in self._generators:
             generator.manual_seed(seed)
 
@@ -43,8 +46,7 @@ class RngState:
     def forked(self, seed: int) -> Iterator[None]:
         """Seed torch's generators for the block, and restore their state afterwards."""
         position = self.position()
-        for generator in self._generators:
-            generator.manual_seed(seed)
+        self.seed_torch(seed)
         try:
             yield
         finally:

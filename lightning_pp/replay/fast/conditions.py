@@ -1,0 +1,67 @@
+"""Watch what the user's Python changes between two calls, apart from their arguments.
+
+A script repeats calls, not the Python around them. The gradient mode and autocast are recorded with each call. Any
+other change that a call could feel, such as a switch on a layer or a new seed, rules a script out.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_pp._compat.ambient import settings
+from lightning_pp.replay.fast.draft import UnrecordableError
+from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.rng_state import RngState, host_state
+
+Modes = tuple[Any, ...]  # the gradient mode, then each device type with its autocast type or None
+
+
+class Conditions:
+    def __init__(self, state: ModuleState, rng: RngState) -> None:
+        """Construct this just before the step's first line."""
+        self._state, self._rng, self._kinds = state, rng, sorted({"cpu", rng.device.type})
+        self._settings, self._modes, self._host = settings(rng.device), self._read_modes(), host_state()
+        self._side_inputs = state.side_inputs.watch()
+        self.note_position()
+
+    def note_position(self) -> None:
+        self._position = self._rng.position()
+
+    def require_position(self) -> None:
+        if not all(map(torch.equal, self._position, self._rng.position())):
+            raise UnrecordableError("the step sets the state of a generator")
+
+    def setting(self, seed: int | None) -> Callable[[], contextlib.AbstractContextManager[Any]] | None:
+        """Return the context that a call needs if it is made now, or None. `seed` is for a draw of the batch's."""
+        if settings(self._rng.device) != self._settings:
+            raise UnrecordableError("the step changes one of torch's settings")
+        modes = self._read_modes()
+        if modes == self._modes and seed is None:
+            return None
+        return functools.partial(_entered, modes, self._modes, self._rng, seed)
+
+    def require_same_module(self) -> None:
+        if not self._state.is_as_at_start() or not self._side_inputs.is_current():
+            raise UnrecordableError("the step changes an attribute or a global")
+
+    def require_no_host_draws(self) -> None:
+        if host_state() != self._host:
+            raise UnrecordableError("the step draws from Python's or NumPy's generator")
+
+    def _read_modes(self) -> Modes:
+        casts = (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in self._kinds)
+        return torch.is_grad_enabled(), *zip(self._kinds, casts, strict=True)
+
+
+@contextlib.contextmanager
+def _entered(modes: Modes, usual: Modes, rng: RngState, seed: int | None) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(modes[0]))
+        for kind, dtype in set(modes[1:]) - set(usual[1:]):
+            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        if seed is not None:
+            stack.enter_context(rng.forked(seed))
+        yield
