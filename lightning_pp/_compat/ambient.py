@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import noop_context_fn
 
 _C: Any = torch._C
 _GETTERS = (
@@ -28,14 +29,29 @@ _PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn",
 
 
 def settings(device: torch.device) -> tuple[Any, ...]:
-    """Return the settings other than autocast and the gradient mode, for comparison only."""
+    """Return the settings other than autocast, the gradient mode and `saving_hook`, for comparison only."""
     return (
         [get() for get in _GETTERS],
         [_C._get_fp32_precision_getter(*which) for which in _PRECISIONS],
-        _C._autograd._top_saved_tensors_default_hooks(True),
         torch.autograd.forward_ad._current_level,
         torch.cuda.current_stream() if device.type == "cuda" else None,
     )
+
+
+def saving_hook() -> Any:
+    """Return the function that autograd gives the tensors that it saves to, if there is one."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def is_a_checkpoints(hook: Any) -> bool:
+    return getattr(hook, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def checkpoint_options(inputs: Any) -> tuple[bool, bool]:
+    """Given what `intercept_checkpoints` passes on, return `preserve_rng_state`, and whether it has a `context_fn`."""
+    _, preserves_rng, context_fn, *_ = inputs[0]
+    return preserves_rng, context_fn is not noop_context_fn
 
 
 set_gradient_mode = _C._set_grad_enabled  # `torch.no_grad` reaches a function mode as a call of this

@@ -83,7 +83,7 @@ class Transport:
         self._packings[link], self._largest[link] = packing, max(self._largest[link], length)
         parts = {_FRAME: frame[:capacity]} | ({_OVERFLOW: frame[capacity:]} if length > capacity else {})
         receiver = ranks.rank_of(peer)
-        self._sending[name] = [(dist.isend(data, receiver, ranks.host, tag), data) for tag, data in parts.items()]
+        self._sending[name] = [(ranks.host.send([data], receiver, tag), data) for tag, data in parts.items()]
         if block is not None:
             self._unlaunched[name] = block, peer
         if not later:
@@ -154,7 +154,7 @@ class Transport:
             name, topic = expected.popleft()
             link = peer, ranks.stage, topic
             frame = torch.empty(self._capacities[link], dtype=torch.uint8)
-            posted.append((name, link, frame, dist.irecv(frame, ranks.rank_of(peer), ranks.host, _FRAME)))
+            posted.append((name, link, frame, ranks.host.recv([frame], ranks.rank_of(peer), _FRAME)))
 
     def _receive(self, peer: int) -> None:
         ranks, block = self._ranks, None

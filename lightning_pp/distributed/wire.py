@@ -3,7 +3,6 @@
 The frame holds its own length, the header (left out when it repeats) and the host's tensors.
 """
 
-import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -125,8 +124,7 @@ def _places(packing: Packing, frame: Tensor, start: int, block: Tensor | None) -
     places = []
     for shape, strides, dtype, _, _, in_block, offset in packing.slots:
         memory, offset = (block, offset) if in_block and block is not None else (frame, start + offset)
-        flat = memory[offset : offset + math.prod(shape) * dtype.itemsize]
-        places.append(flat.view(dtype).as_strided(shape, strides))
+        places.append(memory.view(dtype).as_strided(shape, strides, offset // dtype.itemsize))
     return places
 
 

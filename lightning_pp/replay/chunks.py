@@ -161,7 +161,7 @@ class Chunks:
         run: Callable[[Any, Any], None] = torch.autograd.backward
         if self._route.defers:
             run = self._deferrals.setdefault((chunk, index), Deferral()).backward
-        with self._state.view(chunk, self._carried(chunk), in_backward=True), pending.as_saved():
+        with self._state.in_backward(chunk, self._carried(chunk)), pending.as_saved():
             if pending.start is not None and (loss := pending.start.loss()) is not None:
                 _start(loss, pending.start, roots, run)
             elif edges:

@@ -246,6 +246,13 @@ class ModuleState:
             yield from self._shown(view, carried, in_backward)
         self.has_code_in_backward |= RemovableHandle.next_id != hooks
 
+    def in_backward(self, chunk: int, carried: Callable[[Attribute], bool]) -> contextlib.AbstractContextManager[None]:
+        """Activate the chunk's view for a backward, unless nothing that the backward runs could tell."""
+        view = self._views.get(chunk)
+        if self.has_code_in_backward or self._data or self._rest is None or (view and view.contents):
+            return self.view(chunk, carried, in_backward=True)
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def without_view(self) -> Iterator[None]:
         """Enter this in place of `view` around layers that run without the step's own code."""

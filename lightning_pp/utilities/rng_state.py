@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_FIRST_DRAWS = random.Random(0).random(), np.random.RandomState(0).random()
+
 
 def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
@@ -18,6 +20,16 @@ def derive_seed(*parts: int | str) -> int:
 def host_state() -> tuple[object, object]:
     """Return the state of Python's and NumPy's global generators, for comparison only."""
     return random.getstate(), pickle.dumps(np.random.get_bit_generator().state)  # type: ignore[attr-defined]
+
+
+def mark_host() -> None:
+    """Seed Python's and NumPy's generators for `is_host_as_marked`. That is quicker than reading their state."""
+    random.seed(0)
+    np.random.seed(0)
+
+
+def is_host_as_marked() -> bool:
+    return (random.random(), np.random.random()) == _FIRST_DRAWS
 
 
 class RngState:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_pp._compat.ambient import settings
+from lightning_pp._compat.ambient import is_a_checkpoints, saving_hook, settings
 from lightning_pp.replay.fast.draft import UnrecordableError
 from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities.rng_state import RngState, host_state
@@ -24,6 +24,7 @@ class Conditions:
         """Construct this just before the step's first line."""
         self._state, self._rng, self._kinds = state, rng, sorted({"cpu", rng.device.type})
         self._settings, self._modes, self._host = settings(rng.device), self._read_modes(), host_state()
+        self._hook, self._awaits_checkpoint = saving_hook(), False
         self._side_inputs = state.side_inputs.watch()
         self.note_position()
 
@@ -36,12 +37,27 @@ class Conditions:
 
     def setting(self, seed: int | None) -> Callable[[], contextlib.AbstractContextManager[Any]] | None:
         """Return the context that a call needs if it is made now, or None. `seed` is for a draw of the batch's."""
-        if settings(self._rng.device) != self._settings:
+        if settings(self._rng.device) != self._settings or saving_hook() is not self._hook:
             raise UnrecordableError("the step changes one of torch's settings")
         modes = self._read_modes()
         if modes == self._modes and seed is None:
             return None
         return functools.partial(_entered, modes, self._modes, self._rng, seed)
+
+    @contextlib.contextmanager
+    def in_checkpoint(self) -> Iterator[None]:
+        """Within the block, settings are relative to those with which the checkpoint was called."""
+        outside, self._modes, self._awaits_checkpoint = (self._modes, self._hook), self._read_modes(), True
+        try:
+            yield
+        finally:
+            (self._modes, self._hook), self._awaits_checkpoint = outside, False
+
+    def is_preparing_checkpoint(self) -> bool:
+        """Return whether a call is torch's own, before the checkpointed function has begun."""
+        if self._awaits_checkpoint and (hook := saving_hook()) is not self._hook:
+            self._hook, self._awaits_checkpoint = hook if is_a_checkpoints(hook) else self._hook, False
+        return self._awaits_checkpoint
 
     def require_same_module(self) -> None:
         if not self._state.is_as_at_start() or not self._side_inputs.is_current():

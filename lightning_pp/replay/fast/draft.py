@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp.placeholders.tensors import Placeholder
+from lightning_pp.replay.fast.checkpoints import Checkpoint
 from lightning_pp.replay.fast.script import Build, Line, Part, Slots, look_of
 from lightning_pp.replay.tape import ValueKey
 from lightning_pp.utilities.pickling import UNPICKLABLE, put_together, take_apart
@@ -51,23 +52,30 @@ class Draft:
         self.constants: Slots = []
         self.read: set[int] = set()  # the slots that templates have used since the last line
         self.received: list[tuple[ValueKey, int]] = []
-        self._lines: list[tuple[Line, set[int]]] = []  # each with the slots that it reads
+        self.checkpoint: Checkpoint | None = None  # the one that new lines belong to
+        self._lines: list[tuple[Line, set[int], Checkpoint | None]] = []  # each with the slots that it reads
         self._lasting = lasting
         self._slots: dict[int, tuple[Callable[[], Any], int]] = {}
 
     def add(self, line: Line) -> None:
-        self._lines.append((line, self.read))
+        self._lines.append((line, self.read, self.checkpoint))
         self.read = set()
 
     def lines(self, is_optional: Callable[[Line], bool]) -> list[Line]:
         """Return the lines, each of which frees what no later one reads. Keep an optional one only for its results."""
         needed, lines = set(self.read), []
-        for line, read in reversed(self._lines):
+        for line, read, checkpoint in reversed(self._lines):
             made = {part.slot for part in line.parts if part.look} if line.target is None else {line.target}
-            if made & needed or not is_optional(line):
-                line.drops = tuple((made | read) - needed)
-                needed |= read
+            if (is_optional(line) and not made & needed) or (checkpoint and not checkpoint.is_complete):
+                continue
+            line.drops = tuple((made | read) - needed)
+            needed |= read
+            if checkpoint is None:
                 lines.append(line)
+            else:
+                lines += [] if checkpoint.lines else [checkpoint.line(self.new())]
+                checkpoint.lines.insert(0, line)
+                checkpoint.inputs = (checkpoint.inputs | read) - made
         return lines[::-1]
 
     def receive(self, key: ValueKey, unpack: Callable[[], Tensor]) -> Tensor:
@@ -110,9 +118,9 @@ class Draft:
             return lambda slots: value
         if isinstance(value, (Tensor, nn.Module)):
             return operator.itemgetter(self._known(value))
-        if kind in (tuple, list):
-            items = [self.template(item, of_object) for item in value]
-            return lambda slots: kind([item(slots) for item in items])
+        if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            make, items = getattr(kind, "_make", kind), [self.template(item, of_object) for item in value]
+            return lambda slots: make([item(slots) for item in items])
         if kind is dict and all(map(is_unchanging, value)):
             entries = [(key, self.template(item, of_object)) for key, item in value.items()]
             return lambda slots: {key: item(slots) for key, item in entries}

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lightning_pp._compat.torch_internals import nodes_made, version_of
+from lightning_pp._compat.torch_internals import in_backward, nodes_made, version_of
 from lightning_pp.replay.fast.draft import Draft, UnrecordableError, pickled
 from lightning_pp.replay.fast.script import Build, Line, MissError
 from lightning_pp.replay.intercept import Call
@@ -33,6 +33,8 @@ class LayerCall:
             raise UnrecordableError("the step puts a tensor in a context variable")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if in_backward():  # a recomputation only repeats a call that has been compared
+            return self._context.copy().run(self._forward, *args, **kwargs)
         guard, nodes, hooks = self._guard(), nodes_made(), RemovableHandle.next_id
         if self._is_watched:
             result = self._context.copy().run(guard.call, self._forward, args, kwargs, True, [])
@@ -48,7 +50,7 @@ class LayerCall:
 
 
 def has_containers(value: Any) -> bool:
-    return type(value) in (list, dict) or (type(value) is tuple and any(map(has_containers, value)))
+    return type(value) in (list, dict) or (isinstance(value, tuple) and any(map(has_containers, value)))
 
 
 class Carriers:
@@ -62,6 +64,8 @@ class Carriers:
 
     def template(self, carrier: Any) -> Build:
         draft = self._draft
+        if draft.checkpoint:
+            raise UnrecordableError(f"a checkpointed layer is given a {type(carrier).__name__}")
         if (slot := draft.find(carrier)) is None:
             read, draft.read = draft.read, set()
             copy = draft.copy_of(carrier)

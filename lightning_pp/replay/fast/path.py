@@ -21,7 +21,7 @@ from lightning_pp.replay.tape import ValueKey
 from lightning_pp.replay.values import Delivery
 from lightning_pp.state.backups import are_same
 from lightning_pp.state.views import ModuleState
-from lightning_pp.utilities.rng_state import RngState, host_state
+from lightning_pp.utilities.rng_state import RngState, is_host_as_marked, mark_host
 from lightning_pp.utilities.trees import fresh_copy
 
 _LEAST_USES = 2  # later micro-batches, for which a recording pays
@@ -117,10 +117,10 @@ class FastPath:
         for key, slot in script.received:
             slots[slot] = deliveries[key].unpack()
         self._rng.move_to(position) if position else self._rng.seed_torch(self._work.seed(index))
-        draws = host_state()
+        mark_host()
         with self._interceptor.handled_by(Playback(script, slots, self._state), []), unswallowed():
             self._work.step(data)
-        if host_state() != draws:
+        if not is_host_as_marked():
             raise MissError(has_spent=True)
         return script.ending(slots)
 

@@ -1,16 +1,18 @@
 """Record a pass as a script. The pass itself runs as any other, also after it has turned out to be unrecordable."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_pp._compat.ambient import set_gradient_mode
+from lightning_pp._compat.ambient import checkpoint_options, set_gradient_mode
+from lightning_pp.replay.fast.checkpoints import Checkpoint
 from lightning_pp.replay.fast.conditions import Conditions
 from lightning_pp.replay.fast.draft import Draft, UnrecordableError, pickled, refuse_object
 from lightning_pp.replay.fast.layer_calls import Carriers, LayerCall, has_containers
@@ -87,9 +89,27 @@ class Recorder(Pass):
         self._callee = self._callee if self._inside else apply
         return super().function(name, apply, args, kwargs)
 
+    @contextlib.contextmanager
+    def checkpoint(self, inputs: Any) -> Iterator[bool]:
+        with super().checkpoint(inputs) as is_real:
+            is_own = is_real and not (self._inside or self.handover) and self._rest is not None
+            begun = self._within("layer", self._attempt, self._begin_checkpoint, inputs) if is_own else None
+            if begun is None:
+                yield is_real
+                return
+            try:
+                with self._conditions.in_checkpoint():
+                    yield is_real
+                begun.is_complete = True
+            except Exception:
+                self.obstacle = "a checkpointed function raises"
+                raise
+            finally:
+                self._draft.checkpoint = None
+
     def metric(self, name: str, method: Call, args: Any, kwargs: Any) -> Any:
-        if not self._last or self._replaying:
-            self.obstacle = "a metric is called before the last chunk"
+        if not self._last or self._replaying or self._draft.checkpoint:
+            self.obstacle = "a metric is called before the last chunk, or in a checkpoint"
         self._callee, self._has_effects = self._callee if self._inside else method, True
         return super().metric(name, method, args, kwargs)
 
@@ -111,6 +131,15 @@ class Recorder(Pass):
         self._conditions = Conditions(self._state, self._rng)
         self._inputs = list(map(self._draft.new, tensors))
 
+    def _begin_checkpoint(self, inputs: Any) -> Checkpoint | None:
+        draft, (preserves_rng, has_context) = self._draft, checkpoint_options(inputs)
+        if has_context or draft.checkpoint:
+            raise UnrecordableError("a checkpoint is nested, or has a `context_fn`")
+        if torch.is_grad_enabled():
+            arguments = draft.template(tensors_in(inputs[0]), refuse_object)
+            draft.checkpoint = Checkpoint(arguments, preserves_rng, self._conditions.setting(None))
+        return draft.checkpoint
+
     def _resume_if_due(self, key: CallKey | None) -> None:
         was_replaying = self._replaying
         super()._resume_if_due(key)
@@ -118,7 +147,8 @@ class Recorder(Pass):
             self._conditions.note_position()
 
     def _make(self, key: CallKey, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        if self.obstacle or self._rest is None or function is set_gradient_mode:
+        is_idle = self.obstacle or self._rest is None or function is set_gradient_mode
+        if is_idle or self._conditions.is_preparing_checkpoint():
             return super()._make(key, function, args, kwargs, run)
         replayed, is_own = self._replayed, not self._replaying
         is_free = not isinstance(function, str) and self.values.all_free(tensors_in(*args, kwargs))

@@ -78,15 +78,7 @@ class Playback(Handler):
     def step(self, method: Call, data: Any, rest: tuple[Any, ...]) -> None:
         if rest != self._script.rest:
             raise MissError
-        slots, has_spent = self._slots, False
-        try:
-            for line in self._script.lines:
-                has_spent |= line.is_costly
-                _run(line, slots)
-                for slot in line.drops:
-                    slots[slot] = None
-        except MissError:
-            raise MissError(has_spent) from None
+        run_lines(self._script.lines, self._slots)
 
     def node(self, name: str) -> None:
         self._state.has_code_in_backward |= name != Receive.__name__
@@ -98,6 +90,18 @@ class Playback(Handler):
 
     def note(self, content: Any) -> Any:
         raise MissError
+
+
+def run_lines(lines: list[Line], slots: Any) -> None:
+    has_spent = False
+    try:
+        for line in lines:
+            has_spent |= line.is_costly
+            _run(line, slots)
+            for slot in line.drops:
+                slots[slot] = None
+    except MissError:
+        raise MissError(has_spent) from None
 
 
 def _run(line: Line, slots: Slots) -> None:

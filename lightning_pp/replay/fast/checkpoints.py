@@ -1,0 +1,29 @@
+"""Repeat the lines that a step has put under `torch.utils.checkpoint`, under a checkpoint again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.checkpoint import checkpoint
+
+from lightning_pp.replay.fast.script import Build, Line, Slots, run_lines
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    arguments: Build  # its tensors, from which torch takes the devices whose generators it restores
+    preserves_rng: bool
+    setting: Any
+    lines: list[Line] = field(default_factory=list)
+    inputs: set[int] = field(default_factory=set)  # the slots that its lines read, and earlier lines have filled
+    is_complete: bool = False  # it is not if the cut falls at its first layer
+
+    def line(self, target: int) -> Line:
+        return Line(self._run, lambda slots: (slots,), None, self.setting, target=target, is_costly=True)
+
+    def _run(self, slots: Slots) -> None:
+        first, inputs = [slots], {slot: slots[slot] for slot in self.inputs}
+
+        def each_time(*arguments: Any) -> None:
+            run_lines(self.lines, first.pop() if first else dict(inputs))
+
+        checkpoint(each_time, *self.arguments(slots), use_reentrant=False, preserve_rng_state=self.preserves_rng)
