@@ -1,8 +1,10 @@
-"""What needs no second core: the time to plan, the cost of replay, and the simulator's view of many stages."""
+"""What needs no second core: the time to plan, the cost of a pass, and the simulator's view of many stages."""
 
 import argparse
 import statistics
 import time
+from collections import defaultdict
+from dataclasses import replace
 
 import lightning as L
 import torch
@@ -12,7 +14,9 @@ import gpt
 from lightning_pp import plan
 from lightning_pp.planning.step_planner import StepPlanner
 from lightning_pp.replay.chunks import Chunks
+from lightning_pp.replay.fast.setbacks import Setbacks
 from lightning_pp.replay.intercept import Interceptor
+from lightning_pp.replay.joins import Joins
 from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.actions import Cost
 from lightning_pp.schedule.generators import GENERATORS, place
@@ -36,29 +40,28 @@ class Chain(L.LightningModule):
 class Work:
     batch_seed = 0
 
-    def __init__(self, module):
-        self.step, self.data = module.training_step, lambda index: torch.ones(1, 4)
-        self.seed, self.finish = lambda index: 0, lambda index, output, share: None
+    def __init__(self, module, interceptor):
+        self.step = lambda data: interceptor.handler.step(module.training_step, data, ())
+        self.data, self.seed = lambda index: torch.ones(1, 4), lambda index: 0
+        self.finish = lambda index, output, share: None
 
 
-def replay_cost(layers):
-    """A pass whose chunk is the last layer alone replays all the others."""
-    module, rng = Chain(layers, 4), RngState(torch.device("cpu"))
-    work, interceptor = Work(module), Interceptor(module)
-    request = Request(2, cuts=(f"layers.{layers - 1}",), schedule="1f1b")
-    _, route = StepPlanner(work, interceptor, rng, request).cut(None, None)
-    ours, plain = [], []
-    for _ in range(30):
+def pass_cost(layers):
+    """A pass whose chunk is the last layer alone replays all the others, unless it takes the fast path."""
+    module, rng, setbacks = Chain(layers, 4), RngState(torch.device("cpu")), Setbacks()
+    interceptor = Interceptor(module)
+    work, request = Work(module, interceptor), Request(2, cuts=(f"layers.{layers - 1}",), schedule="1f1b")
+    route = replace(StepPlanner(work, interceptor, rng, request).cut(None, None)[1], joins=Joins())
+    outline, times = route.outline(module), defaultdict(list)
+    for batch in range(30):
         with interceptor.installed(route.layers.modules(module)):
-            chunks = Chunks(route, work, interceptor, ModuleState(route.outline(module)), rng)
-            (packet,) = chunks.forward(0, 0, {}, [1])
-            ours.append(seconds(chunks.forward, 1, 0, {0: packet}, []))
-        plain.append(seconds(work.step, work.data(0)))
-    ours, plain = statistics.median(ours), statistics.median(plain)
-    print(
-        f"  {layers:5} layers: {1000 * ours:6.2f} ms, {1e6 * ours / layers:.0f} µs a layer, "
-        f"{ours / plain:.1f} times a plain run of them"
-    )
+            state, is_fast = ModuleState(outline), batch % 2
+            chunks = Chunks(route, work, interceptor, state, rng, setbacks if is_fast else None, 8)
+            with state.guarded():
+                for index, packet in enumerate([chunks.forward(0, index, {}, [1])[0] for index in range(4)]):
+                    kind = "replay" if not is_fast else "script" if index else "recording"
+                    times[kind].append(seconds(chunks.forward, 1, index, {0: packet}, []))
+    print(f"  {layers:5} layers:", ", ".join(f"{k} {1000 * statistics.median(v):.2f} ms" for k, v in times.items()))
 
 
 def planning_time(layers, stages, count):
@@ -108,9 +111,9 @@ def main():
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that the benchmark runs")
     quick = parser.parse_args().quick
     torch.set_num_threads(1)
-    print("Replay, for one pass")
+    print("One pass")
     for layers in (10,) if quick else (10, 100, 1000):
-        replay_cost(layers)
+        pass_cost(layers)
     print("Planning")
     planning_time(*(20, 4, 8) if quick else (1000, 64, 512))
     print("SIMULATED speed-up over one device, idle share, and memory of the fullest stage")
