@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from lightning_pp._compat.sharding_internals import local_of
-from lightning_pp._compat.torch_internals import CPU_ATTENTION, PRECISION_CAST, storage_of
+from lightning_pp._compat.torch_internals import CPU_ATTENTION, PRECISION_CAST, READ_NUMBER, storage_of
 from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.actions import Cost
 from lightning_pp.schedule.machines import Machine
@@ -21,6 +21,7 @@ _aten = torch.ops.aten
 
 
 _UPDATE_TRAFFIC = 8  # times that an optimizer such as Adam moves each weight's bytes
+_SCRIPTED_PASS, _SCRIPTED_CALL = 0.4, 0.15  # what the fast path leaves of the time to start a pass, and to tape a call
 _CONVOLUTION_DEFERRALS = 3  # deferring one costs as much as this many products: its kernel and autograd start twice
 
 
@@ -48,6 +49,7 @@ class Meter:
     machine: Machine
     parameters: Collection[int]  # storages
     input_bytes: int = 0  # of the micro-batch
+    is_scripted: bool = False  # whether micro-batches after the first should take the fast path
     efforts: list[Effort] = field(default_factory=lambda: [Effort()])  # the first is the glue before any layer
     _counted: set[int] = field(default_factory=set)
     _casts: set[int] = field(default_factory=set)  # autocast's copies of parameters
@@ -73,6 +75,7 @@ class Meter:
             return
         effort, machine = self.efforts[-1], self.machine
         effort.taped += in_glue
+        self.is_scripted &= in_glue or op not in (READ_NUMBER, _aten.nonzero.default)
         trained = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
         effort.forward += machine.operator
         effort.backward += machine.operator * bool(trained)
@@ -112,7 +115,7 @@ class Profile:
     """A profile holds running totals of a step's efforts, so that any set of cuts can be priced quickly."""
 
     def __init__(self, meter: Meter) -> None:
-        self.machine, self.input_bytes = meter.machine, meter.input_bytes
+        self.machine, self.input_bytes, self._is_scripted = meter.machine, meter.input_bytes, meter.is_scripted
         self._efforts = np.array([astuple(effort) for effort in meter.efforts], dtype=float)
 
     @functools.cached_property
@@ -157,7 +160,8 @@ class Profile:
             for name in ("forward", "backward", "weights", "deferrals", "taped", "activations")
         )
         crossing, extra = self.crossing(first_calls), deferrals * machine.deferral * split * ~again
-        forward = forward + machine.pass_ + taped * machine.record + self._total("taped")[bounds[:-1]] * machine.replay
+        scripted = machine.pass_ * _SCRIPTED_PASS + taped * machine.record * _SCRIPTED_CALL
+        forward = forward + (scripted if self._is_scripted else self._replays(bounds))
         columns = (
             forward,
             backward + machine.pass_ / 2 * self.has_backward + extra + (forward + weights) * again,
@@ -167,11 +171,20 @@ class Profile:
         )
         return tuple(Cost(*row) for row in np.stack(columns, axis=1).tolist())
 
+    def recording_time(self, first_calls: Sequence[int] | np.ndarray) -> float:
+        """Return what the first micro-batch adds on the fast path. Its passes replay, and each waits for the last."""
+        return float(self._replays(np.append(first_calls, -1)).sum()) * self._is_scripted
+
+    def _replays(self, bounds: np.ndarray) -> np.ndarray:
+        machine, taped = self.machine, self._total("taped")[bounds]
+        return machine.pass_ + np.diff(taped) * machine.record + taped[:-1] * machine.replay
+
     def replay_share(self, first_calls: Sequence[int]) -> float:
         """Return the fraction of time spent on replay, if the chunks begin with these calls."""
         costs = self.costs(first_calls, False, [False] * len(first_calls))
         replay = self._total("taped")[list(first_calls)].sum() * self.machine.replay
-        return float(replay / sum(cost.forward + cost.backward + cost.weights for cost in costs))
+        work = sum(cost.forward + cost.backward + cost.weights for cost in costs)
+        return float(replay / (work + self.recording_time(first_calls)))
 
     def activations_of(self, first_calls: np.ndarray) -> np.ndarray:
         return np.diff(self._total("activations")[np.append(first_calls, -1)])

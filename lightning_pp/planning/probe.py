@@ -107,7 +107,8 @@ class _Probe(Handler):
         self._parameters = {p: (t, t.data) for p, t in state.tensors.items() if isinstance(t, nn.Parameter)}
         self._backups: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by storage, for all that was written to
         input_bytes = sum(tensor.nbytes for tensor in reachable_tensors(data) if is_dense(tensor))
-        self._meter = Meter(request.machine, {self._storages[path] for path in self._parameters}, input_bytes)
+        storages = {self._storages[path] for path in self._parameters}
+        self._meter = Meter(request.machine, storages, input_bytes, request.may_take_fast_path)
         self._defers = not request.bitwise
 
     @contextlib.contextmanager

@@ -189,6 +189,7 @@ class Planner:
         owners = stage_of[np.searchsorted(starts, np.arange(len(row.paths)), side="right")]
         held, trained = (np.bincount(owners, by_layer, stages) for by_layer in (row.bytes, row.trained_bytes))
         time = result.time + busy.max() * (1 - played / count) + profile.update_time(trained.max())
+        time += profile.recording_time(first_calls)
         activations = np.array(result.peak_activations) * (count / played if shape.schedule == "gpipe" else 1)
         passing = np.zeros(stages)  # the activations that a recomputation holds briefly
         np.maximum.at(passing, stage_of[segments], profile.activations_of(first_calls) * recomputed)

@@ -53,6 +53,10 @@ class Request:
         return self.gradient_bytes + (6 if self.has_masters else 2) / self.sharers
 
     @property
+    def may_take_fast_path(self) -> bool:
+        return self.micro_batches > 2 and self.shards == 1 and not self.bitwise
+
+    @property
     def sharers(self) -> int:
         return self.replicas if self.shards_optimizer else 1
 
