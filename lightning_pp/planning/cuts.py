@@ -18,8 +18,8 @@ from lightning_pp.utilities.layers import has_state, is_sealed, lineage
 
 _MOST_CROSSINGS = 16  # a cut that the step crosses more often lies inside a loop, such as an RNN's
 _TOLERATED_IMBALANCE = 1.25
-# In a longer pipeline, replaying the parts of opened layers costs more than a second chunk on each stage gains.
-_MOST_STAGES_TO_OPEN_FOR = 16
+# The segments on each side of a heavy one that may share its load. Opening every layer would slow down replay.
+_NEIGHBOURS = 4
 
 
 class Row:
@@ -76,14 +76,15 @@ class Row:
         if len(allowed) + 1 < parts:
             return set(openable)
         if request.chunks is None and request.stages > 1 and self.weighty >= 2 * request.stages:
-            is_short = request.schedule == "auto" and request.stages <= _MOST_STAGES_TO_OPEN_FOR
-            several = is_short or request.schedule in WITH_TWO_CHUNKS
+            several = request.schedule == "auto" or request.schedule in WITH_TWO_CHUNKS
             parts = request.stages * min(1 + several, self.most_chunks(request.stages))
         ideal = self.times.sum() / parts
-        loads = np.add.reduceat(self.times, [0, *balance(self.times, self.allowed(parts), parts)])
-        if loads.max() <= _TOLERATED_IMBALANCE * ideal:
-            return set()
-        return {path for path, time in openable.items() if time > ideal / 2}
+        bounds = [0, *balance(self.times, self.allowed(parts), parts), len(self.paths)]
+        loads = np.add.reduceat(self.times, bounds[:-1])
+        heavy = np.flatnonzero(loads > _TOLERATED_IMBALANCE * ideal)
+        reaches = ((bounds[max(0, at - _NEIGHBOURS)], bounds[min(parts, at + 1 + _NEIGHBOURS)]) for at in heavy)
+        near = {path for first, end in reaches for path in self.paths[first:end]}
+        return {path for path, time in openable.items() if time > ideal / 2 and path in near}
 
     def plan(
         self, starts: Sequence[int], placement: Placement, schedule: str, forecast: Forecast, recomputed: frozenset[int]
