@@ -23,6 +23,15 @@ def test_throughput_on_gpus(tmp_path):
     assert "FSDP2" in output
 
 
+def test_host_time(tmp_path):
+    output = run_forked(tmp_path, BENCHMARKS / "host_time.py", "--quick", "--use-cache", "--schedules", "interleaved")
+    assert re.search(r"2 +interleaved +2 ", output)
+
+
+def test_split_backward(tmp_path):
+    assert "best whole ÷ best split" in run_forked(tmp_path, BENCHMARKS / "split_backward.py", "--quick")
+
+
 def test_whole_batch(tmp_path):
     assert run_forked(tmp_path, BENCHMARKS / "whole_batch.py", "--quick").count("whole_batch=False") == 2
 

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -28,6 +29,8 @@ from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities import torch_functions
 from lightning_pp.utilities.pickling import UNPICKLABLE
 from lightning_pp.utilities.trees import tensors_in
+
+log = logging.getLogger("lightning.pytorch.lightning_pp")
 
 _NEVER = torch_functions.HOOKS | torch_functions.DIFFERENTIATION
 _ANSWERS = (type(None), bool, torch.dtype, torch.device)  # results that micro-batches are likely to agree on
@@ -64,6 +67,7 @@ class Recorder(Pass):
         sent = [key for key in self.handover.offers if is_sent(key, self.handover)] if self.handover else []
         ending, draft = self._attempt(self._ending, output, sent), self._draft
         if self.obstacle:
+            log.debug("Chunk %d cannot take the fast path: %s.", self._chunk, self.obstacle)
             return None
         path, lines = (self._chunk, hash(tuple(self._path))), draft.lines(self._carriers.is_superseded)
         return Script(
