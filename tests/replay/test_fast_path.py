@@ -140,7 +140,11 @@ def with_a_cache(net, batch):
     return through(net, batch, lambda block, hidden: block(hidden, memory=memory))
 
 
-REPEATABLE = [token_mean, residuals, annealed, asks_for_padding, frozen_view, checkpointed, with_a_function]
+def penalised(net, batch):
+    return through(net, batch) + 0.01 * sum(parameter.square().sum() for parameter in net.blocks.parameters())
+
+
+REPEATABLE = [token_mean, penalised, residuals, annealed, asks_for_padding, frozen_view, checkpointed, with_a_function]
 
 
 @on_ranks((2, 1))
