@@ -64,6 +64,8 @@ class Pipeline:
                 if task.training or self._buffers_differ:
                     self.stage.weights.follow_first_replica()
                 self._buffers_differ = task.training
+                if task.training:
+                    self.router.follow_freezing(work, self._agreement.has_own_values)
                 is_due = not standing.is_planned or (task.policy is not Policy.APART and standing.is_due)
                 if is_due and not task.precedes_plan:
                     self._plan_ahead(work)
