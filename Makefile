@@ -21,6 +21,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-examples
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/host_time.py $(ARGS)
+	$(BIN)/python benchmarks/accumulation.py $(ARGS)
 	$(BIN)/python benchmarks/split_backward.py $(ARGS)
 	$(BIN)/python benchmarks/whole_batch.py $(ARGS)
 	$(BIN)/python benchmarks/generation.py $(ARGS)

@@ -37,6 +37,7 @@ class Request:
     shards_optimizer: bool = False
     has_masters: bool = False
     shards: int = 1
+    are_batches: bool = False  # whether the micro-batches are the batches of an accumulation window
 
     @property
     def memory(self) -> float:
@@ -54,7 +55,7 @@ class Request:
 
     @property
     def may_take_fast_path(self) -> bool:
-        return self.micro_batches > 2 and self.shards == 1 and not self.bitwise
+        return self.micro_batches > 2 and self.shards == 1 and not (self.bitwise or self.are_batches)
 
     @property
     def sharers(self) -> int:

@@ -79,8 +79,9 @@ class Attempt:
                 if ranks.is_last and route.joins and work.micro_batches:
                     work.join(route, state, stage, pooling.gather if pooling else None)
             # The fast path may give up on a forward and repeat it, which peers in its collectives would not do.
-            is_alone = ranks.shards == 1 and not stage.batch_norms.are_synced
-            setbacks = self._compiled.setbacks if is_alone else None
+            # And the steps of different batches can tell from the Trainer which one they have.
+            may_be_fast = ranks.shards == 1 and not stage.batch_norms.are_synced and not work.task.overlaps
+            setbacks = self._compiled.setbacks if may_be_fast else None
             chunks = Chunks(route, work, stage.interceptor, state, stage.rng, setbacks, len(work.micro_batches))
             # The reducer is innermost: a peer's device may be waiting for the sums that it launches on exit.
             with (

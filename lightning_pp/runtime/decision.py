@@ -236,7 +236,8 @@ class Decider:
 
     def _step_planner(self, micro_batches: Sequence[MicroBatch], index: int, joining: Joining) -> StepPlanner:
         self.planned_from = micro_batches[index]
-        request = dataclasses.replace(self._request, micro_batches=self._task.overlaps or len(micro_batches))
+        window = self._task.overlaps
+        request = dataclasses.replace(self._request, micro_batches=window or len(micro_batches), are_batches=window > 0)
         work = OneMicroBatch(self._task, self.planned_from, index)
         return StepPlanner(work, self._interceptor, self._rng, request, joining)
 
