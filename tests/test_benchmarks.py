@@ -28,6 +28,10 @@ def test_host_time(tmp_path):
     assert re.search(r"2 +interleaved +2 ", output)
 
 
+def test_accumulation(tmp_path):
+    assert "overlap_accumulation" in run_forked(tmp_path, BENCHMARKS / "accumulation.py", "--quick")
+
+
 def test_split_backward(tmp_path):
     assert "best whole ÷ best split" in run_forked(tmp_path, BENCHMARKS / "split_backward.py", "--quick")
 

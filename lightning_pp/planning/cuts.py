@@ -81,7 +81,7 @@ class Row:
         ideal = self.times.sum() / parts
         bounds = [0, *balance(self.times, self.allowed(parts), parts), len(self.paths)]
         loads = np.add.reduceat(self.times, bounds[:-1])
-        heavy = np.flatnonzero(loads > _TOLERATED_IMBALANCE * ideal)
+        heavy = [at for at, load in enumerate(loads) if load > _TOLERATED_IMBALANCE * ideal]
         reaches = ((bounds[max(0, at - _NEIGHBOURS)], bounds[min(parts, at + 1 + _NEIGHBOURS)]) for at in heavy)
         near = {path for first, end in reaches for path in self.paths[first:end]}
         return {path for path, time in openable.items() if time > ideal / 2 and path in near}

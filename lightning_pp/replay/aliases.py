@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import function_behind
+from lightning_pp.state.side_inputs import subclasses
 from lightning_pp.utilities.call_sites import is_users_module
 
 
@@ -18,7 +19,7 @@ def find_aliases(root: nn.Module) -> list[tuple[Any, str]]:
     """Return the owner and name of each alias among the globals and attributes that the step is likely to use."""
     modules = list(root.modules())
     classes = {kind: _names_in(kind) for kind in {kind for module in modules for kind in type(module).__mro__}}
-    names = {kind.__module__ for kind in (*classes, *_subclasses(torch.autograd.Function))}
+    names = {kind.__module__ for kind in (*classes, *subclasses(torch.autograd.Function))}
     names.update(name for name in list(sys.modules) if is_users_module(name))
     files = [sys.modules[name] for name in names if name in sys.modules and name.partition(".")[0] != "torch"]
     places: list[tuple[Any, str]] = [(file, name) for file in files for name in _names_in(file)]
@@ -49,12 +50,6 @@ def _names_in(owner: Any) -> set[str]:
     return {
         name for name, value in entries if function_behind(value.__func__ if type(value) is staticmethod else value)
     }
-
-
-def _subclasses(kind: Any) -> Iterator[type]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 @functools.cache  # a new wrapper would make a compiled layer recompile

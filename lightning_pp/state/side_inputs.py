@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from lightning_pp._compat.torch_internals import MODULE_INTERNALS
 from lightning_pp.state import cells
@@ -24,14 +25,17 @@ _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, 
 
 
 class SideInputs:
-    """This lists the places where the given modules' code may look. It is made once for a route."""
+    """This lists the places where the given modules, or any autograd Function, may look. It serves many batches."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._spaces: list[Mapping[str, Any]] = []
         self._names: list[str] = []
         self._variables: list[types.CellType] = []
         self._seen: set[Any] = set()
-        self._objects: dict[int, Any] = {}  # libraries' objects among the attributes, such as a configuration
+        self._objects: dict[int, Any] = {}  # attributes and default arguments, such as a configuration
+        self.functions = set(subclasses(Function))
+        for function in self.functions:
+            self._follow_class(function)
         for module in modules:
             self._follow_class(type(module))
             for name, value in vars(module).items():
@@ -76,7 +80,7 @@ class SideInputs:
         elif isinstance(value, types.FunctionType):
             self._follow_function(value, package)
         elif isinstance(value, types.ModuleType):
-            if is_users_module(value.__name__):
+            if "__file__" in vars(value) and is_users_module(value.__name__):
                 self._note(vars(value), names, names, package)
         elif type(value) not in ATOMS:
             kind = value if isinstance(value, type) else type(value)
@@ -93,6 +97,11 @@ class SideInputs:
         if author is Author.USER or (author is Author.LIBRARY and is_near):
             names = set(_names_in(function.__code__))
             self._note(function.__globals__, names, names, home)
+            imported = [sys.modules[name] for name in names if name in sys.modules]
+            for value in (*imported, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+                if type(value) not in ATOMS and not isinstance(value, _CODE):
+                    self._objects[id(value)] = value
+                self._follow(value, names, home)
             for variable in function.__closure__ or ():
                 self._variables.append(variable)
                 with contextlib.suppress(ValueError):
@@ -120,6 +129,12 @@ class Watch:
         now = self._inputs.values()
         is_same = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
         return is_same and self._contents.is_current()
+
+
+def subclasses(kind: Any) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from subclasses(subclass)
 
 
 def _author_of_module(name: str) -> Author:

@@ -192,6 +192,9 @@ class ModuleState:
         tensors = (*self.tensors.values(), *self._layer_writes, *(self._rest.tensors if self._rest else ()))
         return {id(part): part for part in (*self.modules.values(), *tensors)}
 
+    def has_changes(self, chunk: int) -> bool:
+        return chunk in self._views and bool(self._views[chunk].contents)
+
     def is_as_at_start(self) -> bool:
         """Return whether every attribute and flag is what it was when the batch began."""
         return not self._changes() and (self._rest is None or self._rest.is_current())

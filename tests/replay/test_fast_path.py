@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import random
 import threading
 import types
+import weakref
 from collections import Counter
 from unittest.mock import patch
 
@@ -27,7 +29,7 @@ OPTIONS = {"micro_batches": MICRO_BATCHES, "schedule": "interleaved"}
 RUNS = Counter()  # of the step's own Python in this process, by batch
 HANDED = {}
 LOCAL, SHARED, VARIABLE = threading.local(), types.SimpleNamespace(), contextvars.ContextVar("factor", default=1.0)
-FACTOR = 1.0
+FACTOR, DEFAULT = 1.0, types.SimpleNamespace(factor=1.0)
 
 
 class Counted(Net):
@@ -169,9 +171,9 @@ class Reading(nn.Linear):
         super().__init__(WIDTH, WIDTH)
         self.own, self.settings = 1.0, types.SimpleNamespace(factor=1.0)
 
-    def forward(self, hidden):
+    def forward(self, hidden, default=DEFAULT):
         factors = HANDED.get("factor", 1.0), vars(LOCAL).get("factor", 1.0), getattr(SHARED, "factor", 1.0)
-        factors += FACTOR, VARIABLE.get(), Reading.factor, self.own, self.settings.factor
+        factors += FACTOR, VARIABLE.get(), Reading.factor, self.own, self.settings.factor, default.factor
         return super().forward(hidden * np.prod(factors) * (1.0 if self.training else 0.5)).tanh()
 
 
@@ -179,6 +181,7 @@ DOORS = {
     "a dict": lambda block, value: HANDED.update(factor=value),
     "a thread's local": lambda block, value: setattr(LOCAL, "factor", value),
     "a namespace": lambda block, value: setattr(SHARED, "factor", value),
+    "a default argument": lambda block, value: setattr(DEFAULT, "factor", value),
     "a global": lambda block, value: globals().update(FACTOR=value),
     "a context variable": lambda block, value: VARIABLE.set(value),
     "a class attribute": lambda block, value: setattr(Reading, "factor", value),
@@ -262,6 +265,120 @@ def test_python_that_depends_on_each_micro_batch(layout, step):
     passes_of_last_batch(layout, lambda: Counted(step, Masking if step is mask_in_a_global else None))
 
 
+class Scaled(torch.autograd.Function):
+    factor = 1.0
+
+    @staticmethod
+    def forward(ctx, hidden, holder):
+        ctx.factor, ctx.holder = Scaled.factor, holder
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor * (ctx.holder[0] if ctx.holder else 1.0), None
+
+
+def sets_a_functions_class(block, hidden):
+    Scaled.factor = 0.1
+    skipped = Scaled.apply(hidden, None)
+    Scaled.factor = 1.0
+    return Scaled.apply(block(hidden), None) + skipped
+
+
+def fills_a_functions_list(block, hidden):
+    hidden = Scaled.apply(block(hidden), holder := [1.0])
+    holder[0] = 0.5
+    return hidden
+
+
+@on_ranks((2, 1))
+@pytest.mark.parametrize("call", [sets_a_functions_class, fills_a_functions_list], ids=lambda call: call.__name__)
+def test_what_a_step_begins_to_tell_only_a_backward(layout, call):
+    def usual(block, hidden):
+        return Scaled.apply(block(hidden), None)
+
+    def step(net, batch):
+        return through(net, batch, call if net.global_step >= LATE else usual)
+
+    passes_of_last_batch(layout, lambda: Counted(step))
+
+
+class MaskingIfTold(nn.Linear):
+    def forward(self, hidden, mask):
+        return (super().forward(hidden) * (mask if HANDED["padded"] else torch.ones_like(mask))[..., None]).tanh()
+
+
+@on_ranks((2, 1))
+def test_a_global_that_only_a_middle_micro_batch_changes(layout):
+    def step(net, batch):
+        HANDED["padded"] = not batch["mask"].all()
+        return through(net, {**batch, "labels": batch["y"]}, lambda block, hidden: block(hidden, batch["mask"]))
+
+    batches = uniform(padded(BATCHES))
+    for batch in batches[1:]:
+        batch["mask"][4:6] = True
+    passes_of_last_batch(layout, lambda: Counted(step, lambda: MaskingIfTold(WIDTH, WIDTH)), batches)
+
+
+class Reporting(nn.Linear):
+    def forward(self, hidden, report, mask):
+        report.is_full = mask is not None and bool(mask.all())
+        return super().forward(hidden).tanh()
+
+
+def reads_a_report(net, batch):
+    report = Memory()
+
+    def call(block, hidden):
+        hidden = block(hidden, report, batch["mask"] if block is net.blocks[0] else None)
+        return hidden * 2 if report.is_full else hidden
+
+    return through(net, batch, call)
+
+
+def keeps_a_peak(net, batch):
+    if batch["mask"].all():
+        net.peak = getattr(net, "peak", 1.0) * 2
+    return through(net, {**batch, "x": batch["x"] / getattr(net, "peak", 1.0)})
+
+
+@on_ranks((2, 1))
+@pytest.mark.parametrize("step", [reads_a_report, keeps_a_peak], ids=lambda step: step.__name__)
+def test_what_a_middle_micro_batch_changes_when_they_stay_apart(layout, step):
+    def make_module():
+        return Counted(step, (lambda: Reporting(WIDTH, WIDTH)) if step is reads_a_report else None)
+
+    batches = uniform(padded(BATCHES))
+    for batch in batches:
+        batch["mask"][6:8] = True
+    options = {**OPTIONS, "whole_batch": False, "schedule": "1f1b", "cuts": ["blocks.2"]}
+    ours, expected = run(layout.folder, make_module, batches, 2, **options), one_process(make_module, batches, 6)
+    torch.testing.assert_close(ours.module.state_dict(), expected.weights, rtol=1e-5, atol=1e-6)
+
+
+@on_ranks((2, 1))
+def test_checkpoints_within_a_recomputed_chunk_keep_no_more_than_under_replay(layout):
+    alive, counts = weakref.WeakSet(), []
+
+    class Noting(nn.Linear):
+        def forward(self, hidden):
+            if len(RUNS) == BATCHES:
+                alive.add(hidden.untyped_storage())
+                counts[-1] = max(counts[-1], len(alive))
+            return super().forward(hidden)
+
+    def make_module():
+        counts.append(0)
+        module = Counted(lambda net, batch: through(net, batch, functools.partial(checkpoint, use_reentrant=False)))
+        module.blocks = nn.ModuleList(Noting(WIDTH, WIDTH) for _ in range(12))
+        return module
+
+    options = {"schedule": "gpipe", "recompute": True}
+    by_replay_alone(layout, make_module, **options)
+    run(layout.folder, make_module, uniform(padded(BATCHES)), 2, **OPTIONS | options)
+    assert 0 < counts[1] <= counts[0]
+
+
 @on_ranks((2, 1))
 def test_micro_batches_that_differ_in_a_branch_or_in_size(layout):
     batches = uniform(padded(BATCHES, samples=15))
@@ -318,7 +435,7 @@ def reseeds(net, batch):
 def casts(net, batch):
     def call(block, hidden):
         with torch.autocast("cpu") if net.global_step >= LATE else contextlib.nullcontext():
-            return block(hidden).float()
+            return block(block(hidden)).float()
 
     return through(net, batch, call)
 

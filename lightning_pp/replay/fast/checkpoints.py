@@ -5,12 +5,12 @@ from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
-from lightning_pp.replay.fast.script import Build, Line, Slots, run_lines
+from lightning_pp.replay.fast.script import Line, Slots, run_lines
 
 
 @dataclass(eq=False)
 class Checkpoint:
-    arguments: Build  # its tensors, from which torch takes the devices whose generators it restores
+    arguments: list[int]  # the slots of the tensors that it was given, which torch saves and takes the devices from
     preserves_rng: bool
     setting: Any
     lines: list[Line] = field(default_factory=list)
@@ -21,9 +21,10 @@ class Checkpoint:
         return Line(self._run, lambda slots: (slots,), None, self.setting, target=target, is_costly=True)
 
     def _run(self, slots: Slots) -> None:
-        first, inputs = [slots], {slot: slots[slot] for slot in self.inputs}
+        first, captured = [slots], {slot: slots[slot] for slot in self.inputs.difference(self.arguments)}
 
-        def each_time(*arguments: Any) -> None:
-            run_lines(self.lines, first.pop() if first else dict(inputs))
+        def each_time(*given: Any) -> None:
+            run_lines(self.lines, first.pop() if first else captured | dict(zip(self.arguments, given, strict=True)))
 
-        checkpoint(each_time, *self.arguments(slots), use_reentrant=False, preserve_rng_state=self.preserves_rng)
+        given = (slots[slot] for slot in self.arguments)
+        checkpoint(each_time, *given, use_reentrant=False, preserve_rng_state=self.preserves_rng)

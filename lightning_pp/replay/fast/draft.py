@@ -14,7 +14,7 @@ from lightning_pp.placeholders.tensors import Placeholder
 from lightning_pp.replay.fast.checkpoints import Checkpoint
 from lightning_pp.replay.fast.script import Build, Line, Part, Slots, look_of
 from lightning_pp.replay.tape import ValueKey
-from lightning_pp.utilities.pickling import UNPICKLABLE, put_together, take_apart
+from lightning_pp.utilities.pickling import put_together, take_apart
 
 _UNCHANGING = (int, float, complex, str, bytes, type(None), type(Ellipsis), np.number, np.bool_, enum.Enum, range)
 _OF_TORCH = (torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -37,7 +37,7 @@ def pickled(value: Any, by_value: bool = False) -> tuple[bytes, list[Any]]:
     """Pickle an object without its tensors and modules, which are returned beside it."""
     try:
         skeleton, parts = take_apart(value, lambda part: isinstance(part, (Tensor, nn.Module)), by_value)
-    except (*UNPICKLABLE, ValueError) as error:
+    except Exception as error:  # its own methods run
         raise UnrecordableError(f"a {type(value).__name__} cannot be pickled") from error
     if len(skeleton) > _LARGEST_SKELETON:
         raise UnrecordableError(f"a {type(value).__name__} is too large")
@@ -117,7 +117,7 @@ class Draft:
         if is_unchanging(value):
             return lambda slots: value
         if isinstance(value, (Tensor, nn.Module)):
-            return operator.itemgetter(self._known(value))
+            return operator.itemgetter(self.slot_of(value))
         if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             make, items = getattr(kind, "_make", kind), [self.template(item, of_object) for item in value]
             return lambda slots: make([item(slots) for item in items])
@@ -132,10 +132,10 @@ class Draft:
     def copy_of(self, value: Any) -> Build:
         """Return a function that builds an object like `value` as it is now."""
         skeleton, parts = pickled(value)
-        places = list(map(self._known, parts))
+        places = list(map(self.slot_of, parts))
         return lambda slots: put_together(skeleton, [slots[place] for place in places])
 
-    def _known(self, value: Any) -> int:
+    def slot_of(self, value: Any) -> int:
         slot = self.find(value)
         if slot is None or (type(value) is Tensor and vars(value) and id(value) not in self._lasting):
             raise UnrecordableError(f"a {type(value).__name__} comes from no call, or has attributes")

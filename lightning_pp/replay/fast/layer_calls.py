@@ -1,7 +1,9 @@
 """Record and repeat the calls of closed layers, with the objects that they are given, such as a key-value cache."""
 
 import contextvars
+import itertools
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,14 +23,17 @@ from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 class LayerCall:
     """This stands for a layer in a script. It misses if the layer seems to take another path than it was seen to."""
 
-    def __init__(self, guard: Callable[[], Guard], forward: Call, is_watched: bool) -> None:
+    def __init__(self, guard: Callable[[], Guard], forward: Call, is_watched: bool, args: Any, kwargs: Any) -> None:
         """Construct it just before the recorded call. If it `is_watched`, each call gets the guard's whole search."""
         self._guard, self._forward, self._is_watched = guard, forward, is_watched
         self._context = contextvars.copy_context()
+        self._holders = _references_to_containers(args, kwargs)
         self._start = nodes_made(), RemovableHandle.next_id
 
     def end_recording(self, args: Any, kwargs: Any, usual: contextvars.Context) -> None:
         self._marks = self._since(*self._start, args, kwargs)
+        if _references_to_containers(args, kwargs) != self._holders:
+            raise UnrecordableError("a layer keeps a container that it is given")
         if reachable_tensors([value for name, value in self._context.items() if usual.get(name) is not value]):
             raise UnrecordableError("the step puts a tensor in a context variable")
 
@@ -49,8 +54,13 @@ class LayerCall:
         return nodes_made() - nodes, RemovableHandle.next_id - hooks, versions
 
 
-def has_containers(value: Any) -> bool:
-    return type(value) in (list, dict) or (isinstance(value, tuple) and any(map(has_containers, value)))
+def containers_in(values: tuple[Any, ...]) -> list[Any]:
+    nested = (containers_in(value) for value in values if isinstance(value, tuple))
+    return [*(value for value in values if type(value) in (list, dict)), *itertools.chain(*nested)]
+
+
+def _references_to_containers(args: Any, kwargs: Any) -> list[int]:
+    return list(map(sys.getrefcount, containers_in((*args, *kwargs.values()))))
 
 
 class Carriers:

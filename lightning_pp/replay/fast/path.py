@@ -19,10 +19,11 @@ from lightning_pp.replay.intercept import Interceptor
 from lightning_pp.replay.plan import Route
 from lightning_pp.replay.tape import ValueKey
 from lightning_pp.replay.values import Delivery
+from lightning_pp.state import cells
 from lightning_pp.state.backups import are_same
 from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities.rng_state import RngState, is_host_as_marked, mark_host
-from lightning_pp.utilities.trees import fresh_copy
+from lightning_pp.utilities.trees import fresh_copy, graph_of
 
 _LEAST_USES = 2  # later micro-batches, for which a recording pays
 
@@ -70,7 +71,13 @@ class FastPath:
 
     def recording_for(self, chunk: int, index: int, headers: Sequence[Any]) -> Recording | None:
         recording = self._recordings.get((chunk, self._kinds[index])) if self._recordings else None
-        return recording if recording and self._setbacks.allows(chunk) and recording.headers == headers else None
+        if recording is None or not self._setbacks.allows(chunk) or recording.headers != headers:
+            return None
+        # Another pass may since have set something that the recorded one set to the value that it had.
+        has_changed = not recording.script.side_inputs.is_current() or (
+            not self._is_joined and self._state.has_changes(chunk)
+        )
+        return None if has_changed else recording
 
     def needs_view(self, recording: Recording, index: int) -> bool:
         """Return whether the run needs a view of the module. The last one always has it, to find any change."""
@@ -158,6 +165,9 @@ def _results(ending: Ending, script: Script) -> list[Any]:
         except UnrecordableError:
             return []
         found = [skeleton, *parts, share.path, share.reads, share.numbers]
+    # An autograd Function may have been given something that only its backward uses.
+    nodes = graph_of([each for each in found if isinstance(each, Tensor)])
+    found.append([(type(node).__name__, cells.sketch(getattr(node, "__dict__", None), depth=1)) for node in nodes])
     return [(each.detach(), each.requires_grad) if isinstance(each, Tensor) else (each, None) for each in found]
 
 

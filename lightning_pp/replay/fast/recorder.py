@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from lightning_pp._compat.ambient import checkpoint_options, set_gradient_mode
+from lightning_pp._compat.torch_internals import function_behind
 from lightning_pp.replay.fast.checkpoints import Checkpoint
 from lightning_pp.replay.fast.conditions import Conditions
 from lightning_pp.replay.fast.draft import Draft, UnrecordableError, pickled, refuse_object
-from lightning_pp.replay.fast.layer_calls import Carriers, LayerCall, has_containers
+from lightning_pp.replay.fast.layer_calls import Carriers, LayerCall, containers_in
 from lightning_pp.replay.fast.script import Build, Ending, Line, Script, Slots
 from lightning_pp.replay.intercept import Call
 from lightning_pp.replay.joins import Kept, keep
@@ -27,7 +28,6 @@ from lightning_pp.replay.values import Delivery, Offer
 from lightning_pp.state.guards import Filled
 from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities import torch_functions
-from lightning_pp.utilities.pickling import UNPICKLABLE
 from lightning_pp.utilities.trees import tensors_in
 
 log = logging.getLogger("lightning.pytorch.lightning_pp")
@@ -69,10 +69,9 @@ class Recorder(Pass):
         if self.obstacle:
             log.debug("Chunk %d cannot take the fast path: %s.", self._chunk, self.obstacle)
             return None
-        path, lines = (self._chunk, hash(tuple(self._path))), draft.lines(self._carriers.is_superseded)
-        return Script(
-            path, self._rest, draft.constants, self._inputs, draft.received, lines, sent, ending, self._has_effects
-        )
+        path, lines = (self._chunk, hash(tuple(self._path))), draft.lines(self._is_optional)
+        slots, watch = (draft.constants, self._inputs, draft.received), self._conditions.side_inputs
+        return Script(path, self._rest, *slots, lines, sent, ending, watch, self._has_effects)
 
     def step(self, method: Call, data: Any, rest: tuple[Any, ...]) -> Any:
         self._within("layer", self._attempt, self._begin, data, rest)
@@ -122,12 +121,18 @@ class Recorder(Pass):
             self.obstacle = "the chunk logs a value"
         return super().note(content)
 
+    def _is_optional(self, line: Line) -> bool:
+        # Only a split check tells that no layer reads values, and so that all fill a carrier alike.
+        return self._is_joined and self._carriers.is_superseded(line)
+
     def _attempt(self, function: Call, *args: Any) -> Any:
         if self.obstacle is None:
             try:
                 return function(*args)
-            except UnrecordableError as error:
-                self.obstacle = str(error)
+            except (
+                Exception
+            ) as error:  # looking into the user's objects can raise anything, and replay needs none of it
+                self.obstacle = str(error) or repr(error)
         return None
 
     def _begin(self, data: Any, rest: tuple[Any, ...]) -> None:
@@ -140,7 +145,7 @@ class Recorder(Pass):
         if has_context or draft.checkpoint:
             raise UnrecordableError("a checkpoint is nested, or has a `context_fn`")
         if torch.is_grad_enabled():
-            arguments = draft.template(tensors_in(inputs[0]), refuse_object)
+            arguments = list(map(draft.slot_of, tensors_in(inputs[0])))
             draft.checkpoint = Checkpoint(arguments, preserves_rng, self._conditions.setting(None))
         return draft.checkpoint
 
@@ -182,12 +187,16 @@ class Recorder(Pass):
             conditions.require_same_module()
         if isinstance(function, str):
             callee = self._callee
+        # A Function's backward may look into a container, or at its class, after the step has changed it.
+        is_unknown = function == "function" and function_behind(callee) not in self._state.side_inputs.functions
+        if is_unknown or (function == "function" and containers_in((*args, *kwargs.values()))):
+            raise UnrecordableError(f"{key[1]} is given a container, or is no Function that was defined beforehand")
         if function == "layer":
             path, of_object = key[0][0], self._carriers.template
             if joins and path in joins.reading_layers:
                 raise UnrecordableError(f"`{path}` reads values from tensors")
-            is_watched = not self._is_joined or has_containers((*args, *kwargs.values()))
-            callee = LayerCall(functools.partial(self._state.guard, path), callee, is_watched)
+            is_watched = not self._is_joined or bool(containers_in((*args, *kwargs.values())))
+            callee = LayerCall(functools.partial(self._state.guard, path), callee, is_watched, args, kwargs)
         builds = template(tuple(args), of_object), template(dict(kwargs), of_object) if kwargs else None
         return Line(callee, *builds, setting, is_costly=function == "layer")
 
@@ -200,10 +209,7 @@ class Recorder(Pass):
             result = result.result if type(result) is Filled else result
         elif function == "metric":
             result = result[0]
-        try:
-            line.skeleton, found = split_result(result, [*args, *kwargs.values()])
-        except UNPICKLABLE as error:
-            raise UnrecordableError(f"{key[1]} returns what cannot be pickled") from error
+        line.skeleton, found = split_result(result, [*args, *kwargs.values()])
         is_number_of_batch = is_free and function in torch_functions.READS and type(result) in _NUMBERS
         if not (found or isinstance(function, str) or type(result) in _ANSWERS or is_number_of_batch):
             raise UnrecordableError(f"the step reads {key[1]}")

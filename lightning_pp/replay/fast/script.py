@@ -16,6 +16,7 @@ from lightning_pp.replay.intercept import Call, Handler
 from lightning_pp.replay.joins import Share
 from lightning_pp.replay.passes import Handover
 from lightning_pp.replay.tape import ValueKey, split_result
+from lightning_pp.state.side_inputs import Watch
 from lightning_pp.state.views import ModuleState
 
 Slots = list[Any]  # the tensors and objects of one run, by number
@@ -48,7 +49,7 @@ class Line:
     function: Call
     args: Build
     kwargs: Build | None
-    setting: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
+    setting: Any = None  # a `Setting`, unless the call is made as the step is
     skeleton: bytes | None = None  # the pickled result without its parts; None for a lone tensor
     parts: tuple[Part, ...] = ()
     target: int | None = None  # if given, the result goes to this slot whole, since Python never looks at it
@@ -66,6 +67,7 @@ class Script:
     lines: list[Line]
     sent: list[ValueKey]
     ending: Callable[[Slots], Ending]
+    side_inputs: Watch
     has_effects: bool  # whether it updates a metric
 
 
@@ -93,24 +95,26 @@ class Playback(Handler):
 
 
 def run_lines(lines: list[Line], slots: Any) -> None:
-    has_spent = False
+    has_spent, setting, stack = False, None, contextlib.ExitStack()
     try:
         for line in lines:
+            if line.setting != setting:
+                stack.close()
+                if (setting := line.setting) is not None:
+                    setting.enter(stack)
             has_spent |= line.is_costly
             _run(line, slots)
             for slot in line.drops:
                 slots[slot] = None
     except MissError:
         raise MissError(has_spent) from None
+    finally:
+        stack.close()
 
 
 def _run(line: Line, slots: Slots) -> None:
     args, kwargs = line.args(slots), line.kwargs(slots) if line.kwargs else {}
-    if line.setting is None:
-        result = line.function(*args, **kwargs)
-    else:
-        with line.setting():
-            result = line.function(*args, **kwargs)
+    result = line.function(*args, **kwargs)
     if line.target is not None:
         slots[line.target] = result
         return
