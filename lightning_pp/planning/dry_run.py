@@ -208,6 +208,8 @@ class _DryRun(Chunks):
         super().__init__(route, work, interceptor, state, rng)
         self.lessons = Lessons()
         self._senders: dict[ValueKey, int] = {}
+        self._constants: set[ValueKey] = set()  # the values that have no gradient
+        self._reads: set[tuple[int, ValueKey]] = set()
 
     def forward(self, chunk: int, index: int, inbox: Mapping[int, Packet], targets: Sequence[int]) -> list[Packet]:
         """A term may leave a view of its weight alive. Send a copy, or unpacking it would count as a use."""
@@ -226,6 +228,8 @@ class _DryRun(Chunks):
         if handover.offers[key].as_of != chunk:  # only relayed
             return False
         self._senders[key] = chunk
+        is_constant = key[1] >= 0 and not handover.offers[key].tensor.requires_grad
+        self._constants.add(key) if is_constant else self._constants.discard(key)
         self.lessons.readers.setdefault((chunk, key), set())
         return True
 
@@ -245,8 +249,7 @@ class _DryRun(Chunks):
             current.values.require(tensor)
             storage = storage_of(tensor)
             if key := current.values.received.get(storage):
-                hops = range(self._senders[key], chunk + 1) if self._route.bitwise else (self._senders[key], chunk)
-                for sender, reader in itertools.pairwise(hops):
+                for sender, reader in itertools.pairwise(self._hops(key, chunk)):
                     self.lessons.readers.setdefault((sender, key), set()).add(reader)
             for name in names.get(storage, ()):
                 self.lessons.users[name].add(chunk)
@@ -265,6 +268,15 @@ class _DryRun(Chunks):
         self.lessons.attributes[chunk] = {name: cells.sketch(value) for name, value in changed.items()}
         if chunk == self._last:
             self._refuse_split_generators(changed)
+
+    def _hops(self, key: ValueKey, chunk: int) -> Sequence[int]:
+        """Return the last chunks that a value passes on its way to this one, which reads it."""
+        if self._route.bitwise:
+            return range(self._senders[key], chunk + 1)
+        self._reads.add((chunk, key))
+        # What every layer reads, such as rotary angles, goes along with the activations. That saves a message.
+        is_relayed = key in self._constants and (chunk - 1, key) in self._reads
+        return chunk - 1 if is_relayed else self._senders[key], chunk
 
     def _refuse_split_generators(self, changed: Mapping[Attribute, Any]) -> None:
         for name, value in changed.items():

@@ -212,6 +212,8 @@ class Chunks:
                 fast.keep(chunk, index, _headers(inbox), script)
             return ending
 
+        if self._fast:
+            self._fast.note_replay()
         with self._viewed(chunk):
             return self._with_saved(chunk, pending, self._perhaps_forgetfully(chunk, run))
 

@@ -371,7 +371,8 @@ class Pass(TorchFunctionMode, Handler):
         raise _Leave
 
     def _hand_over(self, next_chunk: int, key: CallKey | None, position: list[Tensor], wanted: list[Tensor]) -> None:
-        offers = self.values.offers(relaying=self._route.bitwise)
+        route = self._route
+        offers = self.values.offers(lambda key: route.bitwise or (self._chunk, key) in route.readers)
         entries = self._tape.entries + tuple(self.values.entries)
         tape = Tape(entries, tuple(self.values.writers.items()), next_chunk, key)
         self.handover = Handover(tape, position, offers, self.values.keys_of(wanted))

@@ -173,9 +173,9 @@ class Values:
         """Drop the stand-ins of received tensors, whose shapes are now right. Placeholders still need theirs."""
         self.stand_ins = {key: pair for key, pair in self.stand_ins.items() if isinstance(pair[0], Placeholder)}
 
-    def offers(self, relaying: bool) -> dict[ValueKey, Offer]:
-        """Return the live values that this chunk made or changed and, if it is `relaying`, those that it received."""
-        relayed = set(self.received.values()) if relaying else ()
+    def offers(self, relays: Callable[[ValueKey], bool]) -> dict[ValueKey, Offer]:
+        """Return the live values that this chunk made or changed, and those that it received and `relays`."""
+        relayed = set(filter(relays, self.received.values()))
         for value, received, version in self._versions:
             if version_of(received) != version and storage_of(received) not in self._stale:
                 self._write(value, received)  # perhaps inside a layer that reached it through an attribute

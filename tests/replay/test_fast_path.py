@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_pp.replay.fast.setbacks import Setbacks
+from lightning_pp.strategy import standing_of
 from toy import on_ranks
 from training import CLASSES, WIDTH, one_process
 from whole_steps import Net, assert_as_stock, error_of, padded, run, token_mean
@@ -160,6 +161,30 @@ def test_a_chunk_runs_the_steps_python_once_a_batch(layout, step):
 @pytest.mark.parametrize("step", [residuals, checkpointed], ids=lambda step: step.__name__)
 def test_recomputation_repeats_the_recorded_calls_too(layout, step):
     assert passes_of_last_batch(layout, lambda: Counted(step), recompute=True) <= 2 * 2 + 2
+
+
+class Turning(nn.Linear):
+    def forward(self, hidden, angles):
+        return (super().forward(hidden) * angles).tanh()
+
+
+@on_ranks((3, 1))
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_value_that_every_layer_reads_is_passed_along_unless_it_has_a_gradient(layout, is_trained):
+    def step(net, batch):
+        with torch.set_grad_enabled(is_trained):
+            angles = net.rotary(batch["x"]).cos()
+        return through(net, batch, lambda block, hidden: block(hidden, angles))
+
+    def make_module():
+        modules.append(Counted(step, lambda: Turning(WIDTH, WIDTH)))
+        modules[-1].rotary = nn.Linear(WIDTH, WIDTH)
+        return modules[-1]
+
+    modules = []
+    passes_of_last_batch(layout, make_module, schedule="1f1b", cuts=["blocks.1", "blocks.3"])
+    route = standing_of(modules[0].trainer.strategy, "training_step").compiled.route
+    assert ((0, 2) in route.shortcuts) == is_trained
 
 
 class Reading(nn.Linear):

@@ -36,6 +36,7 @@ class Recording:
     headers: Sequence[Any]
     is_trusted: bool
     hits: int = 0
+    replays: int = 0  # of this rank, when the state around it was last found unchanged
 
 
 class FastPath:
@@ -54,6 +55,7 @@ class FastPath:
         self._is_joined = route.joins is not None and not route.joins.only_logs
         self._recordings: dict[tuple[int, Hashable], Recording] = {}  # by chunk and kind of micro-batch
         self._tested: tuple[Recording, list[Any]] | None = None
+        self._replays = 0
         setbacks.begin_batch()
 
     def should_record(self, chunk: int, index: int) -> bool:
@@ -73,11 +75,17 @@ class FastPath:
         recording = self._recordings.get((chunk, self._kinds[index])) if self._recordings else None
         if recording is None or not self._setbacks.allows(chunk) or recording.headers != headers:
             return None
-        # Another pass may since have set something that the recorded one set to the value that it had.
-        has_changed = not recording.script.side_inputs.is_current() or (
-            not self._is_joined and self._state.has_changes(chunk)
-        )
-        return None if has_changed else recording
+        # Other Python may since have set something that the recorded pass set to the value that it had.
+        if recording.replays != self._replays or self._state.has_code_in_backward:
+            if not recording.script.side_inputs.is_current() or (
+                not self._is_joined and self._state.has_changes(chunk)
+            ):
+                return None
+            recording.replays = self._replays
+        return recording
+
+    def note_replay(self) -> None:
+        self._replays += 1
 
     def needs_view(self, recording: Recording, index: int) -> bool:
         """Return whether the run needs a view of the module. The last one always has it, to find any change."""

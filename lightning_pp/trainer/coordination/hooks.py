@@ -66,12 +66,14 @@ def weights_fetched_for_hooks(
         # No rank may run ahead into a hook that changes its weights, as averaging does around validation.
         if name in _SELDOM:
             ranks.fetch_requests.settle()
+        # Intercepting modules takes a millisecond, and Lightning's own hooks call none at a batch's end.
+        may_call = name not in _BATCH_ENDS or bool(stage.weights.splits) or _is_written(trainer, name)
         with (
             ranks.fetch_requests.allowed(),
             stage.fetcher.fetching(),
             edits.in_order(),
             stage.shards_in_hooks.watching(),
-            outermost_calls(functools.partial(_call, stage), methods),
+            outermost_calls(functools.partial(_call, stage), methods if may_call else ()),
         ):
             result = hook()
         if name not in _BATCH_ENDS:
@@ -92,9 +94,12 @@ def weights_fetched_for_hooks(
 
 def written_hooks(trainer: Trainer, ranks: Ranks, names: Iterable[str]) -> set[str]:
     """Return those of the hooks that the user has written, on any rank. Collective over the world."""
+    return set().union(*ranks.exchange({name for name in names if _is_written(trainer, name)}))
+
+
+def _is_written(trainer: Trainer, name: str) -> bool:
     owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
-    written = {name for name in names if any(_is_users(owner, name) for owner in owners)}
-    return set().union(*ranks.exchange(written))
+    return any(_is_users(owner, name) for owner in owners)
 
 
 def _is_users(owner: Any, name: str) -> bool:
