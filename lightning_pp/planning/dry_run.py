@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pp._compat.batchnorm_internals import in_backward
+from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import no_overrides, storage_of
 from lightning_pp.errors import OUT_OF_MEMORY, CutError, PipelineError
 from lightning_pp.replay.bitwise import BitwiseChunks
@@ -34,6 +35,8 @@ from lightning_pp.utilities.fingerprints import Fingerprint
 from lightning_pp.utilities.layers import METRICS
 from lightning_pp.utilities.rng_state import RngState
 from lightning_pp.utilities.trees import named_tensors
+
+_FAR = 10**9
 
 
 @dataclass
@@ -101,7 +104,43 @@ class DryRunner:
             expected, actual = (self._run(each, forwards=2)[0] for each in (_uncut(route), route))
         except CutError:  # the second micro-batch takes another path, which will be planned when it runs
             return []
-        return sorted(suspects) if _first_difference(expected, actual, self.rounding) else []
+        is_lagging = _first_difference(expected, actual, self.rounding) or self._reads_late_numbers(route, modules)
+        return sorted(suspects) if is_lagging else []
+
+    def _reads_late_numbers(self, route: Route, modules: Mapping[str, nn.Module]) -> bool:
+        """Try far values of the numbers that later chunks change, since a counter may matter only past a threshold."""
+        unaware: dict[int, list[tuple[nn.Module, str, Any]]] = defaultdict(list)  # by how many chunks miss the change
+        for name, key in route.effects.watched:
+            stale = [c for c in range(len(route.segments) - 1) if (c, (name, key)) not in route.effects.carried]
+            is_number = type(value := vars(modules[name]).get(key)) in (bool, int, float)
+            if stale and is_number and not isinstance(modules[name], METRICS):
+                unaware[stale[-1] + 1].append((modules[name], key, value))
+        for chunks, numbers in unaware.items():
+            expected = self._sent_by_first(chunks, route)
+            for far in (0, _FAR):
+                try:
+                    with patched([(owner, key, type(value)(far)) for owner, key, value in numbers]):
+                        actual = self._sent_by_first(chunks, route)
+                except OUT_OF_MEMORY:
+                    raise
+                except Exception:
+                    return True
+                if _first_difference(expected, actual, self.rounding):
+                    return True
+        return False
+
+    def _sent_by_first(self, count: int, route: Route) -> _Impression:
+        root = self.interceptor.root
+        try:
+            with self.interceptor.installed(route.layers.modules(root)):
+                state = ModuleState(route.outline(root, everywhere=True))
+                with state.on_trial():
+                    worker = _DryRun(route, self.work, self.interceptor, state, self.rng)
+                    packets = _forward(worker, range(count + 1), count)[count].values()
+                    sent = (tensor for packet in packets for tensor in packet.tensors if tensor.is_floating_point())
+                    return _Impression(results={"what crosses a cut": Fingerprint.of(list(sent))})
+        finally:
+            self.interceptor.leftovers.take_back()
 
     def _run(self, route: Route, forwards: int = 1) -> tuple[_Impression, Lessons]:
         try:
@@ -138,12 +177,14 @@ class DryRunner:
         return impression, dry_run.lessons
 
 
-def _forward(worker: Worker, chunks: range) -> None:
+def _forward(worker: Worker, chunks: range, count: int | None = None) -> dict[int, dict[int, Packet]]:
+    """Run the first `count` chunks, or all. Return the packets that wait for the others."""
     mail: dict[int, dict[int, Packet]] = defaultdict(dict)
-    for chunk in chunks:
+    for chunk in chunks[:count]:
         packets = worker.forward(chunk, 0, mail.pop(chunk, {}), chunks[chunk + 1 :])
         for target, packet in zip(chunks[chunk + 1 :], packets, strict=True):
             mail[target][chunk] = packet
+    return mail
 
 
 def _backward(worker: Worker, chunks: range) -> None:

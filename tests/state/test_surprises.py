@@ -130,3 +130,20 @@ def test_a_batch_that_is_run_again_counts_once():
             return loss + early[0].mean() if self.calls == 7 else loss
 
     assert_as_one_process(Model, labelled(3, samples=32), schedule="1f1b", observe=lambda module: module.calls)
+
+
+class CountsAtTheEnd(Stack):
+    """The count first matters in the middle of the second batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = 0
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0] * (3 if self.seen > 5 else 1)), batch[1])
+        self.seen += 1
+        return loss
+
+
+def test_a_counter_that_the_first_layers_read_only_past_a_threshold():
+    assert_as_one_process(CountsAtTheEnd, whole_batch=False)
