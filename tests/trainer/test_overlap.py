@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
@@ -334,8 +334,12 @@ class Reader(Rich):
         self.register_buffer("shift", torch.zeros(()))
         SCALE[0] = 1.0
 
+    def on_train_start(self):
+        self.trainer.gamma, self.trainer.shared = 1.0, {"delta": 1.0}
+
     def training_step(self, batch, batch_idx):
         inputs = self.teacher(batch[0]) * self.alpha * self.settings.beta + self.shift
+        inputs = inputs * self.trainer.gamma * self.trainer.shared["delta"]
         inputs = inputs.sin() * SCALE[0] + self.trainer.optimizers[0].param_groups[0]["lr"]
         return super().training_step((inputs.sin(), batch[1]), batch_idx)
 
@@ -343,6 +347,8 @@ class Reader(Rich):
 CHANGES = {
     "self.alpha": lambda module, batch: setattr(module, "alpha", module.alpha + 0.5),
     "self.settings": lambda module, batch: setattr(module.settings, "beta", module.settings.beta + 0.5),
+    "trainer.gamma": lambda module, batch: setattr(module.trainer, "gamma", module.trainer.gamma + 0.5),
+    "trainer.shared": lambda module, batch: module.trainer.shared.update(delta=module.trainer.shared["delta"] + 0.5),
     "self.shift": lambda module, batch: module.shift.add_(0.5),
     "self.teacher.weight": lambda module, batch: module.teacher.weight.data.mul_(0.9),
     "self.kept": lambda module, batch: module.kept.clear(),
@@ -390,6 +396,103 @@ def test_a_hook_that_steers_the_dataset_ends_the_overlap(layout):
         return loader(torch.utils.data.Subset(Curriculum(labelled(6, 1)), range(6)))
 
     compare(layout, with_hooks(on_train_batch_end=end), [1] + [0] * 5, "Curriculum.noise", data=data)
+
+
+class Steering(Stack):
+    """Its batches depend on it, and not its step."""
+
+    def __init__(self):
+        super().__init__()
+        self.noise, self.augment, self.alpha = 0.0, nn.LeakyReLU(0.5), 1.0
+        SCALE[0] = 1.0
+
+    def collate(self, batch):
+        return batch[0] + self.noise, batch[1]
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.alpha
+
+
+def collated(trainer):
+    return torch.utils.data.DataLoader(labelled(8, 6), None, collate_fn=trainer.lightning_module.collate)
+
+
+def augmented(self, batch, dataloader_idx):
+    return self.augment(batch[0] + self.noise) * SCALE[0], batch[1]
+
+
+def steering(name, begins, **methods):
+    def end(self, outputs, batch, batch_idx):
+        if batch_idx >= begins:
+            self.alpha += name == "self.alpha"
+            self.noise += name == "self.noise"
+            self.augment.negative_slope += name == "self.augment.negative_slope"
+            SCALE[0] += name == "SCALE"
+
+    return with_hooks(Steering, on_train_batch_end=end, **methods)
+
+
+@on_ranks((2, 1))
+def test_a_hook_that_changes_what_the_loader_reads_ends_the_overlap(layout):
+    compare(layout, steering("self.noise", 0), [1] + [0] * 7, "self.noise", data=collated)
+    with pytest.raises(PipelineError, match=r"a hook changes `self\.noise`"):
+        Fit(layout, steering("self.noise", 5), False, collated)
+
+
+@on_ranks((2, 1))
+def test_a_step_that_changes_what_the_loader_reads_ends_the_overlap(layout):
+    def step(self, batch, batch_idx):
+        self.noise = batch_idx / 10
+        return Stack.training_step(self, batch, batch_idx)
+
+    compare(layout, with_hooks(Steering, training_step=step), [1] + [0] * 7, "self.noise", data=collated)
+
+
+@on_ranks((2, 1))
+@pytest.mark.parametrize("name", ["self.noise", "self.augment.negative_slope", "SCALE"])
+def test_a_hook_that_changes_what_a_transfer_hook_reads_ends_the_overlap(layout, name):
+    def data(trainer):
+        return loader(labelled(8, 6))
+
+    compare(layout, steering(name, 0, on_after_batch_transfer=augmented), [1] + [0] * 7, name, data=data)
+    with pytest.raises(PipelineError, match=f"a hook changes `{name}`"):
+        Fit(layout, steering(name, 5, on_after_batch_transfer=augmented), False, data)
+
+
+@on_ranks((2, 1))
+def test_a_window_runs_again_after_a_change_that_its_batches_do_not_depend_on(layout):
+    make = steering("self.alpha", 5, on_after_batch_transfer=augmented)
+    compare(layout, make, [*ALONE, 4, 2, 0, 0], "self.alpha", data=collated)
+
+
+@on_ranks((2, 1))
+def test_the_cuts_follow_unfreezing(layout):
+    class Wide(Stack):
+        def __init__(self):
+            super().__init__(12, lambda: nn.Linear(256, 256))
+            self.head, self.view, self.held = nn.Linear(256, CLASSES), 0, set()
+
+        def on_train_batch_end(self, *arguments):
+            self.held.add(sum(type(each) is nn.Parameter for each in self.parameters()))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], lr=0.05, momentum=0.9)
+
+    class Thaws(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.blocks[:9])
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.blocks[:9], optimizer)
+
+    def flags():
+        return {"max_epochs": 2, "callbacks": [Thaws()]}
+
+    batches = [(inputs.repeat(1, 256 // WIDTH), labels) for inputs, labels in labelled(8, 128)]
+    arguments = {"data": lambda trainer: loader(batches), "flags": flags, "schedule": "1f1b"}
+    ours, _ = compare(layout, Wide, [*ALONE, 4, 4, 4], **arguments)
+    assert len(ours.module.held) == 2
 
 
 @on_ranks((2, 1))
@@ -491,8 +594,8 @@ class Iterating(Stack):
     ("make", "warning"),
     [
         (Counting, "count"),
-        (Annealing, "self.count"),
-        (AnnealingALayer, "self.blocks.0.count"),
+        (Annealing, "among ['count']"),
+        (AnnealingALayer, "among ['blocks.0.count']"),
         (Restarting, "self.count"),
         (Monitoring, "callback_metrics"),
         (TwoViews, "two visits"),

@@ -4,6 +4,7 @@ Each rank reads its own loader. If one loader ended early or raised, the other r
 schedule. So the ranks compare what they fetched, and raise the same error if they disagree.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
@@ -51,6 +52,7 @@ class AgreeingFetcher(lightning_internals.DataFetcher):
         self._error_at_start: Exception | None = None
         self._is_first = True
         self.ahead: deque[Ahead] = deque()
+        self.around_loading: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @override
     def __iter__(self) -> Self:
@@ -101,7 +103,8 @@ class AgreeingFetcher(lightning_internals.DataFetcher):
         try:
             if self._error_at_start is not None:
                 raise self._error_at_start
-            item = super().__next__()
+            with self.around_loading():
+                item = super().__next__()
         except StopIteration:
             pass
         except Exception as caught:

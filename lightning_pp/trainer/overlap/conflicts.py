@@ -14,9 +14,9 @@ from lightning_pp.utilities.layers import METRICS, lineage
 class Conflicts:
     """A stage runs only its part of the step and its own hooks, so the ranks pool their reads and their changes."""
 
-    def __init__(self, reads: Reads, read_in_transfer: set[str]) -> None:
+    def __init__(self, reads: Reads, read_for_batches: set[str]) -> None:
         self.unsaid: list[Change] = []  # found outside a gap, for the next `news`
-        self._reads, self._read_in_transfer = reads, read_in_transfer
+        self._reads, self._read_for_batches = reads, read_for_batches
         self._known: set[str] = set()  # the reads that every rank knows of
         self._written: set[str] = set()  # by the step
 
@@ -40,7 +40,7 @@ class Conflicts:
                 self.unsaid.append(Change("", can_undo=True, why=why))
 
     def new_reads(self) -> set[str]:
-        return (self._reads.made | self._read_in_transfer) - self._known
+        return (self._reads.made | self._read_for_batches) - self._known
 
     def learn(self, by_rank: Iterable[set[str]]) -> None:
         self._known.update(*by_rank)
@@ -49,8 +49,8 @@ class Conflicts:
     def news(self, changes: Sequence[Change]) -> tuple[list[Change], set[str]]:
         """Return this rank's message to the others."""
         found, self.unsaid = [*self.unsaid, *changes], []
-        for name in sorted(self._written & self._read_in_transfer):
-            found.append(Change("", why=f"a transfer hook reads `{name}`, which the step changes"))
+        for name in sorted(self._written & self._read_for_batches):
+            found.append(Change("", why=f"a loader or a transfer hook reads `{name}`, which the step changes"))
         return list(dict.fromkeys(found)), self.new_reads()
 
     def among(self, by_rank: Sequence[tuple[list[Change], set[str]]]) -> list[Change]:

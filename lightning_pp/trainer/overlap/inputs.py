@@ -19,10 +19,13 @@ from lightning_pp.utilities.call_sites import is_users_module
 from lightning_pp.utilities.layers import METRICS, lineage
 from lightning_pp.utilities.trees import named_tensors
 
+THE_BATCH = "the batch"
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 ALWAYS = "always"  # stands for the reads that are not recorded, as of layers and their weights
 _ALL_BUFFERS = ("self.buffers", "self.named_buffers", "self.get_buffer", "self.state_dict", f"self.{BUFFERS}")
 _OPTIMIZERS = ("self.optimizers", "self.lr_schedulers", "trainer.optimizers", "trainer.lr_scheduler_configs")
 _OUTSIDE_THE_STEP = ("on_", "configure_", "__init__", "setup", "teardown", "validation_", "test_", "predict_")
+_TRAINERS_OWN = ("callbacks", "datamodule", "profiler")  # these may be the user's objects, and change with each batch
 _IN_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _DATA_DEPTH, _FEW = 4, 32  # enough for a subset's dataset, its composed transform, and each of its few parts
 Variable = tuple[str, Callable[[], Any]]
@@ -65,6 +68,15 @@ def parts_of_owners(owners: Iterable[tuple[str, Any]], root: nn.Module, made: Co
                 yield from parts_below(reads[0], value, reads)
                 held = named_tensors(value) if isinstance(value, nn.Module) and value is not root else ()
                 yield from (Part(f"{reads[0]}.{path}", tensor, reads) for path, tensor in held)  # a callback's teacher
+
+
+def parts_of_trainer(trainer: Trainer, made: Container[str] | None) -> Iterator[Part]:
+    """Yield what the user keeps on the Trainer, where callbacks often leave values for the step."""
+    yield Part("trainer.{}", vars(trainer), ("trainer.{}",))
+    for key, value in _attributes_in(vars(trainer)):
+        name = f"trainer.{key}"
+        if key not in _TRAINERS_OWN and not key.startswith("_") and (made is None or name in made):
+            yield from parts_below(name, value, (name,))
 
 
 def parts_of_optimizers(trainer: Trainer) -> Iterator[Part]:
@@ -129,7 +141,9 @@ def variables_of(root: nn.Module) -> list[Variable]:
         if not is_users_module(item.__module__):
             continue
         if isinstance(item, type):
-            for name in (name for name in vars(item) if not name.startswith(_OUTSIDE_THE_STEP)):
+            for name in (
+                name for name in vars(item) if name in TRANSFER_HOOKS or not name.startswith(_OUTSIDE_THE_STEP)
+            ):
                 add(item, f"{item.__name__}.{name}", functools.partial(vars(item).get, name))
             continue
         pending.append(getattr(item, "__wrapped__", None))

@@ -27,6 +27,7 @@ class Change(NamedTuple):
     can_undo: bool = False
     is_fatal: bool = True  # whether the gradients of steps that have run ahead are wrong
     why: str = ""  # in place of the usual `reason`
+    name: str = ""  # of what has changed, if a `Watch` has found it
 
     @property
     def reason(self) -> str:
@@ -86,7 +87,7 @@ class Watch:
 def _change(part: Part, key: Any, can_undo: bool) -> Change:
     name = part.name.replace("{}", str(key))
     reads = tuple(read.replace("{}", str(key)) for read in part.reads)
-    return Change(f"changes {name if ' ' in name else f'`{name}`'}", reads, can_undo)
+    return Change(f"changes {name if ' ' in name else f'`{name}`'}", reads, can_undo, name=name)
 
 
 def _changed_keys(part: Part, before: Any) -> list[Any]:

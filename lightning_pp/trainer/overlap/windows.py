@@ -58,7 +58,7 @@ class Overlap:
         self._trainer, self._ranks = setting.trainer, setting.stage.ranks
         self._reads = Reads(setting.trainer, lambda: setting.counting.in_step)
         self._gaps = Gaps(setting, self._reads)
-        self._conflicts = Conflicts(self._reads, self._gaps.read_in_transfer)
+        self._conflicts = Conflicts(self._reads, self._gaps.read_for_batches)
         self._group: _Group | None = None
         self._is_on, self._is_trusted, self._has_watched = True, False, False
         self._said: set[str] = set()
@@ -87,6 +87,8 @@ class Overlap:
                 self._run_group(batch, rest, factors, reads_ahead=has_samples and self._is_trusted)
             except NoOverlapError as error:
                 self._turn_off(str(error))
+        fetcher = lightning_internals.training_fetcher(self._trainer)  # a new one comes with each new loader
+        fetcher.around_loading = self._gaps.loading if self._is_on else contextlib.nullcontext
         return self._give() if self._is_waiting else self._steps.train(batch, rest, factors)
 
     @property
