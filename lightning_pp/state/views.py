@@ -30,7 +30,7 @@ from lightning_pp.state.side_inputs import SideInputs
 from lightning_pp.state.snapshots import Snapshot, parts_of
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.layers import METRICS, glue_modules, lineage, with_gradient_hooks
-from lightning_pp.utilities.trees import named_tensors, reachable_tensors
+from lightning_pp.utilities.trees import map_arrays, named_tensors, reachable_tensors
 
 Attribute = tuple[str, str]  # a module's name, and an attribute of it
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -391,6 +391,14 @@ class ModuleState:
         """Return the tensors that the active view has put on the module, and those that it may have written to."""
         new = [cells.difference(self._cells[path][1], content)[1] for path, content in self._changes(True).items()]
         return reachable_tensors(new) + [tensor for tensor, _ in self._data.values()]
+
+    def pinned(self, output: Any) -> Any:
+        """Return the output in a form that outlasts the active view, since it may hold a module's list or buffer."""
+        effects = self._outline.effects
+        if not (effects and (effects.watched or effects.glue_writes)):
+            return output
+        viewed = {id(tensor) for tensor, _ in self._data.values() if not tensor.requires_grad}
+        return map_arrays(lambda array: array.clone() if id(array) in viewed else array, output)
 
     def rewritten(self) -> list[Address]:
         """Return the addresses of the tensors whose values the active view has changed."""

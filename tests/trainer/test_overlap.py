@@ -466,6 +466,39 @@ def test_a_window_runs_again_after_a_change_that_its_batches_do_not_depend_on(la
 
 
 @on_ranks((2, 1))
+def test_a_window_runs_again_on_its_batches_as_they_were(layout):
+    def end(self, outputs, batch, batch_idx):
+        batch[0].mul_(3)
+        self.alpha += batch_idx == 5
+
+    ours, stock = (Fit(layout, with_hooks(Steering, on_train_batch_end=end), is_stock) for is_stock in (False, True))
+    assert_close(ours.module.state_dict(), stock.module.state_dict())
+    assert max(ours.groups) == WINDOW
+
+
+@on_ranks((2, 1))
+def test_an_output_may_hold_a_list_or_a_buffer_that_the_step_changes(layout):
+    class Returning(Stack):
+        def __init__(self):
+            super().__init__()
+            self.indices, self.shown = [], []
+            self.register_buffer("samples", torch.zeros(1))
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.indices.append(batch_idx)
+            self.samples += len(batch[0])
+            return {"loss": loss, "indices": self.indices, "samples": self.samples}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.shown.append((list(outputs["indices"]), outputs["samples"].item()))
+
+    ours, stock = (Fit(layout, Returning, is_stock) for is_stock in (False, True))
+    assert ours.module.shown == stock.module.shown
+    assert max(ours.groups) == WINDOW
+
+
+@on_ranks((2, 1))
 def test_the_cuts_follow_unfreezing(layout):
     class Wide(Stack):
         def __init__(self):

@@ -34,7 +34,7 @@ def later_batches(trainer: Trainer) -> Iterator[tuple[Any, Any]]:
             position, count = lightning_internals.position(trainer, 1, entry.fetched.done), count + 1
         if entry.item[0] is None:  # the loop skips it
             return
-        yield entry.item[0], position
+        yield fresh_copy(entry.item[0]), position  # hooks may edit the loop's batch before its step runs again
 
 
 def _read_one(trainer: Trainer, fetcher: AgreeingFetcher) -> bool:
