@@ -1,6 +1,7 @@
 """`PPAlignStrategy` implements Lightning's strategy hooks, and hands each to the part that does the work."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -25,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pp._compat import lightning_internals, rnn
+from lightning_pp._compat import lightning_internals, old_package, rnn
 from lightning_pp._compat.patching import patched
 from lightning_pp.checkpoint import files, hugging_face, save_and_load
 from lightning_pp.distributed import devices, network
@@ -41,7 +42,7 @@ from lightning_pp.replay.plan import Plan
 from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.standing import Standing
 from lightning_pp.schedule.machines import MACHINES
-from lightning_pp.trainer import readiness, refusals
+from lightning_pp.trainer import readiness, refusals, samplers
 from lightning_pp.trainer.batch_norms import batch_norm_converted
 from lightning_pp.trainer.callbacks import callbacks_adapted
 from lightning_pp.trainer.coordination.collectives import Collectives
@@ -128,6 +129,8 @@ class PPAlignStrategy(DDPStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
+        # These are copies, since a run patches the plugins.
+        self._arguments = {k: copy.copy(v) for k, v in locals().items() if k not in ("self", "__class__")}
         self._patience = None if timeout is None else parsing.as_duration("timeout", timeout)
         self._launch = parsing.one_of("start_method", start_method, ["popen", "spawn", "fork", "forkserver"])
         super().__init__(
@@ -154,6 +157,22 @@ class PPAlignStrategy(DDPStrategy):
         self._memory = math.inf  # bytes that a stage may use
         self._syncs_backward = True
         self._left_spread: tuple[Any, Plan] | None = None  # a module that the last run left sharded, and its plan
+        self._attributes = {*vars(self), "_attributes", "_counting"}  # all others are a subclass's
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle as a new strategy with the same arguments, unless a Trainer has yet to start with this one."""
+        if self.launcher is not None and self._ranks is None:
+            return super().__reduce_ex__(protocol)
+        arguments = {**self._arguments, "backward_loss": self.backward_loss}
+        others = {name: value for name, value in vars(self).items() if name not in self._attributes}
+        return object.__new__, (old_package.original_of(type(self)),), (arguments, others)
+
+    @override
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            return super().__setstate__(state)
+        PPAlignStrategy.__init__(self, **state[0])
+        vars(self).update(state[1])
 
     @property
     def backward_loss(self) -> str | dict[str, float]:
@@ -237,7 +256,16 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def set_world_ranks(self) -> None:
-        refusals.check_launch(self.accelerator, self._launch)  # the first hook that a new Trainer calls
+        """A new Trainer calls this hook first."""
+        if old_package.needs_twin(self):
+            if (twin := old_package.twin_of(type(self))) is None:
+                raise PipelineError(
+                    f"A subclass such as {type(self).__name__} needs the Trainer of `lightning.pytorch`. Under "
+                    f"`{old_package.NAME}`, use `PPAlignStrategy` itself."
+                )
+            self.__class__ = twin
+            return self.set_world_ranks()
+        refusals.check_launch(self._launch)
         if self._options.bitwise and "OMP_NUM_THREADS" not in os.environ:
             # The launcher would divide the cores among the ranks, and kernels round differently for other counts.
             os.environ["OMP_NUM_THREADS"] = "1"
@@ -279,6 +307,7 @@ class PPAlignStrategy(DDPStrategy):
             return AgreeingFetcher(trainer, ranks, supervisor.signals.obey, self._sit_out_prediction)
 
         enter(lightning_internals.trainer_adjusted(trainer, ranks.replicas, fetcher))
+        enter(samplers.built_for_replicas(trainer, ranks))
 
     @override
     def setup_distributed(self) -> None:
@@ -355,8 +384,8 @@ class PPAlignStrategy(DDPStrategy):
         request = dataclasses.replace(request, machine=devices.rates(ranks, self._options.bitwise, room=least))
         stage = Stage(module, ranks, request, lambda: self.optimizers)
         self._adjustments.enter_context(callbacks_adapted(trainer, stage))
-        for copy in stage.weights.copies:
-            readiness.give_values(copy, ranks, is_large)
+        for average in stage.weights.copies:
+            readiness.give_values(average, ranks, is_large)
         if plan is not None:
             stage.weights.take_over(plan)
         elif is_large:
@@ -375,7 +404,7 @@ class PPAlignStrategy(DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        refusals.check_loader(dataloader, self._replicas)
+        samplers.check_loader(dataloader, self._replicas)
         return dataloader
 
     @override

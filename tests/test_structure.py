@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import lightning_pp
+from lightning_pp._compat import old_package
 
 PACKAGE = Path(lightning_pp.__file__).parent
 NAMED_TUPLE = {"_replace", "_fields"}
@@ -92,6 +93,19 @@ def test_batch_norm_imports_nothing_else_of_the_package():
     imports = set().union(*map(imports_of, PACKAGE.glob("batchnorm/*.py"))) & MODULES.keys()
     others = {name for name in imports if part_of(name) != "batchnorm"}
     assert others == {"lightning_pp._compat.batchnorm_internals"}
+
+
+def test_the_twins_reach_lightning_only_by_imports_that_are_renamed():
+    twinned = {name for name in MODULES if f"{name}.".startswith(tuple(f"{each}." for each in old_package.TWINNED))}
+    shared = set().union(*(imports_of(MODULES[name]) for name in twinned)) & MODULES.keys() - twinned
+    with_lightning = {
+        name
+        for name in shared
+        if any(each in twinned or each.startswith("lightning.") for each in imports_of(MODULES[name]))
+    }
+    assert with_lightning == {"lightning_pp.options.validation"}  # for an annotation, and a test of torch's classes
+    plain = (n for name in twinned for n in ast.walk(ast.parse(MODULES[name].read_text())) if type(n) is ast.Import)
+    assert not [alias.name for node in plain for alias in node.names if alias.name.startswith("lightning")]
 
 
 def test_no_modules_import_each_other():

@@ -18,7 +18,7 @@ from lightning_pp.utilities.pickling import put_together, take_apart
 
 def in_pieces(optimizer: Optimizer, saved: dict[str, Any], stage: Stage) -> dict[str, Any]:
     """Return the optimizer's `state_dict`, with a `Piece` for each tensor that is only a part of the whole."""
-    state = dict(saved["state"])
+    state = dict(saved.get("state", {}))  # Lightning's stand-in for a missing optimizer saves nothing
     for key, (name, parameter) in _parameters(optimizer, saved, stage).items():
         shard = stage.weights.box_of(name, parameter)
         boxes = {box.shape: box for box in (shard, stage.shares.within(shard)) if name and box.shape != box.whole}
@@ -105,7 +105,7 @@ def _parameters(optimizer: Optimizer, saved: Mapping[str, Any], stage: Stage) ->
     """Return the optimizer's tensors by their keys in `saved`. One that is not the module's has an empty name."""
     names = {id(tensor): name for name, tensor in stage.weights.tensors()}
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
     return {key: (names.get(id(tensor), ""), tensor) for key, tensor in zip(keys, tensors, strict=True)}
 
 

@@ -26,7 +26,8 @@ Address = tuple[Any, ...]  # a module's name, then an attribute's name and the k
 
 RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 CONTAINERS = (dict, list, set, deque)
-_FOREIGN_PACKAGES = ("lightning", "lightning_pp", "pytorch_lightning", "torch", "logging", "threading", "unittest")
+_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+_FOREIGN_PACKAGES = (*_LIGHTNING, "lightning_pp", "torch", "logging", "threading", "unittest")
 _TRAINING, _REQUIRES_GRAD = operator.attrgetter("training"), operator.attrgetter("requires_grad")
 _DEEPEST, _WIDEST = 6, 256  # how far the walk looks for containers within containers
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat import torch_internals
+from lightning_pp._compat.old_package import LIGHTNING
 from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, is_compiled, storage_of, version_of
 from lightning_pp.errors import StateError, UncuttableError, UnplannedError
 from lightning_pp.placeholders.tensors import Placeholder
@@ -103,7 +104,7 @@ class Outline:
     def has_code_in_backward(self) -> bool:
         """Return whether the module has user code for the backward. A step can still add hooks and Functions."""
         own = (getattr(type(self.modules[""]), name, None) for name in _BACKWARDS)
-        is_overridden = any(method and not method.__module__.startswith("lightning.") for method in own)
+        is_overridden = any(method and not method.__module__.startswith(LIGHTNING) for method in own)
         return is_overridden or torch_internals.any_gradient_hooks(list(self.modules.values()), self._parameters)
 
     def walk(self) -> Iterator[tuple[Address, Any]]:

@@ -7,9 +7,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.data import DistributedSampler
 
-from lightning_pp._compat import lightning_internals, old_package
+from lightning_pp._compat import lightning_internals
 from lightning_pp.errors import PipelineError
 from lightning_pp.options.validation import Options
 from lightning_pp.placeholders.tensors import is_remote
@@ -18,9 +17,7 @@ from lightning_pp.trainer.optimization.optimizers import has_own_kernels
 from lightning_pp.utilities.trees import named_tensors
 
 
-def check_launch(accelerator: object, start_method: str) -> None:
-    if any(kind.__module__.startswith(f"{old_package.NAME}.") for kind in type(accelerator).__mro__):
-        _refuse(f"the `{old_package.NAME}` package", "Import `lightning.pytorch` in its place: the names are the same.")
+def check_launch(start_method: str) -> None:
     if lightning_internals.IS_INTERACTIVE and start_method != "fork":
         _refuse(f"`start_method={start_method!r}` in a notebook", "Use `PPAlignStrategy(start_method='fork')`.")
 
@@ -68,7 +65,7 @@ def check_tensor_parallelism(trainer: Trainer, module: LightningModule, shards: 
     for name, split in splits_of(module).items():
         if tensors[name].shape != split.shape and not is_taken_over:
             _refuse(f"`{name}`, of which an earlier run left a shard", "Use that run's Trainer, or pass a `ckpt_path`.")
-    steps = (getattr(module, f"{kind}_step") for kind in ("training", "validation", "test", "predict"))
+    steps = filter(None, (getattr(module, f"{kind}_step") for kind in ("training", "validation", "test", "predict")))
     if shards > 1 and any(is_param_in_hook_signature(step, "dataloader_iter", explicit=True) for step in steps):
         _refuse("`dataloader_iter` with tensor parallelism", "Let the step take a batch.")
     for callback in trainer.callbacks if is_tensor_parallel(module) else ():  # type: ignore[attr-defined]
@@ -96,17 +93,6 @@ def check_optimization(module: LightningModule, optimizers: list[Optimizer], opt
             )
         if hasattr(optimizer, "consolidate_state_dict"):
             _refuse(type(optimizer).__name__, "Use a plain optimizer, with `PPAlignStrategy(shard_optimizer=True)`.")
-
-
-def check_loader(loader: object, replicas: int) -> None:
-    for holder in (loader, getattr(loader, "batch_sampler", None)):
-        sampler = getattr(holder, "sampler", None)
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas not in (1, replicas):
-            raise PipelineError(
-                f"The loader's DistributedSampler divides the data among {sampler.num_replicas} ranks, but there are "
-                f"{replicas} replicas, so some samples would never be seen. Leave the sampler out, or build it with "
-                "`**trainer.strategy.distributed_sampler_kwargs`."
-            )
 
 
 def _refuse(what: str, way_round: str) -> None:

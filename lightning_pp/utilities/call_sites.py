@@ -32,7 +32,7 @@ class Author(IntEnum):
 def author_of(filename: str) -> Author:
     if filename.startswith((_PACKAGE, _TORCH)) or filename.endswith(os.sep + "contextlib.py"):
         return Author.OURS if filename.startswith(_PACKAGE) else Author.TORCH
-    if filename.startswith((_SITE + "lightning", "<frozen")):
+    if filename.startswith((_SITE + "lightning", _SITE + "pytorch_lightning", "<frozen")):
         return Author.LIGHTNING
     return Author.LIBRARY if filename.startswith(_INSTALLED) else Author.USER
 

@@ -44,18 +44,6 @@ def test_a_notebook_is_told_to_fork(tmp_path, monkeypatch):
         make_trainer(2, tmp_path, strategy=PPAlignStrategy())
 
 
-def test_users_of_pytorch_lightning_are_told_what_to_change(tmp_path):
-    def work(rank):
-        import pytorch_lightning
-
-        for strategy in ("pp_align", PPAlignStrategy()):
-            with pytest.raises(PipelineError, match=r"Import `lightning\.pytorch` in its place"):
-                pytorch_lightning.Trainer(strategy=strategy, accelerator="cpu", devices=2)
-
-    job = Job(1, tmp_path, work, lambda rank, ranks: {})
-    assert job.finish() == [0], job.errors
-
-
 def test_the_cli_example_trains_and_its_saved_config_runs_again_under_torchrun(tmp_path):
     def weights(version):
         (path,) = (tmp_path / "lightning_logs" / f"version_{version}" / "checkpoints").iterdir()

@@ -17,6 +17,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.old_package import LIGHTNING
 from lightning_pp._compat.torch_internals import call_without, intercept_collectives
 from lightning_pp.distributed.fetch_requests import FetchRequest
 from lightning_pp.distributed.hang_report import waits_for
@@ -104,7 +105,7 @@ def _is_written(trainer: Trainer, name: str) -> bool:
 
 def _is_users(owner: Any, name: str) -> bool:
     hook = getattr(owner, name, None)
-    return hook is not None and not (getattr(hook, "__module__", None) or "").startswith("lightning.")
+    return hook is not None and not (getattr(hook, "__module__", None) or "").startswith(LIGHTNING)
 
 
 def _call(stage: Stage, module: nn.Module, call: Any, arguments: tuple[Any, ...]) -> Any:
