@@ -158,7 +158,9 @@ class Ladder:
                 else:
                     raise
         joins = passed.joins
-        if doubt and (unseen := doubt.unchecked - joins.checked):
+        # With other terms the step makes other calls. If one is still unchecked, the next attempt will say so.
+        has_same_terms = (joining.terms or {}) == (known.terms or {})
+        if doubt and has_same_terms and (unseen := doubt.unchecked - joins.checked):
             if growth > 1 or not all(map(doubts.may_be_a_loggers, unseen)):
                 return self._unsplit(Unsplittable(str(doubt), _ANY_SIZE), chosen)._replace(is_lasting=False)
             joins = dataclasses.replace(joins, checked=joins.checked | unseen)
