@@ -23,6 +23,7 @@ _REFINED = 4  # candidates whose cuts are then moved one by one
 _BUDGET = 15_000  # simulated actions for each refined candidate; a time limit would make plans vary between runs
 _EFFORT = 1_000  # the search budget for each zero-bubble schedule that is tried
 _UNEVENNESS = 0.02  # the share of time worth giving up to halve the weights of the fullest stage
+_LARGE, _LARGE_UNEVENNESS = 2**29, 0.15  # the same for a model of more bytes, whose memory is the reason to cut it
 # Penalise a stage that has nearly all of the model, which would be fastest where overhead outweighs the work.
 _STEEPNESS = 16
 _CLEARLY = 0.995  # a more intricate candidate must be this much faster
@@ -52,6 +53,7 @@ class Planner:
     def __init__(self, row: Row, request: Request) -> None:
         self._row, self._request, self._profile = row, request, row.profile
         self._limit = request.memory
+        self._unevenness = _LARGE_UNEVENNESS if row.bytes.sum() > _LARGE else _UNEVENNESS
         self._too_full: dict[_Shape, _Candidate] = {}  # for each shape, the fastest cuts tried that do not fit
 
     def plan(self, root: nn.Module) -> Plan:
@@ -204,7 +206,7 @@ class Planner:
             float(time), tuple(busy.tolist()), tuple(memory.tolist()), tuple(sent.tolist()), float(alone), count
         )
         fullest = float((resting + 1).max() / (resting + 1).sum())
-        score = time * (1 + _UNEVENNESS * fullest * stages + fullest**_STEEPNESS)
+        score = time * (1 + self._unevenness * fullest * stages + fullest**_STEEPNESS)
         excess = float(np.maximum(memory - self._limit, 0).sum())
         found = _Candidate(shape, tuple(starts), forecast, excess, score, sum(map(len, schedule)) + 50)
         if excess and score <= self._too_full.get(shape, found).score:
