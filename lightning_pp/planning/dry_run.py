@@ -98,7 +98,7 @@ class DryRunner:
         modules, effects = dict(self.interceptor.root.named_modules()), route.effects
         paths = effects.glue_writes | {path for path in effects.watched if (0, path) not in effects.carried}
         suspects = {tensor_name(path) for path in paths if not isinstance(modules[path[0]], METRICS)}
-        if not suspects or (route.joins and not route.joins.only_logs):  # joined micro-batches all start alike
+        if not suspects or route.is_joined:  # joined micro-batches all start alike
             return []
         try:
             expected, actual = (self._run(each, forwards=2)[0] for each in (_uncut(route), route))

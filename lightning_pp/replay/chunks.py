@@ -117,7 +117,6 @@ class Chunks:
         self._route, self._work = route, work
         self._interceptor, self._state, self._rng = interceptor, state, rng
         self._last = len(route.segments) - 1
-        self._are_apart = route.joins is None or route.joins.only_logs  # each micro-batch is a batch of its own
         self._pending: dict[tuple[int, int], _Pending] = {}
         self._deferrals: dict[tuple[int, int], Deferral] = {}
 
@@ -137,7 +136,7 @@ class Chunks:
                 self._fast.conclude(chunk, index, ending)
             handover, output, share = ending
             if chunk == self._last and self._route.is_followed:
-                are_apart = self._route.is_cut and not self._route.bitwise and self._are_apart
+                are_apart = self._route.is_cut and not self._route.bitwise and not self._route.is_joined
                 self._state.require_foreseen(chunk, are_apart, self._route.effects.unmoved)
             if chunk == self._last:
                 pending.start = self._work.finish(index, output, share)
@@ -216,7 +215,7 @@ class Chunks:
             self._fast.note_replay()
         with self._viewed(chunk):
             handover, output, share = self._with_saved(chunk, pending, self._perhaps_forgetfully(chunk, run))
-            return handover, self._state.pinned(output) if self._are_apart else output, share
+            return handover, output if self._route.is_joined else self._state.pinned(output), share
 
     def _by_script(self, chunk: int, index: int, inbox: Mapping[int, Packet], pending: _Pending) -> Ending | None:
         fast = self._fast

@@ -252,7 +252,7 @@ class Pass(TorchFunctionMode, Handler):
         if self.values.all_free(inputs):
             return self._free_op(key, function, inputs, args, kwargs)
         if function in torch_functions.DIFFERENTIATION:
-            if function is not torch.autograd.grad and self._route.joins and not self._route.joins.only_logs:
+            if function is not torch.autograd.grad and self._route.is_joined:
                 raise UncuttableError(f"{call_site()} runs a backward of its own. Add that loss to the step's.")
             refuse_gradient_across_cut(function, args, kwargs, self.values.made_here)
         if function in torch_functions.HOOKS and self.values.made_earlier(args[0]):

@@ -154,6 +154,11 @@ class Route:
         return self.is_cut or self.joins is not None
 
     @property
+    def is_joined(self) -> bool:
+        """Whether the loss comes from the whole batch. If not, each micro-batch is a batch of its own."""
+        return self.joins is not None and not self.joins.only_logs
+
+    @property
     def waits_for_all(self) -> bool:
         """Return whether every forward must come before the first backward."""
         return self.joins is not None and self.joins.timing is Timing.LATE

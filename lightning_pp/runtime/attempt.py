@@ -66,7 +66,7 @@ class Attempt:
         own_chunk = max((chunk for chunk, holder in enumerate(route.placement) if holder == ranks.stage), default=0)
         pools = (joins := self._compiled.route.joins) is not None and joins.pooling
         pooling = Pooling(ranks) if pools and not work.is_taking_back else None
-        signatures = work.standing.signatures if route.joins and not route.joins.only_logs else None
+        signatures = work.standing.signatures if route.is_joined else None
         work.standing.signatures.is_checked = work.is_checked
         work.mode = Mode.REPLAYED if route.is_followed else Mode.ONCE
         with stage.interceptor.installed(self._compiled.layers), stage.rng.preserved(), contextlib.ExitStack() as stack:

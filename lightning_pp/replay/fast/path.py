@@ -52,7 +52,7 @@ class FastPath:
     ) -> None:
         self._route, self._work, self._count = route, work, count
         self._interceptor, self._state, self._rng, self._setbacks = interceptor, state, rng, setbacks
-        self._is_joined = route.joins is not None and not route.joins.only_logs
+        self._is_joined = route.is_joined
         self._recordings: dict[tuple[int, Hashable], Recording] = {}  # by chunk and kind of micro-batch
         self._tested: tuple[Recording, list[Any]] | None = None
         self._replays = 0

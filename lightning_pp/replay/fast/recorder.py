@@ -57,7 +57,7 @@ class Recorder(Pass):
         self._joined: dict[CallKey, int] = {}  # the slots of this chunk's own joins
         self._rest: tuple[Any, ...] | None = None
         self._callee: Call | None = None  # of the layer, autograd Function or metric that is being called
-        self._is_joined = route.joins is not None and not route.joins.only_logs
+        self._is_joined = route.is_joined
         self._has_effects = False
 
     def script(self, output: Any, is_sent: Callable[[ValueKey, Handover], bool]) -> Script | None:
