@@ -20,6 +20,7 @@ from lightning_pp.replay.joins import Joins
 from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.actions import Cost
 from lightning_pp.schedule.generators import GENERATORS, place
+from lightning_pp.schedule.machines import MACHINES
 from lightning_pp.schedule.programs import write_programs
 from lightning_pp.schedule.proof import prove_deadlock_free
 from lightning_pp.state.views import ModuleState
@@ -47,7 +48,7 @@ class Work:
 
 
 def pass_cost(layers):
-    """A pass whose chunk is the last layer alone replays all the others, unless it takes the fast path."""
+    """Return the seconds of each kind of pass. The last layer's chunk replays the others, unless it has a script."""
     module, rng, setbacks = Chain(layers, 4), RngState(torch.device("cpu")), Setbacks()
     interceptor = Interceptor(module)
     work, request = Work(module, interceptor), Request(2, cuts=(f"layers.{layers - 1}",), schedule="1f1b")
@@ -58,10 +59,26 @@ def pass_cost(layers):
             state, is_fast = ModuleState(outline), batch % 2
             chunks = Chunks(route, work, interceptor, state, rng, setbacks if is_fast else None, 8)
             with state.guarded():
-                for index, packet in enumerate([chunks.forward(0, index, {}, [1])[0] for index in range(4)]):
+                start = time.perf_counter()
+                packets = [chunks.forward(0, index, {}, [1])[0] for index in range(4)]
+                times["taping"] += [] if is_fast else [(time.perf_counter() - start) / len(packets)]
+                for index, packet in enumerate(packets):
                     kind = "replay" if not is_fast else "script" if index else "recording"
                     times[kind].append(seconds(chunks.forward, 1, index, {0: packet}, []))
-    print(f"  {layers:5} layers:", ", ".join(f"{k} {1000 * statistics.median(v):.2f} ms" for k, v in times.items()))
+    medians = {kind: statistics.median(each) for kind, each in times.items()}
+    print(f"  {layers:5} layers:", ", ".join(f"{kind} {1000 * each:.2f} ms" for kind, each in medians.items()))
+    return medians
+
+
+def with_measured_host(machine, costs):
+    """Fit lines to the times of passes, by the number of layers, and give the machine their slopes and the offset."""
+    replay, record = (
+        statistics.linear_regression(list(costs), [each[kind] for each in costs.values()]).slope
+        for kind in ("replay", "taping")
+    )
+    pass_ = costs[min(costs)]["replay"] - min(costs) * replay
+    print(f"  µs to start a pass {1e6 * pass_:.0f}, tape a call {1e6 * record:.0f}, replay one {1e6 * replay:.0f}")
+    return machine._replace(pass_=pass_, record=record, replay=replay, deferral=MACHINES["cpu"].deferral)
 
 
 def planning_time(layers, stages, count):
@@ -112,8 +129,8 @@ def main():
     quick = parser.parse_args().quick
     torch.set_num_threads(1)
     print("One pass")
-    for layers in (10,) if quick else (10, 100, 1000):
-        pass_cost(layers)
+    costs = {layers: pass_cost(layers) for layers in ((10, 40) if quick else (10, 100, 1000))}
+    MACHINES["cuda"] = with_measured_host(MACHINES["cuda"], costs)
     print("Planning")
     planning_time(*(20, 4, 8) if quick else (1000, 64, 512))
     print("SIMULATED speed-up over one device, idle share, and memory of the fullest stage")
