@@ -64,7 +64,7 @@ def unswallowed() -> Iterator[None]:
         yield
     finally:
         errors = _raised.pop()
-        if errors and not isinstance(sys.exception(), (KeyboardInterrupt, SystemExit)):
+        if errors and not isinstance(sys.exc_info()[1], (KeyboardInterrupt, SystemExit)):
             raise errors[-1]
 
 

@@ -130,7 +130,8 @@ def train(case, batches, folder):
     module, options = seeded(lambda: Module(case, True)), {"stages": case.stages, **case.options}
     # All replicas get the same batches, so that one device is the reference.
     trainer = make_trainer(case.stages * case.replicas, folder, options, use_distributed_sampler=False, **case.flags)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         trainer.fit(module, loader(batches))
     with mock.patch.dict(os.environ, RANK="0"):
         reference = seeded(lambda: Module(case))

@@ -16,9 +16,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, placement_types
 from torch.distributed.tensor.parallel import ParallelStyle, loss
 
+from lightning_pp._compat.old_torch import FUNCTIONAL_ALL_GATHER, REDUCE_SCATTER
 from lightning_pp._compat.patching import Patch, patched
 
 MESH_OF_MODULE = "_device_mesh"  # behind `LightningModule.device_mesh`
+_FIRST_RANK: dict[str, Any] = {"_rank": 0} if "_rank" in inspect.signature(DeviceMesh).parameters else {}
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 
 
@@ -112,8 +114,8 @@ def collectives_imagined(shards: int) -> contextlib.AbstractContextManager[None]
 
     imagined: dict[str, Any] = {
         "all_reduce": reduce,
-        "all_gather_single": gather,
-        "reduce_scatter_single": reduce_scatter,
+        FUNCTIONAL_ALL_GATHER: gather,
+        REDUCE_SCATTER: reduce_scatter,
     }
     return patched([*map(patch, imagined, imagined.values()), (placement_types, "shard_dim_alltoall", all_to_all)])
 
@@ -123,7 +125,7 @@ def meshes_seen_from(rank: int) -> contextlib.AbstractContextManager[None]:
 
     def get_local_rank(mesh: Any, mesh_dim: int | str | None = None) -> int:
         return mesh.get_coordinate()[
-            mesh._get_mesh_dim_by_name(mesh_dim) if isinstance(mesh_dim, str) else mesh_dim or 0
+            mesh.mesh_dim_names.index(mesh_dim) if isinstance(mesh_dim, str) else mesh_dim or 0
         ]
 
     return patched([(device_mesh, "get_rank", lambda: rank), (DeviceMesh, "get_local_rank", get_local_rank)])
@@ -132,8 +134,9 @@ def meshes_seen_from(rank: int) -> contextlib.AbstractContextManager[None]:
 def mesh_without_ranks(shape: tuple[int, int], names: tuple[str, str]) -> DeviceMesh:
     """Return a mesh as its first rank sees it, in a process that has no process group."""
     layout = torch.arange(shape[0] * shape[1], device="cpu").view(shape)
-    mesh = DeviceMesh("cpu", layout, mesh_dim_names=names, _init_backend=False, _rank=0)
-    mesh._dim_group_names = []
+    with meshes_seen_from(0):
+        mesh = DeviceMesh("cpu", layout, mesh_dim_names=names, _init_backend=False, **_FIRST_RANK)
+    mesh._dim_group_names = [] if _FIRST_RANK else ["", ""]
     return mesh
 
 

@@ -29,6 +29,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat.batchnorm_internals import in_backward
+from lightning_pp._compat.old_torch import COUNTS_OWN_REFERENCES, INPUT_SAVER
 from lightning_pp._compat.patching import patched
 
 __all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "in_backward", "tree_map_only"]
@@ -46,6 +47,10 @@ BUFFERS, PARAMETERS, SUBMODULES = "_buffers", "_parameters", "_modules"
 FANS = torch.nn.init, "_calculate_fan_in_and_fan_out"  # which `reset_parameters` calls too
 NORM_FOR_CLIPPING = torch.nn.utils.clip_grad, "_get_total_norm"  # where `clip_grad_norm_` looks it up
 CPU_ATTENTION, PRECISION_CAST = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.ops.aten._to_copy
+ATTENTIONS = (
+    CPU_ATTENTION,
+    *(getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention") for kind in ("flash", "efficient", "cudnn")),
+)
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 TWISTER_WORDS = slice(24, 24 + 8 * 624)  # the bytes of a CPU generator's state that hold its words, 64 bits each
@@ -131,10 +136,6 @@ def address_of(tensor: Tensor) -> int:
     return torch._C.TensorBase.data_ptr(tensor)
 
 
-def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
-    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
-
-
 def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
@@ -145,8 +146,16 @@ def is_sole_user_of_storage(tensor: Tensor) -> bool:
 
 
 def is_held_by_torch(tensor: Tensor) -> bool:
-    """Tell whether a graph or a view holds it. All of those count as one reference to the Python object."""
+    """Tell whether a graph or a view holds it."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def references_by_torch(tensor: Tensor) -> int:
+    """Return how many of the references to the Python object are torch's. Call this before counting them."""
+    if COUNTS_OWN_REFERENCES:
+        return is_held_by_torch(tensor)
+    tensor._fix_weakref()  # torch has owned the object if Python had let go of it, and now gives it back
+    return 0
 
 
 def saves_through_hooks() -> bool:
@@ -354,6 +363,8 @@ def function_behind(value: Any) -> Any:
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An alias that is taken during an interception may outlive it."""
     apply = functools.partial(_wrappers[-1], function, raw_apply(function)) if _wrappers else raw_apply(function)
+    if function is INPUT_SAVER:
+        return raw_apply(function)(*args, **kwargs)
     return _handlers[-1](function.__name__, apply, args, kwargs) if _handlers else apply(*args, **kwargs)
 
 
@@ -379,7 +390,8 @@ def intercept_functions(
     """
 
     def begin_node(node: Any) -> None:
-        on_node(function_of(node).__name__)
+        if (function := function_of(node)) is not INPUT_SAVER:
+            on_node(function.__name__)
 
     def scripted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return handler(function.name, functools.partial(run_scripted, function), args, kwargs)

@@ -56,7 +56,7 @@ class _Opener:
         if not (dist.is_available() and dist.is_initialized()):
             return
         _drop_interrupted()
-        _entries.append(entry := _Entry(model, next(batchnorm_internals.module_calls(), None), sys.exception()))
+        _entries.append(entry := _Entry(model, next(batchnorm_internals.module_calls(), None), sys.exc_info()[1]))
         if scope.current() is not None or batchnorm_internals.in_backward():
             return
         registry = Registry(model, self._order, _path_under_ddp(model) or self._label)
@@ -75,7 +75,7 @@ def _close(model: nn.Module, args: Any, output: Any) -> Any:
     entry = _entries.pop()
     if entry.synced is None:
         return None
-    if (error := sys.exception()) is not None and error is not entry.handled:
+    if (error := sys.exc_info()[1]) is not None and error is not entry.handled:
         entry.contexts.__exit__(type(error), error, error.__traceback__)
         return None
     entry.contexts.close()

@@ -3,6 +3,7 @@
 import traceback
 from typing import NamedTuple
 
+from lightning_pp._compat.old_python import add_note
 from lightning_pp.errors import PipelineError
 
 
@@ -30,5 +31,5 @@ class Failure(NamedTuple):
     def as_error(self, own: Exception | None) -> Exception:
         """Return the exception to raise: `own` on the rank that failed, and one with the same text on the others."""
         error = own or (self.kind(self.text) if self.kind else PipelineError(f"Rank {self.rank} failed:\n{self.text}"))
-        error.add_note(f"This happened on rank {self.rank}, {self.place}.")
+        add_note(error, f"This happened on rank {self.rank}, {self.place}.")
         return error

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 import psutil
 import torch.distributed as dist
 
+from lightning_pp._compat.old_python import add_note
+
 _GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
@@ -52,7 +54,7 @@ def explained() -> Iterator[None]:
         yield
     except RuntimeError as error:
         chosen = f"It is {os.environ[_GLOO]!r} here." if _GLOO in os.environ else "It is not set here."
-        error.add_note(f"Set `{_GLOO}` to a network interface on which all nodes reach each other. {chosen}")
+        add_note(error, f"Set `{_GLOO}` to a network interface on which all nodes reach each other. {chosen}")
         raise
 
 

@@ -75,6 +75,8 @@ class World:
 
     def __init__(self, stages: int, device: torch.device, timeout: timedelta | None, shards: int = 1) -> None:
         self.everyone = dist.group.WORLD
+        for key in [key for key in _groups if key[0] is not self.everyone]:  # that world has been destroyed
+            del _groups[key]
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.stages, self.replicas, self.shards = stages, count_replicas(self.size, stages, shards), shards
         self.pipelines = self.replicas * shards

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_pp._compat import torch_internals
+from lightning_pp._compat.old_torch import swap_memory
 from lightning_pp.lockstep.link import Link
 from lightning_pp.placeholders.tensors import local_device
 from lightning_pp.utilities.memory import Geometry, is_dense
@@ -117,7 +118,7 @@ class Places:
 
     def give_back(self, temporaries: Iterable[UntypedStorage]) -> None:
         for storage in temporaries:
-            torch_internals.swap_memory(storage, without_memory(storage.nbytes(), storage.device.type))
+            swap_memory(storage, without_memory(storage.nbytes(), storage.device.type))
 
     def fill_survivors(self) -> None:
         """Give values to the placeholders that are still alive, such as outputs and what the step has kept."""
@@ -142,9 +143,9 @@ class Places:
                 # Untouched host memory costs nothing, but a device may not have room for all of a failed step.
                 if storage.nbytes() <= _MARKED:
                     marked = torch.full((storage.nbytes(),), 255, dtype=torch.uint8, device=storage.device)
-                    torch_internals.swap_memory(storage, marked.untyped_storage())
+                    swap_memory(storage, marked.untyped_storage())
                 elif storage.device.type == "cpu":
-                    torch_internals.swap_memory(storage, UntypedStorage(storage.nbytes()))
+                    swap_memory(storage, UntypedStorage(storage.nbytes()))
         self._storages.clear()
         self._numbers = itertools.count()
 
@@ -158,7 +159,7 @@ class Places:
         data = None
         if storage is not None and self.stage in targets:
             memory = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
-            torch_internals.swap_memory(storage, memory.untyped_storage())
+            swap_memory(storage, memory.untyped_storage())
         if storage is not None and (self.stage == source or self.stage in targets):
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self._link.carry(("the values of", number), data, source, targets)

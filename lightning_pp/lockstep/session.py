@@ -1,7 +1,6 @@
 """Enter and leave lockstep, in which every stage runs the same code and each operator runs where its inputs are."""
 
 import contextlib
-import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pp._compat.old_python import plain_call
 from lightning_pp._compat.torch_internals import CompilerSwitch, unobserved
 from lightning_pp.distributed import wire
 from lightning_pp.distributed.failures import Failure
@@ -60,7 +60,7 @@ class Lockstep:
 
     @contextlib.contextmanager
     def running(
-        self, place: str, optimizers: Sequence[Optimizer] = (), updates: bool = False, around: Any = operator.call
+        self, place: str, optimizers: Sequence[Optimizer] = (), updates: bool = False, around: Any = plain_call
     ) -> Iterator[None]:
         """Run the block in lockstep. If it raises on one stage, the others raise a PeerFailure.
 

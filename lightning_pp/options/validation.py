@@ -2,14 +2,17 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.old_torch import HAS_GRADIENT_TYPES, SHOWS_SAVING_HOOKS
 from lightning_pp.data.module import AlignedDataModule
 from lightning_pp.errors import PipelineError, require_whole_number
 from lightning_pp.microbatch.splitting import SplitBatch, Splitter
@@ -17,7 +20,7 @@ from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.options import parsing
 from lightning_pp.parameters.updates import NARROW
 from lightning_pp.replay.plan import Request
-from lightning_pp.schedule.generators import GENERATORS
+from lightning_pp.schedule.generators import GENERATORS, SPLITTING_BACKWARD
 from lightning_pp.schedule.machines import Machine
 from lightning_pp.sharding.recording import is_fully_sharded
 
@@ -93,6 +96,14 @@ class Options:
             raise ValueError("`bitwise=True` needs `delay_loss_scaling=True`: a loss's share depends on the layout.")
         if self.overlap_accumulation and not self.is_aligned:
             self._refuse_splitting()
+        self._require_torch()
+
+    def _require_torch(self) -> None:
+        needs = f"needs torch 2.10 or later, and this is {torch.__version__}."
+        if self.master_weights and not HAS_GRADIENT_TYPES:
+            raise ValueError(f"`master_weights=True` {needs} Upgrade torch, or use a 'mixed' precision.")
+        if self.schedule in SPLITTING_BACKWARD and not SHOWS_SAVING_HOOKS:
+            warnings.warn(f"The split backward of {self.schedule!r} {needs} Backwards run whole.", stacklevel=1)
 
     def _refuse_splitting(self) -> None:
         asked = {

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_pp._compat.old_torch import REDUCE_SCATTER
 from lightning_pp._compat.torch_internals import version_of
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
@@ -198,7 +199,7 @@ class BucketReducer(GradientReducer):
         if bucket.is_scattered:
             matrix = self._shares.packed(gradients)
             flat = torch.empty_like(matrix[0])
-            work = dist.reduce_scatter_single(flat, matrix.view(-1), group=bucket.group, async_op=True)
+            work = getattr(dist, REDUCE_SCATTER)(flat, matrix.view(-1), group=bucket.group, async_op=True)
         else:
             flat = torch.cat([gradient.flatten() for gradient in gradients])
             work = dist.all_reduce(flat, group=bucket.group, async_op=True)

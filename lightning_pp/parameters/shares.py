@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_pp._compat.old_torch import ALL_GATHER
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.sharding.boxes import Box
@@ -73,7 +74,7 @@ class Shares:
 
     def _all_gather(self, matrix: Tensor) -> None:
         if not matrix.is_cpu:
-            dist.all_gather_single(matrix.view(-1), matrix[self.own].clone(), self.group)
+            getattr(dist, ALL_GATHER)(matrix.view(-1), matrix[self.own].clone(), self.group)
             return
         # gloo's all-gather copies everything twice more, in a thread that competes for the core.
         others = [replica for replica in range(self.count) if replica != self.own]
@@ -91,4 +92,4 @@ class Shares:
 
 
 def gradient_type(parameter: Tensor) -> torch.dtype:
-    return parameter.grad_dtype or parameter.dtype  # type: ignore[attr-defined]
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype

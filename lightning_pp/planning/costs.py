@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 from lightning_pp._compat.sharding_internals import local_of
-from lightning_pp._compat.torch_internals import CPU_ATTENTION, PRECISION_CAST, READ_NUMBER, storage_of
+from lightning_pp._compat.torch_internals import ATTENTIONS, PRECISION_CAST, READ_NUMBER, storage_of
 from lightning_pp.replay.plan import Request
 from lightning_pp.schedule.actions import Cost
 from lightning_pp.schedule.machines import Machine
@@ -203,7 +203,8 @@ def _can_wait(x: Tensor, operands: Sequence[Tensor], weights: Sequence[Tensor]) 
 
 
 def _flops(packet: Any, args: Any, kwargs: Any, result: Any) -> float:
-    if packet is CPU_ATTENTION:
-        return sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+    if packet in ATTENTIONS:
+        query, *others = (tensor.shape for tensor in args[:3])
+        return sdpa_flop_count(query, *((*query[:2], *shape[2:]) for shape in others))  # keys may have fewer heads
     formula = flop_registry.get(packet)
     return formula(*args, **kwargs, out_val=result) if formula else 0.0

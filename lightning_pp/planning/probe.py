@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat import torch_internals
+from lightning_pp._compat.old_torch import SHOWS_SAVING_HOOKS
 from lightning_pp._compat.sharding_internals import local_of
 from lightning_pp._compat.torch_internals import BUFFERS, PARAMETERS, base_of, storage_of
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
@@ -109,7 +110,7 @@ class _Probe(Handler):
         input_bytes = sum(tensor.nbytes for tensor in reachable_tensors(data) if is_dense(tensor))
         storages = {self._storages[path] for path in self._parameters}
         self._meter = Meter(request.machine, storages, input_bytes, request.may_take_fast_path)
-        self._defers = not request.bitwise
+        self._defers = SHOWS_SAVING_HOOKS and not request.bitwise
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

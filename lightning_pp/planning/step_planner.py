@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from lightning_pp._compat.old_torch import SHOWS_SAVING_HOOKS
 from lightning_pp._compat.torch_internals import NEEDS_VALUES
 from lightning_pp.errors import CutError, LeakError, PipelineError, UncuttableError
 from lightning_pp.placeholders.hoisting import Hoisting, TermFinder
@@ -243,7 +244,7 @@ class StepPlanner:
         # With `bitwise`, a gradient is added up in autograd's own order.
         defers = split and route.is_cut and not route.bitwise and has_backward and (old.defers or not old.placement)
         costs = findings.profile.costs(first_calls, split, [c in route.recomputed for c in range(len(segments))])
-        return dataclasses.replace(route, costs=costs, defers=defers)
+        return dataclasses.replace(route, costs=costs, defers=defers and SHOWS_SAVING_HOOKS)
 
 
 @contextlib.contextmanager

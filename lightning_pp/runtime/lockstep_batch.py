@@ -1,13 +1,13 @@
 """Run a batch's step in lockstep, with its backward."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_pp._compat.old_python import plain_call
 from lightning_pp.batchnorm import scope
 from lightning_pp.replay.intercept import Handler
 from lightning_pp.runtime.stage import Stage
@@ -27,7 +27,7 @@ class LockstepBatch:
         work, task, lockstep, norms = self._work, self._task, self._stage.lockstep, self._norms
         task.begin(work.micro_batches)
         optimizers = self._stage.optimizers() if task.training else ()
-        around = self._synced if task.optimizes else operator.call
+        around = self._synced if task.optimizes else plain_call
         with lockstep.running(f"in `{task.name}`", optimizers, task.optimizes, around):
             if norms.are_synced:  # their statistics are taken with the dispatch modes off
                 lockstep.read([tensor for layer in norms.layers for _, tensor in named_tensors(layer)])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_pp._compat.old_python import add_note
 from lightning_pp.distributed.failures import Failure
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.microbatch.assembly import Assembly
@@ -85,7 +86,7 @@ class BatchWork:
     def note_failure(self, error: Exception, place: str, ranks: Ranks, micro_batch: int = 0) -> None:
         why_whole = self.refusal or (self.standing.why_whole if self.is_whole else None)
         if isinstance(error, torch.OutOfMemoryError) and why_whole:
-            error.add_note(does_not_fit(self.task.name, why_whole, "the device has run out of memory"))
+            add_note(error, does_not_fit(self.task.name, why_whole, "the device has run out of memory"))
         self.failure, self.error = Failure.of(error, f"stage {ranks.stage}, {place}", ranks.rank, micro_batch), error
 
     def data(self, index: int) -> Any:

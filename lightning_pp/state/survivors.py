@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_pp._compat.sharding_internals import local_of
-from lightning_pp._compat.torch_internals import is_held_by_torch, saves_through_hooks
+from lightning_pp._compat.torch_internals import references_by_torch, saves_through_hooks
 from lightning_pp.placeholders.tensors import PlaceholderTensor
 from lightning_pp.state import cells
 from lightning_pp.utilities.memory import is_for_a_thread
@@ -163,9 +163,10 @@ def _is_term(tensor: Tensor) -> bool:
 
 def _references(tensors: list[Tensor]) -> list[int]:
     """Count each tensor's references from Python, apart from the one in `tensors`."""
+    by_torch = list(map(references_by_torch, tensors))
     *counts, unheld = map(sys.getrefcount, [*tensors, *(marker := [_Marker()])])
     del marker
-    return [count - unheld - is_held for count, is_held in zip(counts, map(is_held_by_torch, tensors), strict=True)]
+    return [count - unheld - own for count, own in zip(counts, by_torch, strict=True)]
 
 
 def _zero_in(holder: Any, found: Collection[int]) -> None:

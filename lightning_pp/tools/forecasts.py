@@ -75,7 +75,8 @@ def best_layout(planned: Callable[[Options, int, float], Summary], options: Opti
         # As the device's memory, the limit gives a warning and the nearest plan, where it would raise.
         chosen = dataclasses.replace(options, stages=stages, memory_limit=None)
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 found.append(planned(chosen, pipeline_ranks // stages, limit))
         except PipelineError as error:  # `cuts` or `chunks` may suit only some
             errors.append(error)

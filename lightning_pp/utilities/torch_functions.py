@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_pp._compat import torch_internals
+from lightning_pp._compat.old_torch import HAS_GRADIENT_TYPES
 from lightning_pp.utilities.trees import tensors_in
 
 
@@ -33,10 +34,11 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 BOOKKEEPING = (
     METADATA
     | FREEZING
-    | _getters("grad grad_dtype grad_fn is_leaf retains_grad")
+    | _getters("grad grad_fn is_leaf retains_grad")
     | _methods("register_hook register_post_accumulate_grad_hook is_inference")
     | torch_internals.TENSOR_BOOKKEEPING
-    | {Tensor.grad.__set__, Tensor.grad_dtype.__set__}  # type: ignore[union-attr, attr-defined]
+    | {Tensor.grad.__set__}  # type: ignore[union-attr]
+    | ({Tensor.grad_dtype.__get__, Tensor.grad_dtype.__set__} if HAS_GRADIENT_TYPES else set())  # type: ignore[attr-defined]
 )
 ALIASES, COPIES = _getters("data") | _methods("detach"), _methods("clone")
 CASTS = frozenset({Tensor.to, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16})

@@ -15,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from lightning_pp._compat.old_python import add_note
 from lightning_pp.batchnorm import OrderedSyncBatchNorm
 from lightning_pp.batchnorm.chain import Chain
 from lightning_pp.batchnorm.errors import BatchNormError
@@ -264,5 +265,5 @@ def test_random_graphs(layout):
         try:
             check_step(*pair(parts), seed, [chance.choice([0, 2, 3, 7]) for _ in range(3)])
         except Exception as error:
-            error.add_note(f"seed {seed}: {parts}")
+            add_note(error, f"seed {seed}: {parts}")
             raise

@@ -150,7 +150,8 @@ def install():
     c10d.is_nccl_available = dist.is_nccl_available = lambda: True
     dist.batch_isend_irecv = _launch_together
     dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP would time itself with CUDA events
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+    with warnings.catch_warnings():  # that a kernel is replaced
+        warnings.simplefilter("ignore")
         for name in _OPERATORS:
             _overrides.impl(name, functools.partial(_launch, name), "CUDA", allow_override=True)
     os.register_at_fork(after_in_child=_device_queue.cache_clear)

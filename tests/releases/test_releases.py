@@ -4,7 +4,6 @@ A folder named by a version holds what that release wrote. In `tests`, `python -
 the next one.
 """
 
-import contextlib
 import inspect
 import json
 import os
@@ -22,6 +21,7 @@ from torch.utils.data import TensorDataset
 import lightning_pp
 from launching import launch
 from lightning_pp import AlignedDataModule, OrderedSyncBatchNorm, PPAlignStrategy
+from lightning_pp._compat.patching import switched
 from programs import ROOT, run_forked
 from toy import on_ranks
 from training import DoubledNorm, make_trainer
@@ -134,7 +134,7 @@ def record_release(folder):
             trainer.save_checkpoint(kind)
 
     folder.mkdir(parents=True)
-    with contextlib.chdir(folder):  # a sharded checkpoint notes the path that it was given
+    with switched(os.getcwd, os.chdir, folder):  # a sharded checkpoint notes the path that it was given
         Path("signatures.json").write_text(json.dumps(signatures(), indent=1) + os.linesep)
         launch(2, save)
         torch.save(OrderedSyncBatchNorm.convert(normed()), "converted.pt")

@@ -297,7 +297,8 @@ def test_synchronised_batch_norm_can_go_over_to_lockstep_in_the_middle_of_a_run(
 
     weights = []
     for Model.needs_lockstep in False, True:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             run = layout.fit(Model, labelled(6), flags={"sync_batchnorm": True}, cuts=["blocks.1"], **APART)
         weights.append(run.module.state_dict())
     torch.testing.assert_close(*weights)

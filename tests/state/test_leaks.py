@@ -141,7 +141,8 @@ def glued_by(make_glue):
     class Glued(Stack):
         def __init__(self):
             super().__init__()
-            with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+            with warnings.catch_warnings():  # TorchScript is deprecated
+                warnings.simplefilter("ignore")
                 self.glue = make_glue(gated)
 
         def forward(self, hidden):
@@ -237,7 +238,8 @@ def test_state_that_an_early_chunk_reads_too_soon_gets_a_warning(layout, counts_
             self.calls += not counts_first
             return loss
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         run = layout.fit(Anneals, labelled(1), whole_batch=False)
     warned = any("reads state that a later one changes, among ['calls']" in str(w.message) for w in caught)
     assert warned == (run.trainer.is_global_zero and not counts_first)

@@ -7,12 +7,12 @@ schedule. So the ranks compare what they fetched, and raise the same error if th
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, IterableDataset
-from typing_extensions import override
+from typing_extensions import Self, override
 
 from lightning_pp._compat import lightning_internals
 from lightning_pp.distributed.failures import Failure

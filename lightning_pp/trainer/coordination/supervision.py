@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.old_python import add_note
 from lightning_pp._compat.patching import patched
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.distributed.watchdog import Watchdog, is_lost_contact
@@ -47,9 +48,9 @@ class Supervisor:
             verdict = self._watchdog.report(error)
             self.out_of_step = not verdict.alike or self._ranks.in_batch
             if is_lost_contact(error):
-                error.add_note(verdict.report)
+                add_note(error, verdict.report)
             elif not verdict.all_failed:
-                error.add_note(f"This happened on rank {self._ranks.rank}, {self._ranks.place_of(self._ranks.rank)}.")
+                add_note(error, f"This happened on rank {self._ranks.rank}, {self._ranks.place_of(self._ranks.rank)}.")
             if not verdict.all_failed and (launcher := self._trainer.strategy.launcher):
                 # A frozen rank cannot end itself.
                 atexit.register(functools.partial(launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM)))

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from lightning_pp._compat.old_python import add_note
 from lightning_pp._compat.patching import patched
 from lightning_pp.distributed.ranks import Ranks
 from lightning_pp.lockstep.session import Lockstep, PeerFailure
@@ -99,5 +100,5 @@ def _update(optimizer: Optimizer, lockstep: Lockstep, ranks: Ranks) -> Iterator[
     except Exception as error:
         if error is not ranks.agreed:  # the ranks have already agreed on an error from the closure
             ranks.break_off()
-            error.add_note(f"This happened on rank {ranks.rank}, stage {ranks.stage}, {place}.")
+            add_note(error, f"This happened on rank {ranks.rank}, stage {ranks.stage}, {place}.")
         raise

@@ -1,0 +1,73 @@
+"""Train a module with default options on two stages, and under the stock Trainer, and say how the two compare."""
+
+import copy
+import tempfile
+from typing import NamedTuple
+
+import lightning as L
+import torch
+
+from launching import launch
+from lightning_pp.strategy import standing_of
+from training import loader, make_trainer
+
+TOLERANCE = 1e-3  # of a tensor's norm, or of a thousandth of the largest norm
+
+
+class Comparison(NamedTuple):
+    verdict: str  # "same", "random", or in capitals a fault
+    rung: int = 0
+    detail: str = ""
+
+
+class Record(L.Callback):
+    def __init__(self):
+        self.steps = []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.steps.append(
+            {name: p.grad.to_dense().clone() for name, p in module.named_parameters() if p.grad is not None}
+        )
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.steps[-1]["the loss"] = outputs["loss"].clone()
+
+
+def train(module, batches, ranks, folder, seed=0):
+    """Return each step's loss and this rank's gradients, then the buffers. Also return the verdict on splitting."""
+    module, record = copy.deepcopy(module), Record()
+    L.seed_everything(seed, verbose=False)
+    strategy = "pp_align" if ranks > 1 else "auto"
+    trainer = make_trainer(ranks, folder, strategy=strategy, callbacks=[record], gradient_clip_val=1.0)
+    trainer.fit(module, loader(copy.deepcopy(batches)))
+    verdict = standing_of(trainer.strategy, "training_step").verdict if ranks > 1 else None
+    state = module.state_dict()
+    return [*record.steps, {name: state[name] for name, _ in module.named_buffers() if name in state}], verdict
+
+
+def worst_difference(found, expected):
+    errors = [(0.0, "")]
+    for number, (own, stock) in enumerate(zip(found, expected, strict=True)):
+        floor = 1e-3 * max(
+            [float(tensor.double().norm()) for name, tensor in stock.items() if name != "the loss"] or [0]
+        )
+        for name in own.keys() | stock.keys():
+            ours, theirs = (each.get(name, torch.zeros(())).double() for each in (own, stock))
+            error = (ours - theirs).norm() / (theirs.norm() + floor + 1e-30)
+            errors.append((float(error.nan_to_num(torch.inf)), f"{name} at step {number}"))
+    return max(errors)
+
+
+def compare(module, batches, seconds=120):
+    with tempfile.TemporaryDirectory() as folder:
+        expected, _ = train(module, batches, 1, folder)
+        try:
+            results = launch(2, lambda folder: train(module, batches, 2, folder), seconds)
+        except AssertionError as error:
+            return Comparison("FAILS", detail=str(error))
+        (last, verdict), (first, _) = results
+        error, place = worst_difference([a | b for a, b in zip(first, last, strict=True)], expected)
+        if error < TOLERANCE:
+            return Comparison("same", int(verdict.rung), verdict.reason)
+        is_random = worst_difference(train(module, batches, 1, folder, seed=1)[0], expected)[0] > 0
+        return Comparison("random" if is_random else "DIFFERS", int(verdict.rung), f"{place} is off by {error:.1e}")
