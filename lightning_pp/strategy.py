@@ -52,6 +52,7 @@ from lightning_pp.trainer.coordination.supervision import Supervisor
 from lightning_pp.trainer.device_mesh import mesh_offered, sharding_in_force
 from lightning_pp.trainer.reporting.logs import MERGED
 from lightning_pp.trainer.run import Run
+from lightning_pp.trainer.steps.lazy_layers import lazy_layers_of
 
 
 class PPAlignStrategy(DDPStrategy):
@@ -283,7 +284,9 @@ class PPAlignStrategy(DDPStrategy):
         self._adjustments.close()  # Lightning skips the teardown if an `on_exception` hook raises
         assert self.lightning_module is not None
         # DDP reseeds the RNG here. A step that is never replayed can keep the RNG state, as on a single device.
-        keeps_stream = self._replicas == 1 and not self.lightning_module.automatic_optimization
+        # So can lazy layers, which have yet to draw their weights.
+        module = self.lightning_module
+        keeps_stream = self._replicas == 1 and (not module.automatic_optimization or bool(lazy_layers_of(module)))
         with isolate_rng(self.root_device.type == "cuda") if keeps_stream else contextlib.nullcontext():
             super().setup_environment()
         trainer, enter = self.lightning_module.trainer, self._adjustments.enter_context
@@ -350,12 +353,12 @@ class PPAlignStrategy(DDPStrategy):
         plan = left[1] if left and left[0] is module else None
         fitting = trainer.state.fn is TrainerFn.FITTING
         refusals.check_module(trainer, module, is_taken_over=plan is not None)
-        refusals.check_callbacks(trainer, module)
         refusals.check_tensor_parallelism(trainer, module, self._options.tensor_parallel_size, plan is not None)
         options = self._options.agreeing_with(trainer.datamodule, self._replicas)  # type: ignore[attr-defined]
         enter(batch_norm_converted(module, lightning_internals.layer_sync_of(self) if fitting else None))
         self.accelerator.setup(trainer)
         self._run = Run(trainer, self._make_stage(trainer, plan), options, self._supervisor, self._counting)
+        refusals.check_need_of_whole_model(trainer, self._run.stage.weights, options)
         enter(sharding_in_force(module))
         enter(self._run.attached(fitting))
         if fitting:
@@ -416,7 +419,18 @@ class PPAlignStrategy(DDPStrategy):
         assert self.lightning_module is not None
         if not self.lightning_module.automatic_optimization:
             return self._current.steps.optimize(batch, rest)
+        if lightning_internals.skips_backward(self.lightning_module.trainer):
+            return self._current.steps.forward_only(batch, rest)
         return self._current.train(batch, rest, loss_factors(self.backward_loss))
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        assert self.lightning_module is not None
+        if not self.lightning_module.automatic_optimization:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        # This is one micro-batch's. The loop calls the hooks around it once a batch.
+        self.precision_plugin.backward(closure_loss, self.lightning_module, optimizer, *args, **kwargs)
+        return closure_loss
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:

@@ -361,8 +361,24 @@ def _(user):
     return results, saved(user.folder / "last.ckpt", "current_model_state", "averaging_state")
 
 
-@habit("`StochasticWeightAveraging`, without batch norm")
+@habit("`ModelPruning`", with_replicas=True)
 def _(user):
+    def prune(**options):
+        return callbacks.ModelPruning(amount=0.2, make_pruning_permanent=True, **options)
+
+    saving = callbacks.ModelCheckpoint(user.folder, save_last=True)
+    fit(
+        user, callbacks=[prune(pruning_fn="l1_unstructured", use_lottery_ticket_hypothesis=False), saving], max_epochs=3
+    )
+    rows = {"pruning_norm": 2, "pruning_dim": 0, "parameter_names": ["weight"], "use_global_unstructured": False}
+    fit(user, callbacks=[prune(pruning_fn="ln_structured", prune_on_train_epoch_end=False, **rows)])
+    return saved(user.folder / "last.ckpt", "state_dict")
+
+
+@habit("`StochasticWeightAveraging`")
+def _(user):
+    averaging = callbacks.StochasticWeightAveraging(0.02, swa_epoch_start=2, annealing_epochs=1)
+    fit(user, partial(Net, normed_block), callbacks=[averaging], max_epochs=3, options={"micro_batches": None})
     averaging = callbacks.StochasticWeightAveraging(0.02, swa_epoch_start=2, annealing_epochs=1)
     fit(user, callbacks=[averaging, callbacks.ModelCheckpoint(user.folder, save_last=True)], max_epochs=3)
     return saved(user.folder / "last.ckpt", "callbacks")[2]["StochasticWeightAveraging"]["average_model_state"]
@@ -440,6 +456,13 @@ def _(user):
     with open(f"{table.log_dir}/metrics.csv") as file:
         rows = [{name: float(row[name] or -1) for name in ("step", "fit", "val")} for row in csv.DictReader(file)]
     return rows, [[(event.step, event.value) for event in events.Scalars(name)] for name in ("fit", "val")]
+
+
+@habit("`LearningRateFinder`")
+def _(user):
+    finder = callbacks.LearningRateFinder(max_lr=0.1, num_training_steps=14)
+    fit(user, callbacks=[finder])
+    return finder.optimal_lr.results
 
 
 @habit("`Tuner.lr_find`", ddp_is_wrong=True)
@@ -539,10 +562,11 @@ REFUSED = {
         "torch.compile",
         lambda user: user.trainer().fit(compiled_whole(), data()),
     ),
-    "Lazy modules": ("lazy parameter", _refused(partial(Net, lambda: nn.LazyLinear(WIDTH)))),
-    "`ModelPruning`": ("ModelPruning", _refused(callbacks=lambda: [callbacks.ModelPruning("l1_unstructured")])),
-    "`StochasticWeightAveraging` with batch norm": (
-        "StochasticWeightAveraging with batch norm",
-        _refused(partial(Net, normed_block), callbacks=lambda: [callbacks.StochasticWeightAveraging(0.1)]),
+    "`ModelPruning` or lazy layers, where the model is never whole": (
+        "ModelPruning",
+        _refused(
+            callbacks=lambda: [callbacks.ModelPruning("l1_unstructured")],
+            options=lambda: {"state_dict_type": "sharded"},
+        ),
     ),
 }

@@ -15,7 +15,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper, _DataLoaderIterDataFetcher, _PrefetchDataFetcher
-from lightning.pytorch.loops.optimization.automatic import ClosureResult, _AutomaticOptimization
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult, _AutomaticOptimization
 from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.strategies.launchers import multiprocessing
 from lightning.pytorch.trainer import call
@@ -25,7 +25,7 @@ from torchmetrics import Metric
 
 from lightning_pp._compat.patching import Patch, patched
 
-__all__ = ["ClosureResult"]
+__all__ = ["Closure", "ClosureResult"]
 
 AutomaticOptimization = _AutomaticOptimization
 DataFetcher = _PrefetchDataFetcher
@@ -46,6 +46,11 @@ def call_hook(trainer: Trainer, name: str, *args: Any) -> None:
 
 def closes_window(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
+
+
+def skips_backward(trainer: Trainer) -> bool:
+    """`StochasticWeightAveraging` sets this for its last epoch, which only takes batch norm's statistics."""
+    return trainer.fit_loop._skip_backward
 
 
 def position(trainer: Trainer, later: int = 0, is_last: bool | None = None) -> Any:
@@ -261,6 +266,14 @@ def average_of(callback: Any, device: torch.device) -> tuple[Any, nn.Module | No
     if isinstance(kept, LightningModule):
         return kept, kept.to(callback._device or device)  # SWA would move it later, when it has placeholders
     return kept, None if kept is None else kept.module
+
+
+def lottery_originals(pruning: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each parameter that a `ModelPruning` resets, with the tensor that it is reset to."""
+    for layer in (pruning._original_layers or {}).values():
+        for index, name in layer["names"]:
+            module = pruning._parameters_to_prune[index][0]
+            yield getattr(module, f"{name}_orig", getattr(module, name)), getattr(layer["data"], name)
 
 
 def throughputs_of(monitor: Any) -> Iterable[Any]:

@@ -289,6 +289,11 @@ def entry_point(module: nn.Module) -> str:
     return "_call_impl" if module._backward_hooks or module._backward_pre_hooks else "forward"
 
 
+def infer_parameters(layer: Any, args: Any, kwargs: Any) -> None:
+    """Do what a lazy layer does before its first call."""
+    layer._infer_parameters(layer, args, kwargs)
+
+
 def forward_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
 

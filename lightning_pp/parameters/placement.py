@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_pp._compat import rnn
@@ -115,7 +116,7 @@ class Weights:
     def start_alike(self) -> None:
         """Give every rank the weights of rank 0, as DDP does."""
         if self._ranks.size > 1 and not self._is_taken_over:
-            tensors = [tensor.detach() for name, tensor in self.tensors() if name not in self._unsharded]
+            tensors = [t.detach() for name, t in self.tensors() if name not in self._unsharded and not is_lazy(t)]
             broadcast_coalesced(dist.group.WORLD, [tensor for tensor in tensors if not tensor.is_cpu])
             broadcast_coalesced(self._ranks.host, [tensor for tensor in tensors if tensor.is_cpu])
 
@@ -251,6 +252,13 @@ class Weights:
             fill(
                 tensor, functools.reduce(lambda whole, each: each.put_into(whole), pieces[1:], pieces[0].put_into(None))
             )
+
+    def give_up_plan(self, optimizers: Sequence[Optimizer]) -> None:
+        """Give every stage all weights and optimizer state, as before the first plan."""
+        if self.layout is not None:
+            everywhere = dict.fromkeys(self.layout.holders, tuple(range(self._ranks.stages)))
+            self._move(dataclasses.replace(self.layout, holders=everywhere), optimizers)
+        self.plan, self.layout, self.is_spread, self._placed = None, None, False, {}
 
     def pass_on(self, item: Any, source: int, target: int, on_host: bool = False) -> Any:
         """Send the source stage's item to the target stage. Return it there, and None elsewhere."""

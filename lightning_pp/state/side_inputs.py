@@ -95,7 +95,7 @@ class SideInputs:
             self._follow(wrapped, (), package)
         is_near = home.partition(".")[0] == package.partition(".")[0] or is_users_module(package)
         if author is Author.USER or (author is Author.LIBRARY and is_near):
-            names = set(_names_in(function.__code__))
+            names = set(names_in(function.__code__))
             self._note(function.__globals__, names, names, home)
             imported = [sys.modules[name] for name in names if name in sys.modules]
             for value in (*imported, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
@@ -142,8 +142,8 @@ def _author_of_module(name: str) -> Author:
     return Author.TORCH if name == "builtins" else author_of(file or "")
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

@@ -105,7 +105,8 @@ class Checkpoints:
     def resume(self, checkpoint: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> None:
         ranks, weights, saved = self._ranks, self._stage.weights, checkpoint["optimizer_states"]
         if entry := checkpoint.get(versions.KEY):
-            self._steps.seed, self._window.unit = entry["seed"], entry["weight_unit"]
+            # The learning rate finder goes back to a checkpoint from before the first batch.
+            self._steps.seed, self._window.unit = entry["seed"], entry["weight_unit"] or self._window.unit
             for state in entry["random_states"][ranks.replica :][:1]:
                 versions.restore_random_state(state, ranks.device)
         for optimizer, own in zip(optimizers, saved, strict=False):

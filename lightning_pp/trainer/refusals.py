@@ -4,16 +4,17 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_pp._compat import lightning_internals
 from lightning_pp.errors import PipelineError
 from lightning_pp.options.validation import Options
+from lightning_pp.parameters.placement import Weights
 from lightning_pp.placeholders.tensors import is_remote
 from lightning_pp.sharding.recording import is_tensor_parallel, shardings_in, splits_of
 from lightning_pp.trainer.optimization.optimizers import has_own_kernels
+from lightning_pp.trainer.steps.lazy_layers import lazy_layers_of
 from lightning_pp.utilities.trees import named_tensors
 
 
@@ -22,12 +23,15 @@ def check_launch(start_method: str) -> None:
         _refuse(f"`start_method={start_method!r}` in a notebook", "Use `PPAlignStrategy(start_method='fork')`.")
 
 
-def check_callbacks(trainer: Trainer, module: LightningModule) -> None:
+def check_need_of_whole_model(trainer: Trainer, weights: Weights, options: Options) -> None:
+    is_apart = weights.is_large or bool(weights.splits)
+    if is_apart and lazy_layers_of(weights.root):
+        _refuse("lazy layers in a model that is never whole", "Give the layers their sizes.")
     for callback in trainer.callbacks if trainer.state.fn is TrainerFn.FITTING else ():  # type: ignore[attr-defined]
-        if isinstance(callback, ModelPruning):
-            _refuse("ModelPruning, which reads and replaces every weight", "Prune between two calls of `fit`.")
-        if isinstance(callback, StochasticWeightAveraging) and callback.pl_module_contains_batch_norm(module):
-            _refuse("StochasticWeightAveraging with batch norm", "Use `WeightAveraging`, which averages buffers too.")
+        if isinstance(callback, ModelPruning) and (is_apart or options.state_dict_type == "sharded"):
+            _refuse(
+                "ModelPruning of a model that is never whole, or saved sharded", "Prune between two calls of `fit`."
+            )
 
 
 def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool) -> None:
@@ -46,8 +50,6 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
                 f"`{name}`, which is a DTensor already",
                 "Call `parallelize_module` and `fully_shard` in `configure_model`, with styles defined by then.",
             )
-        if nn.parameter.is_lazy(tensor):
-            _refuse(f"the lazy parameter `{name}`", "Call the module once before you give it to the Trainer.")
 
 
 def check_tensor_parallel_size(module: LightningModule, shards: int) -> None:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_pp._compat.patching import patched
 from lightning_pp.options.validation import Options
 from lightning_pp.runtime.stage import Stage
+from lightning_pp.trainer import pruning
 from lightning_pp.trainer.checkpointing import Checkpoints
 from lightning_pp.trainer.coordination.collectives import Collectives
 from lightning_pp.trainer.coordination.counting import Counting
@@ -53,6 +54,7 @@ class Run:
                 loop = PipelineLoop(trainer, stage, self._window, digests)
                 stack.enter_context(patched([(trainer.fit_loop.epoch_loop, "automatic_optimization", loop)]))
                 stack.enter_context(clipping_by_whole_norm(trainer.precision_plugin, stage.gradients))
+                stack.enter_context(patched(pruning.on_the_whole_model(trainer, stage, self.steps, self._window)))
             if fitting and self._options.overlap_accumulation:
                 overlap = Overlap(self._setting, self.steps, self._window)
                 stack.enter_context(overlap.attached())

@@ -107,7 +107,8 @@ def _batch(config, takes, task, medium, slots, step):
         if slots and "mm_token_type_ids" in takes:
             batch["mm_token_type_ids"] = torch.cat([opening * 0 + 1, mask * 0], 1)
     targets = {
-        **dict.fromkeys(("words", "speech"), {"labels": labels}),
+        "words": {"labels": labels},
+        "speech": {"labels": labels},
         "ctc": {"labels": words[:, :2] % 20 + 5},
         "class": {"labels": words[:, 0] % 2},
         "pixels": {"labels": torch.randint(2, (ROWS, 64, 64))},

@@ -32,7 +32,8 @@ WIDTHS = {
     r".*(key_value|kv|kv_attention)_heads|num_query_groups": HEADS,
     r".*heads|n_head|num_head": HEADS,
     r".*(intermediate|ffn|feed_?forward|mlp_dim|d_ff|d_inner|n_inner|dff|mamba_d_ssm).*": 2 * WIDTH,
-    r"(?!.*per_layer).*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|proj_dim|projection_dim|d_model)": WIDTH,
+    r"(?!.*per_layer).*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|d_model)": WIDTH,
+    r".*(proj|projection)_dim": WIDTH,
     r"n_embd|dim|emb_dim|d_embed|lru_width|width|output_dim|hidden_size_per_layer_input": WIDTH,
     r"(mamba_)?d_state|(ssm_)?state_size": 8,
 }
@@ -100,8 +101,10 @@ def _shrunk_number(name, value, fields, narrow, picture):
     if name == "image_size" and picture:
         patch = fields.get("patch_size")
         return min(value, 4 * patch if type(patch) is int and patch >= 8 else 64)
-    if name in ("first_k_dense_replace", "num_dense_layers", "num_kv_shared_layers"):
+    if name in ("first_k_dense_replace", "num_dense_layers"):
         return min(value, 1)
+    if name == "num_kv_shared_layers":
+        return 2
     limits = COUNTS | WIDTHS if narrow else COUNTS
     return min(value, next((most for pattern, most in limits.items() if re.fullmatch(pattern, name)), value))
 

@@ -54,6 +54,8 @@ class PipelineLoop(lightning_internals.AutomaticOptimization):
     @override
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
         trainer = self.trainer
+        if self._skip_backward:
+            return super()._make_closure(kwargs, optimizer, batch_idx)
         with patched([(trainer, "accumulate_grad_batches", 1)]):
             zero_grad = self._make_zero_grad_fn(batch_idx, optimizer)
         # Lightning goes by the batch's index, which misses a window's start once a callback has changed its length.
@@ -94,17 +96,15 @@ class PipelineLoop(lightning_internals.AutomaticOptimization):
         return _Closure(run_batch)
 
 
-class _Closure:
+class _Closure(lightning_internals.Closure):
     def __init__(self, run_batch: Callable[[bool], tuple[lightning_internals.ClosureResult, Tensor | None]]) -> None:
+        super().__init__(lambda: lightning_internals.ClosureResult(None))
         self._run_batch = run_batch
-        self._result: lightning_internals.ClosureResult | None = None
 
-    def __call__(self) -> Tensor | None:
+    @override
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
         with torch.enable_grad():
             self._result, loss = self._run_batch(self._result is not None)
+        if self._result.loss is None:
+            self.closure()  # with a step that returns None, this only gives Lightning's warning
         return loss
-
-    def consume_result(self) -> lightning_internals.ClosureResult:
-        if self._result is None:
-            raise PipelineError("The closure was never called. In `optimizer_step`, pass it to `optimizer.step`.")
-        return self._result

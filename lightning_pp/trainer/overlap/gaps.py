@@ -12,10 +12,11 @@ from lightning_pp._compat import lightning_internals
 from lightning_pp._compat.torch_internals import MODULE_INTERNALS, no_overrides
 from lightning_pp.trainer.coordination.hooks import written_hooks
 from lightning_pp.trainer.overlap import inputs
-from lightning_pp.trainer.overlap.inputs import ALWAYS, THE_BATCH, TRANSFER_HOOKS, Part
+from lightning_pp.trainer.overlap.inputs import ALWAYS, THE_BATCH, Part
 from lightning_pp.trainer.overlap.reads import Reads
 from lightning_pp.trainer.overlap.watch import Change, GradientWatch, Watch
 from lightning_pp.trainer.steps.calling import Setting
+from lightning_pp.trainer.steps.variables import EVALUATION, HOOKS, TRANSFER_HOOKS, variables_of
 from lightning_pp.utilities.layers import with_gradient_hooks
 
 _IN_A_GAP = ("on_before_backward", "on_after_backward", "on_train_batch_end", "on_train_batch_start")
@@ -28,7 +29,7 @@ class Gaps:
         self._written = written_hooks(setting.trainer, setting.stage.ranks, (*_IN_A_GAP, *TRANSFER_HOOKS))
         self.has_transfer_hooks = not self._written.isdisjoint(TRANSFER_HOOKS)
         self.read_for_batches: set[str] = set()  # by the loaders and the transfer hooks
-        self._variables = inputs.variables_of(self._root)
+        self._variables = variables_of(self._root, HOOKS + EVALUATION)
         self._watch: Watch | None = None
         self._values: list[Any] = []
         self._found: list[Change] = []

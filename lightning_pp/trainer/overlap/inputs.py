@@ -1,9 +1,7 @@
 """Find what a training step may read besides its batch: the module, the user's other objects, and globals."""
 
-import functools
-import itertools
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
@@ -20,15 +18,12 @@ from lightning_pp.utilities.layers import METRICS, lineage
 from lightning_pp.utilities.trees import named_tensors
 
 THE_BATCH = "the batch"
-TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 ALWAYS = "always"  # stands for the reads that are not recorded, as of layers and their weights
 _ALL_BUFFERS = ("self.buffers", "self.named_buffers", "self.get_buffer", "self.state_dict", f"self.{BUFFERS}")
 _OPTIMIZERS = ("self.optimizers", "self.lr_schedulers", "trainer.optimizers", "trainer.lr_scheduler_configs")
-_OUTSIDE_THE_STEP = ("on_", "configure_", "__init__", "setup", "teardown", "validation_", "test_", "predict_")
 _TRAINERS_OWN = ("callbacks", "datamodule", "profiler")  # these may be the user's objects, and change with each batch
 _IN_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn")
 _DATA_DEPTH, _FEW = 4, 32  # enough for a subset's dataset, its composed transform, and each of its few parts
-Variable = tuple[str, Callable[[], Any]]
 
 
 class Part(NamedTuple):
@@ -119,52 +114,3 @@ def parts_below(name: str, value: Any, reads: tuple[str, ...] = (ALWAYS,)) -> It
 def _attributes_in(space: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     internal = MODULE_INTERNALS if SUBMODULES in space else ()
     return ((key, value) for key, value in space.items() if type(value) not in ATOMS and key not in internal)
-
-
-def variables_of(root: nn.Module) -> list[Variable]:
-    """Return the globals, closures' variables and class attributes that the user's code in the module names."""
-    variables: dict[tuple[int, str], Variable] = {}
-    pending: list[Any] = [kind for module in root.modules() for kind in type(module).__mro__]
-    pending += [value for module in root.modules() for value in vars(module).values() if callable(value)]
-    seen = set()
-
-    def add(owner: Any, name: str, read: Callable[[], Any]) -> None:
-        variables[id(owner), name] = name, read
-        pending.append(read())
-
-    for item in pending:
-        if isinstance(item, (property, types.MethodType, staticmethod, classmethod)):
-            pending.append(item.fget if isinstance(item, property) else item.__func__)
-        if id(item) in seen or not isinstance(item, (type, types.FunctionType)):
-            continue
-        seen.add(id(item))
-        if not is_users_module(item.__module__):
-            continue
-        if isinstance(item, type):
-            for name in (
-                name for name in vars(item) if name in TRANSFER_HOOKS or not name.startswith(_OUTSIDE_THE_STEP)
-            ):
-                add(item, f"{item.__name__}.{name}", functools.partial(vars(item).get, name))
-            continue
-        pending.append(getattr(item, "__wrapped__", None))
-        names = set(_names_in(item.__code__))
-        imported = (item.__globals__.get(name) for name in names)
-        modules = [m for m in imported if isinstance(m, types.ModuleType) and is_users_module(m.__name__)]
-        for space in (item.__globals__, *map(vars, modules)):
-            for name in names & space.keys():
-                add(space, name, functools.partial(space.get, name))
-        for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
-            add(cell, name, functools.partial(_content, cell))
-    return [(name, read) for name, read in variables.values() if not name.endswith("__")]
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return itertools.chain(code.co_names, *inner)
-
-
-def _content(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # it is not assigned yet
-        return None

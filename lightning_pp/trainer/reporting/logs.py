@@ -94,8 +94,7 @@ class Recorder:
         elif isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
             self._interceptor.note(LogCall(owner, name, gathered(value), None, options))
         else:
-            what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            raise ValueError(f"`self.log({name!r}, ...)` takes a number, a one-element tensor or a Metric, not {what}.")
+            LightningModule.log(self._owners[owner], name, value)  # it refuses the value, in its own words
 
 
 def merged(calls: list[LogCall]) -> tuple[float, float]:

@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
 from lightning_pp.errors import PipelineError, nearest
 from lightning_pp.utilities.trees import tensors_in
 
 WEIGHT = "loss_weight"
+
+
+class OutputError(PipelineError, MisconfigurationException):
+    """A step returns no loss to train on. The second base is what the stock Trainer raises."""
 
 
 class Score(NamedTuple):
@@ -49,7 +54,7 @@ def losses_in(output: Any, chosen: Iterable[str] = ()) -> dict[str, Any]:
 
 def trained_loss(output: Any, factors: Mapping[str, float]) -> Tensor:
     if not isinstance(output, (Tensor, Mapping)):
-        raise PipelineError(f"`training_step` must return a tensor, a dict or None, not a {type(output).__name__}.")
+        raise OutputError(f"`training_step` must return a Tensor, a dict, or None, not a {type(output).__name__}.")
     entries, losses = output if isinstance(output, Mapping) else {"loss": output}, losses_in(output, factors)
     for name in factors:
         if not isinstance(losses.get(name), Tensor):
@@ -58,9 +63,9 @@ def trained_loss(output: Any, factors: Mapping[str, float]) -> Tensor:
             if name in entries:
                 what = f"{found.dtype} of shape {tuple(found.shape)}" if isinstance(found, Tensor) else repr(found)
                 problem = f"returns it as {what}, where a floating-point scalar tensor is needed."
-            raise PipelineError(
+            raise OutputError(
                 f"The loss to train on is {name!r}, but `training_step` {problem} Its losses are {list(losses)}. "
-                "Choose among them with `PPAlignStrategy(backward_loss=...)`."
+                f"Either the {name!r} key needs to be present, or choose with `PPAlignStrategy(backward_loss=...)`."
             )
     terms = [losses[name] if factor == 1 else losses[name] * factor for name, factor in factors.items()]
     return sum(terms[1:], terms[0])

@@ -1,7 +1,7 @@
 """Call a LightningModule's step in the surroundings that the call's mode needs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +21,12 @@ from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.trainer.coordination.rank_zero import patched_output
 from lightning_pp.trainer.coordination.signals import Signals
 from lightning_pp.trainer.reporting.metrics import StepValues
+from lightning_pp.trainer.steps.records import Records
 from lightning_pp.trainer.steps.surroundings import Surroundings
+from lightning_pp.trainer.steps.variables import variables_of
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.outermost_calls import generate_methods
+from lightning_pp.utilities.trees import fresh_copy
 
 
 @dataclass
@@ -49,6 +52,7 @@ class StepCall:
     def __init__(self, setting: Setting, hook: str, rest: tuple[Any, ...]) -> None:
         self.setting, self._hook, self.rest = setting, hook, rest
         self.surroundings: Surroundings | None = None
+        self._records: Records | None = None
         self._unregistered = setting.stage.gradients.unregistered() if hook == "training_step" else []
         short = {"training_step": "train_step", "validation_step": "val_step"}.get(hook, hook)
         self._precision = getattr(setting.trainer.precision_plugin, f"{short}_context")
@@ -72,7 +76,24 @@ class StepCall:
             )
         return output
 
+    def on_a_copy(self, batch: Any) -> Callable[[Any], None]:
+        """Return a function that runs the step of a copy of the module, and undoes its other effects."""
+
+        def run(module: Any) -> None:
+            with self._precision(), self._restricted(Mode.TRIAL), self.setting.counting.step(in_lockstep=False):
+                getattr(module, self._hook)(fresh_copy(batch), *self.rest)
+
+        return run
+
+    @property
+    def effect(self) -> str | None:
+        """A clause that names something that the trial runs have changed, and that is meant to change once."""
+        if name := self._records and self._records.growing:
+            return f"it adds to `{name}`, which is meant to happen once a batch"
+        return self.surroundings.effect if self.surroundings else None
+
     def close(self) -> None:
+        self._restore_records()
         if self.surroundings:
             self.surroundings.close()
         self.surroundings = None
@@ -84,8 +105,20 @@ class StepCall:
             self.surroundings = self.surroundings or Surroundings(setting.trainer)
             kept = self.surroundings.kept(on_trial=mode is Mode.TRIAL)
         patches = patched_output(setting.trainer, setting.stage) if mode is Mode.LOCKSTEP else setting.no_generation
-        with kept or contextlib.nullcontext(), patched(patches):
+        with kept or contextlib.nullcontext(), self._recording(mode), patched(patches):
             yield
+
+    def _recording(self, mode: Mode) -> contextlib.AbstractContextManager[None]:
+        if mode is Mode.TRIAL and self.setting.options.whole_batch and not self.setting.options.bitwise:
+            self._records = self._records or Records(variables_of(self.setting.stage.root))
+            return self._records.on_trial()
+        self._restore_records()
+        return contextlib.nullcontext()
+
+    def _restore_records(self) -> None:
+        if self._records:
+            self._records.restore()
+        self._records = None
 
 
 def _refuse_generation(*args: Any, **kwargs: Any) -> None:

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_pp._compat import lightning_internals
 from lightning_pp._compat.attention import unfused
 from lightning_pp._compat.patching import patched
+from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.splitting import Splitter
 from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.runtime.pipeline import Pipeline
@@ -27,6 +28,7 @@ from lightning_pp.trainer.optimization.window import Window
 from lightning_pp.trainer.reporting.logs import Recorder
 from lightning_pp.trainer.reporting.outputs import Positions
 from lightning_pp.trainer.reporting.timeline import Timeline
+from lightning_pp.trainer.steps import lazy_layers
 from lightning_pp.trainer.steps.batch_losses import BatchLosses
 from lightning_pp.trainer.steps.calling import Setting, StepCall
 from lightning_pp.trainer.steps.predictions import Experience, Prediction, UnjoinableError
@@ -44,12 +46,25 @@ class Steps:
         self._experiences: dict[str, Experience] = defaultdict(Experience)
         self._positions: dict[str, Positions] = defaultdict(Positions)
         self._recorder = Recorder(stage.interceptor, self._ranks.device, self._ranks.replicas)
+        self._has_lazy_layers = bool(lazy_layers.lazy_layers_of(stage.root))
         self._timeline = Timeline(trainer, self._ranks) if options.timeline else None
 
     def optimize(self, batch: Any, rest: tuple[Any, ...]) -> Any:
         """Run a training step under manual optimization."""
         common = self._common("training_step", rest, self._trainer.fit_loop.total_batch_idx)
         return self._run(ManualTraining(*common, why_lockstep="it optimizes manually"), batch).output
+
+    def forward_only(self, batch: Any, rest: tuple[Any, ...]) -> Any:
+        """Run a training step that no backward follows."""
+        task = ManualTraining(*self._common("training_step", rest, self._trainer.fit_loop.total_batch_idx))
+        task.name, task.why_lockstep = "training_step with no backward", "it only takes statistics"
+        return self._run(task, batch).output
+
+    def plan_anew(self) -> None:
+        """Forget how the steps run, since the module's layers have changed. Collective over the world."""
+        earlier, self.pipeline = self.pipeline.router.standings, Pipeline(self._setting.stage)
+        for name, standing in earlier.items():
+            self.pipeline.router.standings[name].said = standing.said
 
     def train(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> dict[str, Any] | None:
         task = self.training_task(StepCall(self._setting, "training_step", rest), factors)
@@ -128,10 +143,21 @@ class Steps:
         return outcome
 
     def execute(self, task: Evaluation, batch: Any, stopwatch: Stopwatch | None) -> Outcome:
+        if self._has_lazy_layers:
+            self._initialise_lazy_layers(task, batch)
         # A step that is never replayed can log for itself.
         logging = self._recorder.direct() if task.why_lockstep else self._recorder.replacements()
         with contextlib.closing(task.call), patched(logging + task.step_values.replacements()), unfused():
             return self.pipeline.run(task, batch, stopwatch)
+
+    def _initialise_lazy_layers(self, task: Evaluation, batch: Any) -> None:
+        stage, self._has_lazy_layers = self._setting.stage, False
+        batch = batch[0] if task.overlaps else batch
+        with self._ranks.all_or_none("while initialising the lazy layers"):
+            if task.takes_iterator:
+                raise PipelineError("Lazy layers need a step that takes a batch. Call the module once beforehand.")
+            lazy_layers.initialise(self._trainer.lightning_module, task.call.on_a_copy(batch), stage.rng)
+        stage.weights.start_alike()
 
     def report(self, task: Evaluation, outcome: Outcome) -> None:
         """Make the step's calls of `self.log`, and act on its requests to stop."""

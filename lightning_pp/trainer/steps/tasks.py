@@ -65,7 +65,7 @@ class Evaluation:
 
     @property
     def effect(self) -> str | None:
-        return self.call.surroundings.effect if self.call.surroundings else None
+        return self.call.effect
 
     def seed(self, index: int) -> int:
         return derive_seed(*self.seed_parts, position_of(index, self._ranks.replica, self._ranks.replicas))
@@ -272,7 +272,7 @@ class Training(Evaluation):
         return None if loss is None else self._scaled(loss, sum(self._samples))
 
     def backward(self, loss: Tensor) -> None:
-        self.trainer.precision_plugin.backward(loss, self.trainer.lightning_module, self.trainer.optimizers[0])
+        self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
 
     def dry_run(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         stated = losses.stated_weight(output)
