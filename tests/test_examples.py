@@ -1,9 +1,11 @@
 """The examples, run as programs. That of the CLI is in test_launch.py."""
 
+import math
 import re
 
 import pytest
 import torch
+from peft import PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
@@ -56,15 +58,52 @@ def byte_tokenizer():
 
 def test_fine_tuning_gives_the_losses_of_one_process(tmp_path):
     """On a tiny GPT-2 with a tokenizer of single bytes, so that nothing is downloaded."""
-    config = GPT2Config(vocab_size=257, n_embd=16, n_layer=4, n_head=2, eos_token_id=256)
-    byte_tokenizer().save_pretrained(tmp_path)
-    GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    program = tmp_path, EXAMPLES / "finetune_gpt2.py", "--model", tmp_path, "--steps", "4"
+    program = tmp_path, EXAMPLES / "finetune_gpt2.py", "--model", tiny_gpt2(tmp_path), "--steps", "4"
     outputs = [run_forked(*program, ranks=2), run_forked(*program, "--devices", "1", "--strategy", "auto")]
     ours, alone = ([float(loss) for loss in re.findall(r"loss (\d\.\d+)", output)] for output in outputs)
     assert len(ours) == 5
     assert ours == pytest.approx(alone, abs=3e-5)
     assert len({re.search("sample: .*", output)[0] for output in outputs}) == 1
+
+
+def tiny_gpt2(folder):
+    torch.manual_seed(0)
+    byte_tokenizer().save_pretrained(folder)
+    GPT2LMHeadModel(GPT2Config(vocab_size=257, n_embd=16, n_layer=4, n_head=2, eos_token_id=256)).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def losses_as_on_one_device(*program, ours=(), alone=()):
+    """Return the losses that the program prints."""
+    outputs = run_forked(*program, *ours, ranks=2), run_forked(*program, *alone, "--devices=1", "--strategy=auto")
+    found, expected = ([float(loss) for loss in re.findall(r"loss (\d\.\d+)", output)] for output in outputs)
+    assert found == pytest.approx(expected, abs=3e-5)
+    return found
+
+
+def test_lora_exports_the_adapters_of_one_device(tmp_path):
+    program = tmp_path, EXAMPLES / "lora.py", "--model", tiny_gpt2(tmp_path / "model"), "--steps=4"
+    assert len(losses_as_on_one_device(*program, ours=["--output=ours"], alone=["--output=alone"])) == 4
+    ours, alone = (
+        PeftModel.from_pretrained(GPT2LMHeadModel.from_pretrained(tmp_path / "model"), tmp_path / name).state_dict()
+        for name in ("ours", "alone")
+    )
+    assert all(weight.any() for name, weight in ours.items() if "lora_B" in name)
+    torch.testing.assert_close(ours, alone)
+
+
+def test_dpo_starts_at_even_odds_and_learns_as_on_one_device(tmp_path):
+    options = "--model", tiny_gpt2(tmp_path / "model"), "--steps=6", "--learning-rate=0.003"
+    losses = losses_as_on_one_device(tmp_path, EXAMPLES / "dpo.py", *options)
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert losses[-1] < losses[0]
+
+
+def test_the_contrastive_model_learns_as_on_one_device(tmp_path):
+    losses = losses_as_on_one_device(tmp_path, EXAMPLES / "contrastive.py", "--epochs=2")
+    assert losses[-1] < losses[0] < math.log(128)
 
 
 def test_the_chat_examples_curves_are_those_of_one_device(tmp_path):

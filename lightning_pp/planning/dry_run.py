@@ -301,8 +301,8 @@ class _DryRun(Chunks):
                     read(tensor)
                 return op(*args, **kwargs)
 
-        current.on_read = read
-        with OpWatcher(run):
+        # Left in place, it would form a cycle that keeps the pass's tensors alive, and they would be searched for.
+        with patched([(current, "on_read", read)]), OpWatcher(run):
             yield
         self.lessons.has_strays |= current.stray is not None
         changed = self._state.changed_attributes()

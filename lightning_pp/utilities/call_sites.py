@@ -42,7 +42,8 @@ def is_framework(frame: FrameType) -> bool:
 
 
 def is_users_module(name: str) -> bool:
-    return author_of(getattr(sys.modules.get(name), "__file__", None) or "") is Author.USER
+    space = getattr(sys.modules.get(name), "__dict__", {})  # a lazy module's `__getattr__` is slow
+    return author_of(space.get("__file__") or "") is Author.USER
 
 
 def call_site() -> str:
