@@ -4,12 +4,14 @@ import contextlib
 import inspect
 
 import lightning as L
+import pytest
 import torch
 import torch.utils.checkpoint
 import torchmetrics
 from torch import nn
 
 from lightning_pp._compat import lightning_internals, torch_internals
+from lightning_pp._compat.old_torch import SHOWS_SAVING_HOOKS
 from lightning_pp.replay.intercept import OpWatcher
 
 
@@ -91,6 +93,7 @@ def test_an_operators_dropout_and_a_dispatch_mode_can_be_switched_off():
     assert seen == [torch.ops.aten.ones.default]
 
 
+@pytest.mark.skipif(not SHOWS_SAVING_HOOKS, reason="this torch has no split backward")
 def test_a_convolutions_node_tells_its_arguments_and_its_hooks():
     layer, x = nn.ConvTranspose1d(4, 6, 3, 3, 1, 2, groups=2, dilation=4), torch.ones(1, 4, 5, requires_grad=True)
     node = layer(x).grad_fn

@@ -1,17 +1,20 @@
 """Train a module with default options on two stages, and under the stock Trainer, and say how the two compare."""
 
+import contextlib
 import copy
 import tempfile
 from typing import NamedTuple
 
 import lightning as L
 import torch
+from torch.utils._pytree import tree_map_only
 
 from launching import launch
 from lightning_pp.strategy import standing_of
 from training import loader, make_trainer
 
-TOLERANCE = 1e-3  # of a tensor's norm, or of a thousandth of the largest norm
+# Of a tensor's norm plus a thousandth of the largest. In float64 many models still take a softmax or norm in float32.
+TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-5}
 
 
 class Comparison(NamedTuple):
@@ -67,7 +70,12 @@ def compare(module, batches, seconds=120):
             return Comparison("FAILS", detail=str(error))
         (last, verdict), (first, _) = results
         error, place = worst_difference([a | b for a, b in zip(first, last, strict=True)], expected)
-        if error < TOLERANCE:
+        if error < TOLERANCES[dtype := next(module.parameters()).dtype]:
             return Comparison("same", int(verdict.rung), verdict.reason)
         is_random = worst_difference(train(module, batches, 1, folder, seed=1)[0], expected)[0] > 0
+        if not is_random and dtype is torch.float32:
+            # Some shrunken models magnify rounding. A fault would not shrink with it.
+            wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, batches)
+            with contextlib.suppress(RuntimeError):  # not every model runs in float64
+                return compare(copy.deepcopy(module).double(), wide, seconds)
         return Comparison("random" if is_random else "DIFFERS", int(verdict.rung), f"{place} is off by {error:.1e}")

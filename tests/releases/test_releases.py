@@ -70,6 +70,7 @@ def signatures():
     """Each public callable's parameters: name, kind and default."""
     public = {name: getattr(lightning_pp, name) for name in lightning_pp.__all__}
     public |= {"convert": OrderedSyncBatchNorm.convert, "gradient_norm": PPAlignStrategy.gradient_norm}
+    public |= {"save_pretrained": PPAlignStrategy.save_pretrained}
     return {
         name: [f"{p.name} {p.kind.name} {p.default!r}" for p in inspect.signature(function).parameters.values()]
         for name, function in public.items()
