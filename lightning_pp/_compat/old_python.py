@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 if sys.version_info < (3, 11):
-    import exceptiongroup  # noqa: F401 - it makes tracebacks show notes
+    # It makes tracebacks show notes.
+    import exceptiongroup  # type: ignore[import-not-found]  # noqa: F401
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -30,7 +30,7 @@ def _swap_words(first: UntypedStorage, second: UntypedStorage) -> None:
     one, other = (_WORDS.from_address(storage._cdata + _OFFSET) for storage in (first, second))
     if (one[_SIZE], other[_SIZE]) != (first.nbytes(), second.nbytes()):
         raise RuntimeError(f"Lockstep cannot move a storage's memory in torch {torch.__version__}. Use 2.13 or later.")
-    one[:], other[:] = other[:], one[:]
+    one[:], other[:] = [*other], [*one]
 
 
 swap_memory: Any = getattr(UntypedStorage, "_swap_data_ptr_", _swap_words)

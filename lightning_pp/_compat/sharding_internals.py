@@ -136,7 +136,7 @@ def mesh_without_ranks(shape: tuple[int, int], names: tuple[str, str]) -> Device
     layout = torch.arange(shape[0] * shape[1], device="cpu").view(shape)
     with meshes_seen_from(0):
         mesh = DeviceMesh("cpu", layout, mesh_dim_names=names, _init_backend=False, **_FIRST_RANK)
-    mesh._dim_group_names = [] if _FIRST_RANK else ["", ""]
+    mesh._dim_group_names = [] if _FIRST_RANK else ["", ""]  # type: ignore[list-item]
     return mesh
 
 

@@ -154,7 +154,8 @@ def references_by_torch(tensor: Tensor) -> int:
     """Return how many of the references to the Python object are torch's. Call this before counting them."""
     if COUNTS_OWN_REFERENCES:
         return is_held_by_torch(tensor)
-    tensor._fix_weakref()  # torch has owned the object if Python had let go of it, and now gives it back
+    # torch has owned the object if Python had let go of it, and now gives it back.
+    tensor._fix_weakref()  # type: ignore[attr-defined]
     return 0
 
 

@@ -38,7 +38,7 @@ BOOKKEEPING = (
     | _methods("register_hook register_post_accumulate_grad_hook is_inference")
     | torch_internals.TENSOR_BOOKKEEPING
     | {Tensor.grad.__set__}  # type: ignore[union-attr]
-    | ({Tensor.grad_dtype.__get__, Tensor.grad_dtype.__set__} if HAS_GRADIENT_TYPES else set())  # type: ignore[attr-defined]
+    | ({Tensor.grad_dtype.__get__, Tensor.grad_dtype.__set__} if HAS_GRADIENT_TYPES else set())  # type: ignore[union-attr]
 )
 ALIASES, COPIES = _getters("data") | _methods("detach"), _methods("clone")
 CASTS = frozenset({Tensor.to, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16})

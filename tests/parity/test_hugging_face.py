@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers
 
+from families.building import build
+from families.comparing import TOLERANCES, compare, worst_difference
 from training import Module, assert_same, one_process, pipelined
 
 SIZE = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
@@ -29,6 +31,26 @@ class Wrapped(Module):
 
     def training_step(self, batch, batch_idx):
         return self.model(**batch).loss
+
+
+# NLLB's experts have a capacity that all rows share, and DETR matches its boxes on the host.
+OVERLAPS = {
+    **dict.fromkeys(("gemma4_unified_text", "whisper", "paligemma"), True),
+    **dict.fromkeys(("nllb-moe", "detr"), False),
+}
+
+
+@pytest.mark.parametrize("family", OVERLAPS)
+def test_a_family_of_the_sweep_has_the_stock_trainers_gradients(family):
+    verdict, rung, detail = compare(*build(family))
+    assert verdict == "same", detail
+    assert (rung < 4) == OVERLAPS[family], detail
+
+
+def test_the_sweep_sees_a_gradient_that_is_one_percent_off():
+    expected = [{"large": torch.ones(4), "small": torch.full((4,), 0.01)}]
+    error, place = worst_difference([{**expected[0], "small": torch.full((4,), 0.0101)}], expected)
+    assert (error > TOLERANCES[torch.float32], place) == (True, "small at step 0")
 
 
 def text(step):

@@ -53,7 +53,7 @@ def initialise(root: LightningModule, run_step: Callable[[LightningModule], Any]
 def _without_trainer_copied(root: LightningModule) -> LightningModule:
     # torch cannot copy an uninitialised buffer.
     buffers = (buffer for buffer in root.buffers() if nn.parameter.is_lazy(buffer))
-    memo = {id(buffer): nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype) for buffer in buffers}
+    memo = {id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype) for buffer in buffers}  # type: ignore[call-arg]
     twin = copy.deepcopy(root, memo)
     twin.trainer = root.trainer
     return twin
