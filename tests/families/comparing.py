@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from launching import launch
+from lightning_pp.microbatch.verdict import Rung, Verdict
 from lightning_pp.strategy import standing_of
 from training import loader, make_trainer
 
@@ -43,7 +44,8 @@ def train(module, batches, ranks, folder, seed=0):
     strategy = "pp_align" if ranks > 1 else "auto"
     trainer = make_trainer(ranks, folder, strategy=strategy, callbacks=[record], gradient_clip_val=1.0)
     trainer.fit(module, loader(copy.deepcopy(batches)))
-    verdict = standing_of(trainer.strategy, "training_step").verdict if ranks > 1 else None
+    standing = standing_of(trainer.strategy, "training_step") if ranks > 1 else None
+    verdict = standing and (standing.verdict or standing.why_whole or Verdict(Rung.WHOLE))
     state = module.state_dict()
     return [*record.steps, {name: state[name] for name, _ in module.named_buffers() if name in state}], verdict
 

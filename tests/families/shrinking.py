@@ -33,7 +33,7 @@ WIDTHS = {
     r".*heads|n_head|num_head": HEADS,
     r".*(intermediate|ffn|feed_?forward|mlp_dim|d_ff|d_inner|n_inner|dff|mamba_d_ssm).*": 2 * WIDTH,
     r"(?!.*per_layer).*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|d_model)": WIDTH,
-    r".*(proj|projection)_dim": WIDTH,
+    r".*(proj|projection)_(dim|size)": WIDTH,
     r"n_embd|dim|emb_dim|d_embed|lru_width|width|output_dim|hidden_size_per_layer_input": WIDTH,
     r"(mamba_)?d_state|(ssm_)?state_size": 8,
 }

@@ -7,6 +7,7 @@ import argparse
 import functools
 import logging
 import multiprocessing
+import signal
 import sys
 import warnings
 from collections import Counter
@@ -21,17 +22,20 @@ from families.comparing import Comparison, compare
 from families.inputs import MEDIA
 from launching import launch
 
-SECONDS = 120
+SECONDS, SECONDS_TO_BUILD = 120, 40
 
 
 def judge(family, builds_only):
     """Return what the family's inputs are, and its comparison."""
 
     def work(folder):
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit("no guess has worked in time"))
+        signal.alarm(SECONDS_TO_BUILD)
         try:
             module, batches = build(family)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return "", Comparison("not built", detail=f"{type(error).__name__}: {error}")
+        signal.alarm(0)
         media = MEDIA.intersection(batches[0])
         kinds = ["audio" if name.startswith("input") else "vision" for name in media]
         kind = "+".join(kinds + ["text"] * ("input_ids" in batches[0]))
@@ -41,7 +45,7 @@ def judge(family, builds_only):
     try:
         return launch(1, work, 2 * SECONDS)[0]
     except AssertionError as error:
-        return "", Comparison("not built", detail=str(error))
+        return "", Comparison("FAILS", detail=str(error))
 
 
 def main():
