@@ -8,7 +8,7 @@ SMOKE := $(addprefix tests/,compat releases lockstep/test_lockstep.py state/test
 	parity/test_hugging_face.py parity/test_sharded_parity.py parity/test_whole_batch_parity.py replay/test_replay.py)
 INSTALL := $(BIN)/python -m pip install -c constraints.txt
 
-.PHONY: demo test test-all test-oldest sweep lint bench wheel-check
+.PHONY: demo test test-slow test-all test-oldest sweep lint bench wheel-check
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python examples/byte_gpt.py $(ARGS)
@@ -18,11 +18,14 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 	TEST_DEVICE=emulated $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS) || [ $$? = 5 ]
 
+test-slow:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
+
 test-all:
 	TEST_ALL_CASES=1 $(MAKE) test
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile $(SMOKE) $(ARGS)
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(SMOKE) $(ARGS)
 
 sweep: $(VENV)/.installed-dev
 	cd tests && $(abspath $(BIN))/python -m families.sweep $(ARGS)

@@ -420,7 +420,7 @@ class PPAlignStrategy(DDPStrategy):
         if not self.lightning_module.automatic_optimization:
             return self._current.steps.optimize(batch, rest)
         if lightning_internals.skips_backward(self.lightning_module.trainer):
-            return self._current.steps.forward_only(batch, rest)
+            return self._current.steps.forward_only(batch, rest, loss_factors(self.backward_loss))
         return self._current.train(batch, rest, loss_factors(self.backward_loss))
 
     @override

@@ -38,6 +38,18 @@ GPU_SUITES = (
     *("parameters/test_large_models.py", "parameters/test_replicas.py"),
     *("lockstep/test_lockstep.py", "batchnorm/test_batchnorm_pipeline.py"),
 )
+RUNS_ALL = not os.environ.keys().isdisjoint({"TEST_ALL_CASES", "TEST_ALL_LAYOUTS"})
+ONE_CASE_IN = 7  # it shares no factor with a number of layouts
+STARTING_RANKS = {
+    "on_ranks",
+    "launch",
+    "errors_of",
+    "pipelined",
+    "assert_as_one_process",
+    "Job",
+    "run_forked",
+    "verify",
+}
 CASES_ON_GPUS = 2  # of each test in those suites
 if DEVICE != "cpu":  # references are computed on the CPU, or on another rank's GPU
     torch.testing.assert_close = functools.partial(torch.testing.assert_close, check_device=False)
@@ -47,6 +59,9 @@ def pytest_collection_modifyitems(config, items):
     dropped = _on_other_turns(items)
     if DEVICE != "cpu":
         dropped |= _not_for_gpus([item for item in items if item not in dropped])
+    if not RUNS_ALL and not (config.option.keyword or any("::" in argument for argument in config.args)):
+        dropped |= _beyond_a_sample([item for item in items if item not in dropped])
+        dropped |= {item for item in items if item.get_closest_marker("slow") and not config.option.markexpr}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
     for item in items if WHY_NO_DEVICE else ():
@@ -56,6 +71,19 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter):
     if WHY_NO_DEVICE:
         terminalreporter.write_line(f"The GPU tests were skipped: {WHY_NO_DEVICE}.", yellow=True)
+
+
+def _beyond_a_sample(items):
+    """Of each test in a file that starts ranks, keep evenly spaced cases. Tests differ in where they begin."""
+    by_test = defaultdict(list)
+    for item in (item for item in items if not STARTING_RANKS.isdisjoint(vars(item.module))):
+        by_test[item.function].append(item)
+    return {
+        item
+        for test, cases in by_test.items()
+        for number, item in enumerate(cases)
+        if (number - len(test.__name__)) % min(len(cases), ONE_CASE_IN)
+    }
 
 
 def _not_for_gpus(items):

@@ -562,6 +562,10 @@ REFUSED = {
         "torch.compile",
         lambda user: user.trainer().fit(compiled_whole(), data()),
     ),
+    "`ModelPruning` with weight averaging": (
+        "ModelPruning with weight averaging",
+        _refused(callbacks=lambda: [callbacks.ModelPruning("l1_unstructured"), callbacks.WeightAveraging()]),
+    ),
     "`ModelPruning` or lazy layers, where the model is never whole": (
         "ModelPruning",
         _refused(

@@ -25,12 +25,14 @@ BLOCKS = {
 FRAGMENTS = [name for name, block in BLOCKS.items() if "import lightning as L" not in block]
 
 
+@pytest.mark.slow
 def test_the_readmes_example_trains(tmp_path):
     (tmp_path / "example.py").write_text(BLOCKS["README.md 0"])
     assert "predicted idle time" in run_fresh(tmp_path, "example.py")
     assert torch.load(next(tmp_path.rglob("*.ckpt")))["global_step"] == 32
 
 
+@pytest.mark.slow
 def test_the_example_of_verify_runs(tmp_path):
     (tmp_path / "example.py").write_text(BLOCKS["verify.md 0"])
     assert "rung" in run_fresh(tmp_path, "example.py").lower()

@@ -16,6 +16,7 @@ from programs import ROOT, run_forked
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["pp_align", "ddp"])
 def test_the_demo_learns_and_leaves_logs_a_checkpoint_and_samples(strategy, tmp_path):
     output = run_forked(tmp_path, EXAMPLES / "byte_gpt.py", "--strategy", strategy, "--fraction", "0.03", ranks=2)
@@ -27,6 +28,7 @@ def test_the_demo_learns_and_leaves_logs_a_checkpoint_and_samples(strategy, tmp_
     assert all(weight.isfinite().all() for weight in torch.load(path, weights_only=True)["state_dict"].values())
 
 
+@pytest.mark.slow
 def test_the_auxiliary_loss_falls_with_the_main_one(tmp_path):
     output = run_forked(tmp_path, EXAMPLES / "auxiliary_loss.py", "--epochs", "3", ranks=2)
     for name in "classification", "reconstruction":
@@ -36,11 +38,13 @@ def test_the_auxiliary_loss_falls_with_the_main_one(tmp_path):
     assert list(tmp_path.rglob("*.ckpt"))
 
 
+@pytest.mark.slow
 def test_the_resnet_reads_most_held_out_digits(tmp_path):
     output = run_forked(tmp_path, EXAMPLES / "resnet_digits.py", ranks=4)
     assert float(re.search(r"held-out images: (\S+)%", output)[1]) > 95
 
 
+@pytest.mark.slow
 def test_the_dcgan_trains_to_the_weights_of_one_device(tmp_path):
     program = tmp_path, EXAMPLES / "dcgan.py", "--epochs", "2", "--save"
     run_forked(*program, "ours.pt", ranks=2)
@@ -56,6 +60,7 @@ def byte_tokenizer():
     )
 
 
+@pytest.mark.slow
 def test_fine_tuning_gives_the_losses_of_one_process(tmp_path):
     """On a tiny GPT-2 with a tokenizer of single bytes, so that nothing is downloaded."""
     program = tmp_path, EXAMPLES / "finetune_gpt2.py", "--model", tiny_gpt2(tmp_path), "--steps", "4"
@@ -83,6 +88,7 @@ def losses_as_on_one_device(*program, ours=(), alone=()):
     return found
 
 
+@pytest.mark.slow
 def test_lora_exports_the_adapters_of_one_device(tmp_path):
     program = tmp_path, EXAMPLES / "lora.py", "--model", tiny_gpt2(tmp_path / "model"), "--steps=4"
     assert len(losses_as_on_one_device(*program, ours=["--output=ours"], alone=["--output=alone"])) == 4
@@ -94,6 +100,7 @@ def test_lora_exports_the_adapters_of_one_device(tmp_path):
     torch.testing.assert_close(ours, alone)
 
 
+@pytest.mark.slow
 def test_dpo_starts_at_even_odds_and_learns_as_on_one_device(tmp_path):
     options = "--model", tiny_gpt2(tmp_path / "model"), "--steps=6", "--learning-rate=0.003"
     losses = losses_as_on_one_device(tmp_path, EXAMPLES / "dpo.py", *options)
@@ -101,11 +108,13 @@ def test_dpo_starts_at_even_odds_and_learns_as_on_one_device(tmp_path):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 def test_the_contrastive_model_learns_as_on_one_device(tmp_path):
     losses = losses_as_on_one_device(tmp_path, EXAMPLES / "contrastive.py", "--epochs=2")
     assert losses[-1] < losses[0] < math.log(128)
 
 
+@pytest.mark.slow
 def test_the_chat_examples_curves_are_those_of_one_device(tmp_path):
     """On a tiny Llama with a tokenizer of single bytes, so that nothing is downloaded."""
     tokenizer = byte_tokenizer()
@@ -129,6 +138,7 @@ def test_the_chat_examples_curves_are_those_of_one_device(tmp_path):
         assert curves[0] == pytest.approx(curves[1], abs=3e-5)
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_large_llama_trains_and_exports_at_small_scale(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
     (start := LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes)).bfloat16()).save_pretrained(tmp_path / "model")

@@ -290,6 +290,11 @@ def entry_point(module: nn.Module) -> str:
     return "_call_impl" if module._backward_hooks or module._backward_pre_hooks else "forward"
 
 
+def awaits_first_call(module: nn.Module) -> bool:
+    """Tell whether it is a lazy layer that has not run."""
+    return "_initialize_hook" in vars(module)
+
+
 def infer_parameters(layer: Any, args: Any, kwargs: Any) -> None:
     """Do what a lazy layer does before its first call."""
     layer._infer_parameters(layer, args, kwargs)

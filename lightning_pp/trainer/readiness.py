@@ -54,7 +54,7 @@ def _cast_lazily(module: nn.Module, precision: Precision) -> None:
 def forget_other_ranks(module: nn.Module) -> None:
     """Before loading into a model that was left spread over the ranks, make the checkpoint supply what is missing."""
     splits = splits_of(module)
-    for name, tensor in named_tensors(module):
+    for name, tensor in (entry for entry in named_tensors(module) if not nn.parameter.is_lazy(entry[1])):
         shape = splits[name].shape if name in splits else tensor.shape
         if is_remote(tensor) or tensor.shape != shape:
             meta.await_checkpoint(tensor, name, shape)

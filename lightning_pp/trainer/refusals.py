@@ -4,6 +4,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -28,6 +29,8 @@ def check_need_of_whole_model(trainer: Trainer, weights: Weights, options: Optio
     if is_apart and lazy_layers_of(weights.root):
         _refuse("lazy layers in a model that is never whole", "Give the layers their sizes.")
     for callback in trainer.callbacks if trainer.state.fn is TrainerFn.FITTING else ():  # type: ignore[attr-defined]
+        if isinstance(callback, ModelPruning) and weights.copies:
+            _refuse("ModelPruning with weight averaging", "Prune between two calls of `fit`.")
         if isinstance(callback, ModelPruning) and (is_apart or options.state_dict_type == "sharded"):
             _refuse(
                 "ModelPruning of a model that is never whole, or saved sharded", "Prune between two calls of `fit`."
@@ -39,6 +42,7 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
         _refuse(f"the {trainer.strategy.root_device.type} accelerator", "Use `accelerator='cpu'` or 'cuda'.")
     if lightning_internals.is_compiled_whole(module):
         _refuse("`torch.compile` of the whole LightningModule", "Compile its blocks one by one.")
+    _check_lazy_tensors(module)
     for name, tensor in named_tensors(module):
         if is_remote(tensor) and not is_taken_over:
             _refuse(
@@ -50,6 +54,13 @@ def check_module(trainer: Trainer, module: LightningModule, is_taken_over: bool)
                 f"`{name}`, which is a DTensor already",
                 "Call `parallelize_module` and `fully_shard` in `configure_model`, with styles defined by then.",
             )
+
+
+def _check_lazy_tensors(module: LightningModule) -> None:
+    layers = lazy_layers_of(module)
+    for name, tensor in named_tensors(module):
+        if nn.parameter.is_lazy(tensor) and name.rpartition(".")[0] not in layers:
+            _refuse(f"the lazy parameter `{name}` outside a lazy layer", "Give it its shape, or call the module once.")
 
 
 def check_tensor_parallel_size(module: LightningModule, shards: int) -> None:

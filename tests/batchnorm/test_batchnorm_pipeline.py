@@ -133,6 +133,7 @@ def test_a_head_that_only_some_replicas_use(layout, make_module, bitwise):
     assert_as_reference(layout, make_module, with_foreground((0, 0), (1, 2), (4, 1), (5, 1)), bitwise=bitwise)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("cut", ["blocks.1", "blocks.2", "blocks.3"])
 def test_a_head_that_one_replica_first_calls_in_the_middle_of_a_window(layout, cut):

@@ -88,6 +88,7 @@ def test_a_run_resumes_under_another_layout_or_strategy(first, second, tmp_path)
         assert_alike(resumed[part], unbroken[part])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_without_this_package(tmp_path):
     torch.save(checkpoints(2)[0], tmp_path / "ours.ckpt")
     program = "import sys, torch; sys.modules['lightning_pp'] = None; print(torch.load(sys.argv[1])['global_step'])"

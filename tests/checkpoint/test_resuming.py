@@ -39,6 +39,7 @@ def train(layout, steps, resume=None, large=False, seed=0, save=None, **options)
     return module.state_dict()
 
 
+@pytest.mark.slow
 @on_ranks((4, 1))
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("large", [False, True])
@@ -61,6 +62,7 @@ def plain(resume=None, epochs=2):
     return launch(1, work)[0]
 
 
+@pytest.mark.slow
 def test_a_sharded_checkpoint_merges_into_the_one_file_and_plain_lightning_goes_on_from_it(tmp_path):
     def work(folder):
         for kind in KINDS:
@@ -79,6 +81,7 @@ def test_a_sharded_checkpoint_merges_into_the_one_file_and_plain_lightning_goes_
     assert_close(plain(tmp_path / "merged"), plain(), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_a_shuffling_loader_goes_on_with_the_next_epochs_order(layout):
     def run(epochs, resume=None):
@@ -104,6 +107,7 @@ def test_a_running_average_is_saved_in_shards_and_resumed(layout):
     assert_close(run(2, layout.folder / "epoch=0.ckpt").module.state_dict(), run(2).module.state_dict())
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_that_was_left_spread_out_takes_a_checkpoints_weights(layout, kind):
@@ -128,6 +132,7 @@ def test_a_damaged_or_foreign_checkpoint_is_a_clear_error_on_every_rank(layout, 
         layout.fit(WithAdam, labelled(1), resume=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("fault", ["full disk", "kill"])
 def test_a_save_that_breaks_off_leaves_the_previous_checkpoint_whole(kind, fault, tmp_path):

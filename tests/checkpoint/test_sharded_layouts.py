@@ -39,6 +39,7 @@ def run(folder, name, epochs, resume=None, flags=None, make_module=TIED, **more)
     return fit(4, folder, make_module, batches, flags, resume, micro_batches=2, **options, **more)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize(
     ("first", "second", "kind", "is_large"),
@@ -68,6 +69,7 @@ def test_the_stock_trainer_resumes_a_full_checkpoint_from_within_a_run(layout):
     assert_same_weights(stock(layout.folder / "saved.ckpt")[0], stock()[0])
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("kind", ["full", "sharded"])
 def test_master_weights_resume_with_all_their_bits(layout, kind):
@@ -87,6 +89,7 @@ def test_master_weights_resume_with_all_their_bits(layout, kind):
     torch.testing.assert_close(without[0]["exp_avg"].float(), straight[0]["exp_avg"], rtol=0, atol=0.02)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_a_trainer_goes_on_with_a_model_that_it_left_in_shards(layout):
     module, trainer = run(layout.folder, "shards", 1, state_dict_type="sharded", reassemble=False)

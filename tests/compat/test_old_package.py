@@ -111,6 +111,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_it_may_be_imported_first_and_may_spawn(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     assert "[0.75, 0.75]" in run_fresh(tmp_path, "train.py")

@@ -91,6 +91,7 @@ class Linears(Module):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_strided_equals_contiguous_on_reordered_samples(layout):
     """The test of Paddle's align mode."""
@@ -175,6 +176,7 @@ class Augmented(Dataset):
         return torch.randn(WIDTH) + index / 10, index % CLASSES
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("dataset", [Augmented(), Stream(Augmented())], ids=["map", "stream"])
 def test_a_run_resumes_mid_epoch_on_another_layout(layout, dataset):

@@ -79,6 +79,7 @@ def jobs(request, tmp_path_factory):
     yield from struck_jobs(request, tmp_path_factory, test_a_fault_ends_every_rank, ("fault", "stage", "place"), start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "stage", "place"), CASES)
 def test_a_fault_ends_every_rank(jobs, fault, stage, place):
     job, rank = jobs[fault, stage, place], STAGES - 1 - stage
@@ -168,6 +169,7 @@ def test_a_signal_stops_every_rank_after_the_batch(tmp_path, number, code, ranks
     assert_saved_after(2, tmp_path / "on_exception.ckpt")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
     job = toy_job(tmp_path, [Signalled(signal.SIGINT, (1,), times=2), OnExceptionCheckpoint(tmp_path)])
     assert job.finish(30) == [1, 1]
@@ -205,6 +207,7 @@ def test_a_rank_that_is_killed_as_it_writes_leaves_the_older_checkpoint(tmp_path
     assert_saved_after(2, tmp_path / "kept.ckpt")
 
 
+@pytest.mark.slow
 def test_the_others_do_not_wait_for_a_failed_rank_to_exit(tmp_path):
     class Fails(L.Callback):
         def on_train_batch_end(self, trainer, *_):

@@ -22,6 +22,7 @@ CLI = ROOT / "examples" / "cli.py", "fit", "--trainer.enable_progress_bar=false"
 CONFIG = f"--config={ROOT / 'examples' / 'cli.yaml'}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start_method", "devices"), [("spawn", 2), ("fork", 2), ("popen", 1)])
 def test_the_parent_gets_the_trained_weights_and_the_metrics(tmp_path, start_method, devices):
     def train(rank):
@@ -44,6 +45,7 @@ def test_a_notebook_is_told_to_fork(tmp_path, monkeypatch):
         make_trainer(2, tmp_path, strategy=PPAlignStrategy())
 
 
+@pytest.mark.slow
 def test_the_cli_example_trains_and_its_saved_config_runs_again_under_torchrun(tmp_path):
     def weights(version):
         (path,) = (tmp_path / "lightning_logs" / f"version_{version}" / "checkpoints").iterdir()
@@ -59,6 +61,7 @@ def test_the_cli_example_trains_and_its_saved_config_runs_again_under_torchrun(t
     torch.testing.assert_close(weights(1), weights(0))
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_terminal_leaves_no_process_and_a_whole_checkpoint(tmp_path):
     endless = "--trainer.strategy=pp_align", "--trainer.max_epochs=-1", "--data.num_workers=1"
     saving = "--trainer.callbacks+=OnExceptionCheckpoint", f"--trainer.callbacks.dirpath={tmp_path}"

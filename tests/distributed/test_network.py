@@ -77,6 +77,7 @@ def test_two_nodes_find_each_other(nodes, tmp_path, settings):
     assert [path.read_text() for path in tmp_path.glob("interface-*")] == ["wire"] * 2
 
 
+@pytest.mark.slow
 def test_an_interface_that_leads_nowhere_gets_an_error_that_names_the_setting(nodes, tmp_path):
     codes, errors = train(nodes, tmp_path, {"MASTER_ADDR": "node0", "NCCL_SOCKET_IFNAME": "stub"}, timeout=5)
     assert codes == [1, 1]

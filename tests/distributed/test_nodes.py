@@ -1,5 +1,6 @@
 """Two torchrun agents as two machines that share no disk."""
 
+import pytest
 import torch
 
 from large import WithAdam
@@ -8,6 +9,7 @@ from programs import ROOT, output_of, started
 from training import labelled, loader, make_trainer, seeded
 
 
+@pytest.mark.slow
 def test_two_nodes_with_separate_folders_train_and_resume_as_one_node_does(tmp_path):
     def agent(node):
         (folder := tmp_path / str(node)).mkdir()

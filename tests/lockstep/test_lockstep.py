@@ -252,6 +252,7 @@ def test_a_stage_has_memory_only_for_its_own_weights(layout):
     assert shares == [[1, 2, 1][rank_zero_only.rank]] * 2
 
 
+@pytest.mark.slow
 @on_ranks((2, 1), (3, 1), in_turn=True)
 @pytest.mark.parametrize("step", [sample_mean, mixup])
 @pytest.mark.parametrize("search", [None, "strong_wolfe"])
@@ -375,6 +376,7 @@ def gathers_with_gradients(net, batch):
     )
 
 
+@pytest.mark.slow
 def test_in_a_step_ranks_are_replicas():
     def runs(ranks, **how):
         def work(folder):

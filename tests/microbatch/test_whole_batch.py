@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -203,17 +204,17 @@ def test_a_micro_batchs_loss_is_what_the_step_returns_for_it_alone(layout, step)
 
 @on_ranks((2, 1))
 def test_sums_take_no_second_forward(layout):
-    rows = []
+    rows = Counter()
 
     class Counting(nn.Linear):
         def forward(self, hidden):
-            rows.append((net.trainer.fit_loop.batch_idx, len(hidden)))
+            rows[net.trainer.fit_loop.batch_idx] += len(hidden)
             return super().forward(hidden)
 
     net = Net(steps.two_denominators, lambda: Counting(WIDTH, WIDTH))
     ours = run(layout.folder, lambda: net, padded(4), 2, schedule="1f1b", cuts=["blocks.2"])
     assert ours.rung == 2
-    assert sum(count for batch, count in rows if batch == 3) == 2 * steps.SAMPLES
+    assert rows[3] == 2 * steps.SAMPLES
 
 
 def line_of(function, text):

@@ -52,6 +52,7 @@ def as_from_meta():
     return module
 
 
+@pytest.mark.slow
 @on_ranks(*LAYOUTS, in_turn=True)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_model_that_is_never_whole_trains_as_in_one_process(layout, way):

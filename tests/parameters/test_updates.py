@@ -87,6 +87,7 @@ def assert_as_unsharded(layout, make_module, flags, **options):
     return trainer.strategy._run.stage.shares
 
 
+@pytest.mark.slow
 @on_ranks((2, 2), (1, 4), in_turn=True)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_element_wise_optimizer_gives_the_same_weights(layout, name):
@@ -94,6 +95,7 @@ def test_an_element_wise_optimizer_gives_the_same_weights(layout, name):
     assert assert_as_unsharded(layout, lambda: Awkward(OPTIMIZERS[name]), flags).scatters_gradients
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("name", ["SGD", "fused"])
 def test_loss_scaling_skips_a_step_on_all_ranks(layout, name):
@@ -107,6 +109,7 @@ def test_loss_scaling_skips_a_step_on_all_ranks(layout, name):
     assert_same_weights(run(shard_optimizer=True), run(), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_a_hook_sees_whole_gradients_and_may_change_weights(layout):
     class Hooked(Awkward):
@@ -126,6 +129,7 @@ def test_bitwise_runs_keep_their_bits(layout):
     assert_same_weights(run(shard_optimizer=True)[0], run()[0], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_an_optimizer_that_a_hook_makes_is_sharded_too(layout):
     class Renewing(Awkward):
@@ -149,6 +153,7 @@ class Manual(Awkward):
             self.optimizers().step()
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_manual_optimization(layout):
     assert_as_unsharded(layout, Manual, {})
@@ -203,6 +208,7 @@ class Shift(nn.Module):
         return x + self.weight
 
 
+@pytest.mark.slow
 @on_ranks((2, 1), (2, 2))
 @pytest.mark.parametrize(("precision", "is_manual"), [("bf16-true", False), ("16-true", False), ("bf16-true", True)])
 def test_updates_below_the_weights_spacing_add_up(layout, precision, is_manual):
@@ -239,6 +245,7 @@ def test_an_optimizer_that_needs_whole_parameters_gets_whole_master_weights(layo
     assert {v.dtype for state in trainer.optimizers[0].state.values() for v in state.values()} == {torch.float32}
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 @pytest.mark.parametrize("options", [{"schedule": "1f1b"}, {"schedule": "zero_bubble"}, {"bitwise": True}], ids=str)
 def test_the_gradients_error_does_not_grow_with_the_micro_batches(layout, options):

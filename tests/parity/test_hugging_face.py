@@ -40,6 +40,7 @@ OVERLAPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", OVERLAPS)
 def test_a_family_of_the_sweep_has_the_stock_trainers_gradients(family):
     verdict, rung, detail = compare(*build(family))

@@ -45,6 +45,7 @@ def test_fully_shard(layout, schedule):
     assert_as_one_device(4, layout.folder, 2, make_module, schedule != "lockstep", **SCHEDULES[schedule])
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_tensor_parallelism(layout, schedule):
@@ -52,6 +53,7 @@ def test_tensor_parallelism(layout, schedule):
     assert_as_one_device(4, layout.folder, 1, Llama, schedule != "lockstep", **options)
 
 
+@pytest.mark.slow
 def test_stages_replicas_and_shards_together():
     make_module = functools.partial(Llama, is_fully_sharded=True)
     launch(8, lambda folder: assert_as_one_device(8, folder, 2, make_module, tensor_parallel_size=2))

@@ -93,6 +93,7 @@ def with_two_replicas(flags, strategy):
     return launch(ranks, work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ONE_OF_EACH_KIND, ids=name_of)
 @pytest.mark.parametrize("flags", ["windows", "bf16"])
 def test_replicas_give_what_ddp_gives(flags, step):

@@ -1,10 +1,12 @@
 import lightning as L
+import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lightning_pp import plan
 
 
+@pytest.mark.slow
 def test_a_large_model_does_not_crowd_one_stage_for_a_little_speed():
     class Llama(L.LightningModule):
         def __init__(self):

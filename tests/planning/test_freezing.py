@@ -94,22 +94,26 @@ def assert_as_stock(layout, make_callbacks, *args, moves, **options):
     assert [at for at in range(1, len(counts)) if counts[at] != counts[at - 1]] == moves, counts
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_the_cuts_follow_unfreezing(layout):
     assert_as_stock(layout, lambda: [Thaws()], moves=[2])
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_a_sharded_optimizers_state_moves_on_every_replica(layout):
     assert_as_stock(layout, lambda: [Thaws()], moves=[2], shard_optimizer=True)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_the_cuts_follow_freezing_when_the_window_has_ended(layout):
     flags = {"accumulate_grad_batches": 2, "max_epochs": 3}
     assert_as_stock(layout, lambda: [Freezes(lambda at: at in (3, 4))], flags=flags, moves=[4])
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_master_weights_move(layout):
     def callbacks():
@@ -164,6 +168,7 @@ class SmoothsGradients(L.Callback):
                 self.earlier[name] = weight.grad.add_(self.earlier.get(name, 0)).clone()
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 @pytest.mark.parametrize("hook", [KeepsAverage, SmoothsGradients])
 def test_the_cuts_stay_if_a_hook_keeps_something_by_stage(layout, hook):

@@ -127,6 +127,7 @@ class Counting(nn.Linear):
         return output
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_the_peak_of_activations_does_not_grow_with_the_micro_batches(layout):
     class Counted(Stack):

@@ -141,12 +141,14 @@ def test_a_gpt_has_one_hash_under_every_schedule_and_layout(layout, schedule):
     assert_gpt_as_plain(layout, schedule, 3)
 
 
+@pytest.mark.slow
 @on_ranks(*LAYOUTS, in_turn=True)
 @pytest.mark.parametrize("schedule", GENERATORS)
 def test_a_gpt_ends_fifty_steps_with_one_hash(layout, schedule):
     assert_gpt_as_plain(layout, schedule, 50)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_without_bitwise_the_hashes_differ(layout):
     layouts = layout, layout._replace(stages=1, replicas=2)
@@ -328,6 +330,7 @@ class Linears(Module):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_strided_has_the_bits_of_contiguous_on_reordered_samples(layout):
     """The test of Paddle's align mode, for every step and with clipping on."""

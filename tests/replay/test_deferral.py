@@ -324,6 +324,7 @@ def test_a_pipeline_defers_convolutions_and_trains_as_one_process(layout, schedu
     assert_close(module.state_dict(), one_process(Convolutional, images()).weights)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_a_backward_that_reuses_a_convolutions_input_unannounced_stays_whole(layout):
     class Inverted(torch.autograd.Function):
@@ -353,6 +354,7 @@ def test_a_backward_that_reuses_a_convolutions_input_unannounced_stays_whole(lay
     assert_close(module.state_dict(), one_process(make, images()).weights)
 
 
+@pytest.mark.slow
 def test_auto_counts_on_deferred_convolutions():
     def plan(**options):
         with torch.device("meta"):

@@ -239,6 +239,7 @@ class ReadingTheEnvironment(nn.Linear):
         return super().forward(hidden * float(os.environ.get("TEST_FACTOR", "1"))).tanh()
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_a_door_that_nothing_watches_fails_the_scripts_test(layout):
     def step(net, batch):
@@ -381,6 +382,7 @@ def test_what_a_middle_micro_batch_changes_when_they_stay_apart(layout, step):
     torch.testing.assert_close(ours.module.state_dict(), expected.weights, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_checkpoints_within_a_recomputed_chunk_keep_no_more_than_under_replay(layout):
     alive, counts = weakref.WeakSet(), []
@@ -412,6 +414,7 @@ def test_micro_batches_that_differ_in_a_branch_or_in_size(layout):
     passes_of_last_batch(layout, lambda: Counted(asks_for_padding), batches)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_micro_batches_that_differ_in_their_text(layout):
     def step(net, batch):
@@ -465,6 +468,7 @@ def casts(net, batch):
     return through(net, batch, call)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 @pytest.mark.parametrize("whole_batch", [True, False])
 @pytest.mark.parametrize(

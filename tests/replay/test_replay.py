@@ -198,6 +198,7 @@ def check_program(seed):
     return repairs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
 def test_a_program_cut_anywhere_gives_the_loss_and_gradients_of_the_uncut_run(first_seed, monkeypatch):
     monkeypatch.setattr(DryRunner, "lagging_state", lambda *_: [])  # there is one micro-batch, so no state can lag

@@ -208,6 +208,7 @@ def test_an_encoder_that_is_called_twice(chunks):
     assert_as_one_process(Siamese, chunks=chunks)
 
 
+@pytest.mark.slow
 def test_dropout_gives_the_same_losses_on_one_two_and_four_stages():
     class Noisy(Stack):
         def training_step(self, batch, batch_idx):

@@ -58,12 +58,14 @@ LLAMAS = {
 }
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("case", LLAMAS)
 def test_a_llama_trains_as_on_one_device(layout, case):
     assert assert_as_one_device(layout, lambda: Llama(**LLAMAS[case]), texts(2), micro_batches=2)[1] is not None
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_a_norm_over_each_head_in_lockstep(layout):
     assert_as_one_device(layout, lambda: Llama(family="qwen3", tie_word_embeddings=True), texts(2), micro_batches=1)
@@ -91,6 +93,7 @@ class Chain(Module):
         return F.cross_entropy(self(batch[0]), batch[1])
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_shards_values_cross_a_cut(layout, recompute):
@@ -100,6 +103,7 @@ def test_a_shards_values_cross_a_cut(layout, recompute):
     assert pickle.loads(pickle.dumps(copy.deepcopy(module.layers)))[0].weight.shape == (WIDTH, WIDTH)
 
 
+@pytest.mark.slow
 @on_ranks((1, 2))
 def test_one_stage_and_a_second_run(layout):
     module, _ = assert_as_one_device(layout, Chain, labelled(4), stages=1)
@@ -170,6 +174,7 @@ class Sequences(Module):
             super().backward(*args, **kwargs)
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 @pytest.mark.parametrize("options", [{}, {"micro_batches": 1}, {"cuts": ["head"], "chunks": 1}], ids=str)
 def test_sequence_and_loss_parallelism(layout, options):
@@ -207,6 +212,7 @@ def test_each_shard_draws_its_own_dropout_mask(layout, how):
     assert len({str(mask) for shards in masks for mask in shards}) == 4
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_hooks_initialise_and_edit_shards_as_they_would_whole_weights(layout):
     class Late(Chain):
@@ -230,6 +236,7 @@ def test_hooks_initialise_and_edit_shards_as_they_would_whole_weights(layout):
     assert_as_one_device(layout, Late, labelled(2))
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_all_shards_train_on_the_first_ones_batches(layout):
     own = labelled(3, seed=1 + rank_zero_only.rank)
@@ -237,6 +244,7 @@ def test_all_shards_train_on_the_first_ones_batches(layout):
     assert_same_weights(module, fit(1, layout.folder, Chain, labelled(3))[0])
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_a_hook_generates(layout):
     class Sampling(Llama):
@@ -247,6 +255,7 @@ def test_a_hook_generates(layout):
     assert module.tokens == fit(1, layout.folder, Sampling, texts(1))[0].tokens
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_a_step_reads_its_own_place_in_the_mesh(layout):
     class Asking(Chain):
@@ -328,6 +337,7 @@ def test_what_cannot_be_right_is_refused(layout, case, how):
         fit(4, layout.folder, make_module, make_batches(2), **SHARDED, **HOW[how])
 
 
+@pytest.mark.slow
 def test_a_call_on_one_shard_alone_is_refused_and_does_not_hang():
     class Peeking(Chain):
         def on_train_epoch_end(self):
@@ -352,6 +362,7 @@ def test_a_hook_that_would_take_a_shard_for_the_weight_is_refused(cause):
     assert all(cause in error for error in errors_of(2, functools.partial(work, stages=1, tensor_parallel_size=2)))
 
 
+@pytest.mark.slow
 def test_transformers_own_export_does_not_write_shards_for_weights(tmp_path):
     hook = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda _, module: module.model.save_pretrained(tmp_path))
     work = functools.partial(fit, 2, make_module=Llama, batches=texts(1), flags={"callbacks": [hook]})
@@ -360,6 +371,7 @@ def test_transformers_own_export_does_not_write_shards_for_weights(tmp_path):
     assert not list(tmp_path.glob("*.safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", HOW)
 def test_a_failure_on_one_shard_ends_the_run_and_is_named_on_all_ranks(how):
     def between(module, hidden):

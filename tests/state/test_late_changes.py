@@ -284,6 +284,7 @@ def test_a_long_loop_over_the_stages_runs_in_lockstep(layout, turns, rung):
     assert ours.rung == rung
 
 
+@pytest.mark.slow
 @on_ranks((2, 2))
 def test_synchronised_batch_norm_can_go_over_to_lockstep_in_the_middle_of_a_run(layout):
     class Model(Stack):

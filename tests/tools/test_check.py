@@ -77,6 +77,7 @@ def test_a_wrong_gradient_is_reported(tmp_path):
     assert "DIFFERS" in output
 
 
+@pytest.mark.slow
 def test_a_hang_is_named(tmp_path):
     def stall():
         only("gpipe")

@@ -39,6 +39,7 @@ def test_a_model_without_weights_gets_the_plan_of_one_with_them_and_stays_as_it_
     assert found == plan(make(), batch, stages=2)
 
 
+@pytest.mark.slow
 def test_seventy_billion_parameters_are_planned_in_one_process():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
     with torch.device("meta"):
@@ -168,6 +169,7 @@ class Tall(Stack):
         super().__init__(16, lambda: nn.Sequential(nn.Linear(WIDTH, 512), nn.GELU(), nn.Linear(512, WIDTH)))
 
 
+@pytest.mark.slow
 def test_auto_trades_time_for_memory_only_as_far_as_the_limit_asks():
     def planned(**options):
         return plan(module, labelled(1, 32 * 2**15)[0], stages=8, micro_batches=32, accelerator="cuda", **options)
@@ -181,6 +183,7 @@ def test_auto_trades_time_for_memory_only_as_far_as_the_limit_asks():
     assert free.speed_up > halved.speed_up > least.speed_up
 
 
+@pytest.mark.slow
 @on_ranks((4, 1))
 def test_the_chunks_that_auto_chooses_are_recomputed(layout):
     batches, options = labelled(2, 2048), {"stages": 4, "micro_batches": 8}

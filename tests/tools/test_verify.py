@@ -36,6 +36,7 @@ def assert_agrees(result):
     assert result
 
 
+@pytest.mark.slow
 def test_a_sound_module_agrees_and_nothing_of_the_callers_changes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module, generator = seeded(Stack), torch.Generator()
@@ -77,6 +78,7 @@ class Attending(Stack):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val_loss"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_dropout_adam_accumulation_and_uneven_micro_batches_raise_no_alarm(precision):
     flags = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "precision": precision}
@@ -177,6 +179,7 @@ def test_by_default_such_a_step_agrees_and_its_rung_is_named(make_module, rung):
     assert f"Rung {rung}," in str(result)
 
 
+@pytest.mark.slow
 def test_replicas_that_normalise_their_own_tokens_are_named():
     result = result_of(Tokens, padded(), TWO_BY_TWO, micro_batches=None)
     assert result.pipeline.verdict in AGREEING, str(result)
@@ -253,6 +256,7 @@ def test_a_layout_that_cannot_run_fails_with_its_error():
     assert "blocks.9" in str(result)
 
 
+@pytest.mark.slow
 def test_ranks_that_hang_are_ended_at_the_deadline(tmp_path):
     class Hanging(Stack):
         def on_train_start(self):
@@ -286,6 +290,7 @@ def test_what_cannot_be_verified_is_refused(arguments, error, message):
         verify(Stack(), labelled(), **arguments)
 
 
+@pytest.mark.slow
 def test_a_spawned_run_trains_a_copy():
     module = seeded(Stack)
     weights = copy.deepcopy(module.state_dict())

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
@@ -63,9 +64,61 @@ def test_a_lazy_layer_that_the_first_batch_misses_is_named(layout):
         layout.fit(module, labelled())
 
 
+@on_ranks((2, 1))
+def test_lazy_layers_resume(layout):
+    make, batches = lambda: Stack(4, LAZY["linear"]), labelled()
+    expected = layout.fit(make, batches, flags={"max_epochs": 2}).module.state_dict()
+    layout.fit(make, batches).trainer.save_checkpoint(path := layout.folder / "lazy.ckpt")
+    resumed = layout.fit(make, batches, flags={"max_epochs": 2}, resume=path)
+    torch.testing.assert_close(resumed.module.state_dict(), expected)
+
+
+@on_ranks((2, 1))
+def test_a_lazy_layer_behind_a_closure_and_a_bare_lazy_parameter_are_refused(layout):
+    module = Stack(4, LAZY["linear"])
+    module.forward = lambda hidden: Stack.forward(module, hidden)
+    with pytest.raises(PipelineError, match="through a closure"):
+        layout.fit(module, labelled())
+    (module := Stack()).bare = nn.UninitializedParameter()
+    with pytest.raises(PipelineError, match="`bare` outside a lazy layer"):
+        layout.fit(module, labelled())
+
+
+@on_ranks((2, 1))
+def test_the_last_epoch_of_weight_averaging_takes_a_named_loss(layout):
+    class Named(Stack):
+        def training_step(self, batch, batch_idx):
+            return {"entropy": super().training_step(batch, batch_idx)}
+
+    def fit(kind, **options):
+        flags = {"max_epochs": 2, "callbacks": [StochasticWeightAveraging(0.02, swa_epoch_start=1)]}
+        return layout.fit(lambda: kind(4, lambda: nn.BatchNorm1d(WIDTH)), labelled(), None, flags, **options).module
+
+    named, plain = fit(Named, backward_loss="entropy", **DEFAULTS), fit(Stack, **DEFAULTS)
+    torch.testing.assert_close(named.state_dict(), plain.state_dict())
+
+
+@on_ranks((2, 1))
+def test_a_list_that_the_step_fills_once_stays_filled(layout):
+    def make():
+        factors, state = [], {"is_ready": False}
+
+        class Filling(Stack):
+            def training_step(self, batch, batch_idx):
+                if not state["is_ready"]:
+                    factors.extend([1.0, 2.0])
+                    state["is_ready"] = True
+                return super().training_step(batch, batch_idx) * (1 + sum(factors))
+
+        return Filling()
+
+    ours, alone = layout.fit(make, labelled(), **DEFAULTS), layout.alone(make, labelled())
+    torch.testing.assert_close(ours.module.state_dict(), alone.module.state_dict())
+
+
 @on_ranks((1, 1), (2, 1))
-@pytest.mark.parametrize("place", ["closure", "class"])
-def test_a_list_outside_the_module_gets_one_entry_a_batch(layout, place):
+@pytest.mark.parametrize(("place", "rows"), [("closure", 8), ("class", 8), ("closure", 1)])
+def test_a_list_outside_the_module_gets_one_entry_a_batch(layout, place, rows):
     seen = {"sizes": []}
 
     class Recording(Stack):
@@ -77,8 +130,8 @@ def test_a_list_outside_the_module_gets_one_entry_a_batch(layout, place):
 
         note = (lambda self, n: self.sizes.append(n)) if place == "class" else (lambda _, n: seen["sizes"].append(n))
 
-    layout.fit(Recording, labelled(3, 8), **DEFAULTS)
-    assert seen == {"sizes": [8, 8, 8]}
+    layout.fit(Recording, labelled(3, rows), **DEFAULTS)
+    assert seen == {"sizes": [rows] * 3}
 
 
 @on_ranks((2, 1))

@@ -29,6 +29,7 @@ def test_a_new_strategy_pickles_with_its_arguments_and_a_subclass_with_its_attri
     assert (type(twin), twin.count, twin.backward_loss, twin._options) == (Counting, 3, "other", strategy._options)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_a_strategy_in_the_hyperparameters_is_saved_and_trains_again(layout):
     strategy = PPAlignStrategy(cuts=["blocks.1"], precision_plugin=MixedPrecision("bf16-mixed", "cpu"))

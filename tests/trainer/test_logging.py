@@ -88,6 +88,7 @@ def logs_of(ranks, **flags):
     return launch(ranks, work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2, 4])
 def test_every_rank_logs_what_a_stock_trainer_logs(stages):
     (expected,) = logs_of(1, strategy="auto")

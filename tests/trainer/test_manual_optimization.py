@@ -143,6 +143,7 @@ def test_a_loss_scaler_skips_the_same_steps(layout):
     assert our_scale == stock_scale < 2**21
 
 
+@pytest.mark.slow
 def test_replicas_are_as_under_ddp():
     def runs(ranks, **how):
         def work(folder):

@@ -67,6 +67,7 @@ def test_an_optimizer_sees_all_gradients_and_the_step_keeps_its_overlap(layout, 
     assert not ours.warnings
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_a_coupling_optimizer_resumes_and_accumulates(layout):
     def resumed(ranks, strategy):

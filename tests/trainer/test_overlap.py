@@ -135,6 +135,7 @@ def with_hooks(base=Stack, **methods):
     return type("Hooked", (base,), methods)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 @pytest.mark.parametrize(
     "options", [{}, {"schedule": "1f1b", "recompute": True}, {"schedule": "auto", "timeline": True}], ids=str
@@ -276,6 +277,7 @@ def test_gradient_hooks_get_the_stock_scale(layout):
     compare(layout, make)
 
 
+@pytest.mark.slow
 @on_ranks((2, 1))
 def test_the_windows_length_may_change_between_epochs(layout):
     def flags():

@@ -276,6 +276,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused(layout):
         layout.fit(Toy(), flags={"max_epochs": 2}, resume=path)
 
 
+@pytest.mark.slow
 @on_ranks(*STAGES)
 def test_one_norm_and_one_logged_loss_however_32_samples_are_divided(layout):
     ((inputs, labels),) = labelled(1, 32)

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_pp._compat.batchnorm_internals import in_backward
 from lightning_pp._compat.patching import patched
 from lightning_pp.errors import UncuttableError
+from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.options.validation import Options
 from lightning_pp.replay.bitwise import casting_each_use
 from lightning_pp.runtime.stage import Stage
@@ -93,7 +94,9 @@ class StepCall:
         return self.surroundings.effect if self.surroundings else None
 
     def close(self) -> None:
-        self._restore_records()
+        if self._records:
+            self._records.restore()
+        self._records = None
         if self.surroundings:
             self.surroundings.close()
         self.surroundings = None
@@ -109,16 +112,13 @@ class StepCall:
             yield
 
     def _recording(self, mode: Mode) -> contextlib.AbstractContextManager[None]:
-        if mode is Mode.TRIAL and self.setting.options.whole_batch and not self.setting.options.bitwise:
+        options = self.setting.options
+        policy = options.training_policy if self._hook == "training_step" else options.evaluation_policy
+        if mode is Mode.TRIAL and policy is Policy.FREE:  # stated micro-batches are not given up for a list
             self._records = self._records or Records(variables_of(self.setting.stage.root))
             return self._records.on_trial()
-        self._restore_records()
-        return contextlib.nullcontext()
-
-    def _restore_records(self) -> None:
-        if self._records:
-            self._records.restore()
-        self._records = None
+        records, self._records = self._records, None
+        return records.in_earnest() if records else contextlib.nullcontext()
 
 
 def _refuse_generation(*args: Any, **kwargs: Any) -> None:

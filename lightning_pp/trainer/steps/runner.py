@@ -26,6 +26,7 @@ from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.trainer.coordination.data_fetchers import SharedIterator
 from lightning_pp.trainer.optimization.window import Window
 from lightning_pp.trainer.reporting.logs import Recorder
+from lightning_pp.trainer.reporting.losses import trained_loss
 from lightning_pp.trainer.reporting.outputs import Positions
 from lightning_pp.trainer.reporting.timeline import Timeline
 from lightning_pp.trainer.steps import lazy_layers
@@ -54,11 +55,12 @@ class Steps:
         common = self._common("training_step", rest, self._trainer.fit_loop.total_batch_idx)
         return self._run(ManualTraining(*common, why_lockstep="it optimizes manually"), batch).output
 
-    def forward_only(self, batch: Any, rest: tuple[Any, ...]) -> Any:
+    def forward_only(self, batch: Any, rest: tuple[Any, ...], factors: Mapping[str, float]) -> Any:
         """Run a training step that no backward follows."""
         task = ManualTraining(*self._common("training_step", rest, self._trainer.fit_loop.total_batch_idx))
         task.name, task.why_lockstep = "training_step with no backward", "it only takes statistics"
-        return self._run(task, batch).output
+        output = self._run(task, batch).output
+        return {**output, "loss": trained_loss(output, factors)} if isinstance(output, Mapping) else output
 
     def plan_anew(self) -> None:
         """Forget how the steps run, since the module's layers have changed. Collective over the world."""
@@ -152,6 +154,8 @@ class Steps:
 
     def _initialise_lazy_layers(self, task: Evaluation, batch: Any) -> None:
         stage, self._has_lazy_layers = self._setting.stage, False
+        if not any(self._ranks.exchange(lazy_layers.lazy_layers_of(stage.root))):  # a model summary has called them
+            return
         batch = batch[0] if task.overlaps else batch
         with self._ranks.all_or_none("while initialising the lazy layers"):
             if task.takes_iterator:
