@@ -424,15 +424,6 @@ class PPAlignStrategy(DDPStrategy):
         return self._current.train(batch, rest, loss_factors(self.backward_loss))
 
     @override
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        assert self.lightning_module is not None
-        if not self.lightning_module.automatic_optimization:
-            return super().backward(closure_loss, optimizer, *args, **kwargs)
-        # This is one micro-batch's. The loop calls the hooks around it once a batch.
-        self.precision_plugin.backward(closure_loss, self.lightning_module, optimizer, *args, **kwargs)
-        return closure_loss
-
-    @override
     def post_backward(self, closure_loss: Tensor) -> None:
         """Average the gradients over the replicas. Only `manual_backward` reaches this hook."""
         if self._replicas > 1 and self._syncs_backward:

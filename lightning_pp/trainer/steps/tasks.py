@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat import lightning_internals
+from lightning_pp._compat.patching import patched
 from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.joined_batch import JoinedBatch
 from lightning_pp.microbatch.splitting import MicroBatch, Splitter
@@ -272,7 +273,11 @@ class Training(Evaluation):
         return None if loss is None else self._scaled(loss, sum(self._samples))
 
     def backward(self, loss: Tensor) -> None:
-        self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
+        # The loop calls the hooks around a backward once a batch, and the loss is scaled already.
+        strategy = self.trainer.strategy
+        hooks = (strategy.precision_plugin, "pre_backward"), (strategy.precision_plugin, "post_backward")
+        with patched([(owner, name, lambda loss, *_: loss) for owner, name in (*hooks, (strategy, "post_backward"))]):
+            strategy.backward(loss, self.trainer.optimizers[0])
 
     def dry_run(self, micro_batch: MicroBatch, output: Any) -> Start | None:
         stated = losses.stated_weight(output)
