@@ -14,15 +14,15 @@ from toy import on_ranks
 
 
 def test_a_reentrant_checkpoint_shows_its_node_its_outputs_and_its_function():
-    found = []
+    found, have_backward = [], []
 
     def body(x):
         found.extend(batchnorm_internals.enclosing_functions())
+        have_backward.append(found[-1].has_backward)  # while it runs: an older torch then frees an unused node
         return 2 * x
 
     output = checkpoint(body, x := torch.ones(1, requires_grad=True), use_reentrant=True)
     (function,) = found
-    assert function.has_backward
     assert function.node is output.grad_fn
     assert [tensor is output for tensor in function.outputs()] == [True]
     setattr(*function.region, lambda x: 3 * x)
@@ -30,7 +30,7 @@ def test_a_reentrant_checkpoint_shows_its_node_its_outputs_and_its_function():
     assert x.grad == 3
     with torch.no_grad():
         checkpoint(body, x, use_reentrant=True)
-    assert not found[1].has_backward
+    assert have_backward == [True, False]
 
 
 def test_other_checkpoints_show_beneath_other_hooks_and_can_be_redirected():
