@@ -50,7 +50,7 @@ class Rest:
         finally:
             changed, tensors = [] if only_tensors else self._snapshot.restore(), self._backups.changed(undo=True)
             hooked = remove_hooks_since(hooks, self._root)
-            _require_undoable(tensors)  # this error takes precedence over any other
+            require_undoable(tensors)  # this error takes precedence over any other
         refuse_new_hooks(hooked)
         if paths := [(*path, "" if key is None else key) for path, key in changed] + [path for path, _ in tensors]:
             raise StateError(f"The step has begun to change `{tensor_name(paths[0])}`. {TO_A_HOOK}")
@@ -82,7 +82,7 @@ class Rest:
 
 
 def refuse_unseen_writes(suspects: list[Suspect]) -> None:
-    _require_undoable(tensors := [(path, can_undo) for path, can_undo, has_changed in suspects if has_changed])
+    require_undoable(tensors := [(path, can_undo) for path, can_undo, has_changed in suspects if has_changed])
     if tensors:  # the backwards have read other values than their forwards, so none of them may count
         raise UncuttableError(f"The step has begun to change `{tensor_name(tensors[0][0])}`. {TO_A_HOOK}")
 
@@ -93,7 +93,7 @@ def refuse_new_hooks(names: list[str]) -> None:
         raise UncuttableError(f"The step puts a gradient hook on `{names[0]}`. Register it in a hook such as `setup`.")
 
 
-def _require_undoable(tensors: list[tuple[Address, bool]]) -> None:
+def require_undoable(tensors: list[tuple[Address, bool]]) -> None:
     for path in (path for path, can_undo in tensors if not can_undo):
         raise PipelineError(
             f"The step has begun to change `{tensor_name(path)}` in place, of which no copy could be kept. Change it "

@@ -21,7 +21,7 @@ from lightning_pp.state.cells import Reach
 from lightning_pp.state.snapshots import ATOMS, Snapshot
 from lightning_pp.utilities.call_sites import Author, author_of, is_users_module
 
-_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, staticmethod, classmethod, property)
+CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, staticmethod, classmethod, property)
 
 
 class SideInputs:
@@ -56,7 +56,7 @@ class SideInputs:
 
     def contents(self, values: list[Any]) -> Snapshot:
         seen: set[int] = set()
-        objects = [value for value in values if type(value) not in ATOMS and not isinstance(value, _CODE)]
+        objects = [value for value in values if type(value) not in ATOMS and not isinstance(value, CODE)]
         walks = (cells.walk(each, (), Reach.OBJECTS, seen) for each in (*objects, *self._objects.values()))
         return Snapshot(part for walk in walks for part in walk)
 
@@ -99,7 +99,7 @@ class SideInputs:
             self._note(function.__globals__, names, names, home)
             imported = [sys.modules[name] for name in names if name in sys.modules]
             for value in (*imported, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-                if type(value) not in ATOMS and not isinstance(value, _CODE):
+                if type(value) not in ATOMS and not isinstance(value, CODE):
                     self._objects[id(value)] = value
                 self._follow(value, names, home)
             for variable in function.__closure__ or ():

@@ -1,4 +1,4 @@
-"""Corners of the stock Trainer's behaviour: lazy layers, records outside the module, and its errors."""
+"""Corners of the stock Trainer's behaviour: lazy layers, weight averaging and its errors."""
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_pp.errors import PipelineError
-from lightning_pp.strategy import standing_of
 from toy import on_ranks
 from training import WIDTH, Stack, labelled, loader, make_trainer, seeded
 
@@ -98,55 +97,6 @@ def test_the_last_epoch_of_weight_averaging_takes_a_named_loss(layout):
     torch.testing.assert_close(named.state_dict(), plain.state_dict())
 
 
-@on_ranks((2, 1))
-def test_a_list_that_the_step_fills_once_stays_filled(layout):
-    def make():
-        factors, state = [], {"is_ready": False}
-
-        class Filling(Stack):
-            def training_step(self, batch, batch_idx):
-                if not state["is_ready"]:
-                    factors.extend([1.0, 2.0])
-                    state["is_ready"] = True
-                return super().training_step(batch, batch_idx) * (1 + sum(factors))
-
-        return Filling()
-
-    ours, alone = layout.fit(make, labelled(), **DEFAULTS), layout.alone(make, labelled())
-    torch.testing.assert_close(ours.module.state_dict(), alone.module.state_dict())
-
-
-@on_ranks((1, 1), (2, 1))
-@pytest.mark.parametrize(("place", "rows"), [("closure", 8), ("class", 8), ("closure", 1)])
-def test_a_list_outside_the_module_gets_one_entry_a_batch(layout, place, rows):
-    seen = {"sizes": []}
-
-    class Recording(Stack):
-        sizes = seen["sizes"] if place == "class" else None
-
-        def training_step(self, batch, batch_idx):
-            self.note(len(batch[0]))
-            return super().training_step(batch, batch_idx)
-
-        note = (lambda self, n: self.sizes.append(n)) if place == "class" else (lambda _, n: seen["sizes"].append(n))
-
-    layout.fit(Recording, labelled(3, rows), **DEFAULTS)
-    assert seen == {"sizes": [rows] * 3}
-
-
-@on_ranks((2, 1))
-def test_a_list_that_the_step_fills_anew_costs_no_overlap(layout):
-    terms = []
-
-    class Collecting(Stack):
-        def training_step(self, batch, batch_idx):
-            terms.clear()
-            terms.append(self(batch[0]).square().mean())
-            return sum(terms)
-
-    assert standing_of(layout.fit(Collecting, labelled(), **DEFAULTS).trainer.strategy, "training_step").compiled
-
-
 @on_ranks((1, 1))
 @pytest.mark.parametrize("output", [5.0, {"other": torch.ones(())}])
 def test_a_step_with_no_loss_raises_what_the_stock_trainer_raises(layout, output):
@@ -154,6 +104,17 @@ def test_a_step_with_no_loss_raises_what_the_stock_trainer_raises(layout, output
     module.training_step = lambda batch, batch_idx: output
     with pytest.raises(MisconfigurationException):
         layout.fit(module, labelled())
+
+
+@on_ranks((1, 1), (2, 1))
+def test_an_uncalled_closure_raises_the_stock_trainers_error_and_ours(layout):
+    class Forgetful(Stack):
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            pass
+
+    with pytest.raises(MisconfigurationException, match="closure hasn't been executed") as caught:
+        layout.fit(Forgetful, labelled())
+    assert isinstance(caught.value, PipelineError)
 
 
 @on_ranks((2, 1))

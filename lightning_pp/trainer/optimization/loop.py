@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -96,6 +97,10 @@ class PipelineLoop(lightning_internals.AutomaticOptimization):
         return _Closure(run_batch)
 
 
+class ClosureError(PipelineError, MisconfigurationException):
+    """The optimizer's closure was not called. The second base is what the stock Trainer raises."""
+
+
 class _Closure(lightning_internals.Closure):
     def __init__(self, run_batch: Callable[[bool], tuple[lightning_internals.ClosureResult, Tensor | None]]) -> None:
         super().__init__(lambda: lightning_internals.ClosureResult(None))
@@ -108,3 +113,10 @@ class _Closure(lightning_internals.Closure):
         if self._result.loss is None:
             self.closure()  # with a step that returns None, this only gives Lightning's warning
         return loss
+
+    @override
+    def consume_result(self) -> lightning_internals.ClosureResult:
+        try:
+            return super().consume_result()
+        except MisconfigurationException as error:
+            raise ClosureError(*error.args) from None

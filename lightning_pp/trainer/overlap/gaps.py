@@ -43,13 +43,13 @@ class Gaps:
         """Begin to watch what the step has read so far or, with `everything`, also what it might read."""
         self.close()
         root, made = self._root, self._reads.made
-        self._values, self._found, self._hooks = [read() for _, read in self._variables], [], RemovableHandle.next_id
+        self._values, self._found, self._hooks = [each.read() for each in self._variables], [], RemovableHandle.next_id
         parts = itertools.chain(
             inputs.parts_of_module(root),
             inputs.parts_of_owners(self._reads.owners(), root, None if everything else made),
             inputs.parts_of_trainer(self._trainer, None if everything else made),
             inputs.parts_of_optimizers(self._trainer),
-            *(inputs.parts_below(name, read()) for name, read in self._variables),
+            *(inputs.parts_below(name, read()) for name, read, _ in self._variables),
         )
         self._watch = Watch(part for part in parts if everything or _may_be_read(part, made))
 
@@ -59,7 +59,7 @@ class Gaps:
             return []
         # A request to stop only drops the waiting batches.
         found = self._found + [each for each in self._watch.changes() if each.name != "trainer.should_stop"]
-        for (name, read), old in zip(self._variables, self._values, strict=True):
+        for (name, read, _), old in zip(self._variables, self._values, strict=True):
             new = read()
             if new is not old and not (isinstance(new, (int, float, str)) and type(new) is type(old) and new == old):
                 found.append(Change(f"changes `{name}`"))

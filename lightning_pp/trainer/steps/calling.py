@@ -18,11 +18,13 @@ from lightning_pp.runtime.stage import Stage
 from lightning_pp.runtime.task import Mode
 from lightning_pp.sharding.calls import bare_shards_refused
 from lightning_pp.sharding.forms import gathered
+from lightning_pp.state.rest import TO_A_HOOK
+from lightning_pp.state.side_inputs import CODE
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.trainer.coordination.rank_zero import patched_output
 from lightning_pp.trainer.coordination.signals import Signals
 from lightning_pp.trainer.reporting.metrics import StepValues
-from lightning_pp.trainer.steps.records import Records
+from lightning_pp.trainer.steps.counters import Counters
 from lightning_pp.trainer.steps.surroundings import Surroundings
 from lightning_pp.trainer.steps.variables import variables_of
 from lightning_pp.utilities.call_sites import call_site
@@ -45,6 +47,16 @@ class Setting:
         may_refuse = self.stage.ranks.stages > 1 and not self.options.bitwise
         models = (module for module in self.stage.root.modules() if may_refuse and hasattr(module, "generation_config"))
         self.no_generation = [(kind, name, _refuse_generation) for kind, name in generate_methods(models)]
+        self._counters: dict[str, Counters] = {}
+
+    def counters_of(self, hook: str) -> Counters:
+        """The variables are listed when the step first runs, since the hooks before it may have defined more."""
+        if hook not in self._counters:
+            variables = [each for each in variables_of(self.stage.root) if not isinstance(each.read(), CODE)]
+            # These are watched in other ways, and planning changes them for good.
+            excluded = (*self.stage.root.modules(), *self.trainer.optimizers, self.trainer, self.trainer.strategy)
+            self._counters[hook] = Counters(variables, set(map(id, excluded)))
+        return self._counters[hook]
 
 
 class StepCall:
@@ -53,7 +65,10 @@ class StepCall:
     def __init__(self, setting: Setting, hook: str, rest: tuple[Any, ...]) -> None:
         self.setting, self._hook, self.rest = setting, hook, rest
         self.surroundings: Surroundings | None = None
-        self._records: Records | None = None
+        self.begins_attempt = False  # whether the next call is the first of an attempt at the batch
+        self.counters, options = setting.counters_of(hook), setting.options
+        policy = options.training_policy if hook == "training_step" else options.evaluation_policy
+        self._may_stay_whole = policy is Policy.FREE  # stated micro-batches are not given up for a counter
         self._unregistered = setting.stage.gradients.unregistered() if hook == "training_step" else []
         short = {"training_step": "train_step", "validation_step": "val_step"}.get(hook, hook)
         self._precision = getattr(setting.trainer.precision_plugin, f"{short}_context")
@@ -89,14 +104,12 @@ class StepCall:
     @property
     def effect(self) -> str | None:
         """A clause that names something that the trial runs have changed, and that is meant to change once."""
-        if name := self._records and self._records.growing:
-            return f"it adds to `{name}`, which is meant to happen once a batch"
+        if name := self._may_stay_whole and self.counters.found:
+            return f"it advances `{name}`, which is meant to happen once a batch"
         return self.surroundings.effect if self.surroundings else None
 
     def close(self) -> None:
-        if self._records:
-            self._records.restore()
-        self._records = None
+        self.counters.end_batch()
         if self.surroundings:
             self.surroundings.close()
         self.surroundings = None
@@ -108,17 +121,20 @@ class StepCall:
             self.surroundings = self.surroundings or Surroundings(setting.trainer)
             kept = self.surroundings.kept(on_trial=mode is Mode.TRIAL)
         patches = patched_output(setting.trainer, setting.stage) if mode is Mode.LOCKSTEP else setting.no_generation
-        with kept or contextlib.nullcontext(), self._recording(mode), patched(patches):
+        with kept or contextlib.nullcontext(), self._counted(mode), patched(patches):
             yield
 
-    def _recording(self, mode: Mode) -> contextlib.AbstractContextManager[None]:
-        options = self.setting.options
-        policy = options.training_policy if self._hook == "training_step" else options.evaluation_policy
-        if mode is Mode.TRIAL and policy is Policy.FREE:  # stated micro-batches are not given up for a list
-            self._records = self._records or Records(variables_of(self.setting.stage.root))
-            return self._records.on_trial()
-        records, self._records = self._records, None
-        return records.in_earnest() if records else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _counted(self, mode: Mode) -> Iterator[None]:
+        counters, is_only_run = self.counters, mode in (Mode.LOCKSTEP, Mode.ONCE)
+        begins_attempt, self.begins_attempt = self.begins_attempt, False
+        if is_only_run or (begins_attempt and counters.have_moved):
+            counters.undo()
+        with contextlib.nullcontext() if is_only_run else counters.watching(on_trial=mode is Mode.TRIAL):
+            yield
+        # The first batch was judged by its trial runs, perhaps on another rank. It shows what is only overwritten.
+        if name := mode is Mode.REPLAYED and self._may_stay_whole and not counters.is_first_batch and counters.found:
+            raise UncuttableError(f"The step advances `{name}`, which is meant to happen once a batch. {TO_A_HOOK}")
 
 
 def _refuse_generation(*args: Any, **kwargs: Any) -> None:

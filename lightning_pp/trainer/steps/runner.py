@@ -21,7 +21,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.splitting import Splitter
 from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.runtime.pipeline import Pipeline
-from lightning_pp.runtime.task import Outcome
+from lightning_pp.runtime.task import NoOverlapError, Outcome
 from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.trainer.coordination.data_fetchers import SharedIterator
 from lightning_pp.trainer.optimization.window import Window
@@ -150,7 +150,11 @@ class Steps:
         # A step that is never replayed can log for itself.
         logging = self._recorder.direct() if task.why_lockstep else self._recorder.replacements()
         with contextlib.closing(task.call), patched(logging + task.step_values.replacements()), unfused():
-            return self.pipeline.run(task, batch, stopwatch)
+            try:
+                return self.pipeline.run(task, batch, stopwatch)
+            except (NoOverlapError, UnjoinableError):  # the batch will run in another way
+                task.call.counters.undo()
+                raise
 
     def _initialise_lazy_layers(self, task: Evaluation, batch: Any) -> None:
         stage, self._has_lazy_layers = self._setting.stage, False
@@ -175,5 +179,11 @@ class Steps:
         candidates = [self._ranks.replica, *range(self._ranks.replicas)]
         self._recorder.log(calls, next((r for r in candidates if outcome.summaries[r].scores), 0))
         everyone = [report for reports in outcome.reports for report in reports]
+        for name in sorted({report.counter for report in everyone if report.counter}):
+            message = (
+                f"`{task.name}` advances `{name}` each time that it runs, which is several times for a batch, and not "
+                "equally often on all stages. Keep that count in an attribute of the module, or advance it in a hook."
+            )
+            self.pipeline.router.warn(task, message)
         self._trainer.should_stop = any(report.should_stop for report in everyone)
         self._setting.signals.agree(report.signals for report in everyone)

@@ -38,6 +38,7 @@ class StageReport(NamedTuple):
     is_whole: bool  # whether the calls come from a run of the step on the whole batch
     should_stop: bool
     signals: tuple[int, ...]
+    counter: str | None  # a variable outside the module that the batch has advanced more than once
 
 
 @dataclass
@@ -82,6 +83,7 @@ class Evaluation:
         self._samples, self._scores, self._outputs = [micro_batch.samples for micro_batch in micro_batches], {}, {}
         self._whole = micro_batches[0].data if len(micro_batches) == 1 and not self.takes_iterator else None
         self.step_values.begin_batch()
+        self.call.begins_attempt = True
 
     def finish(self, index: int, output: Any) -> Start | None:
         self._keep(index, output, self._losses_in(output))
@@ -134,7 +136,8 @@ class Evaluation:
             calls = logs.placed(notes, [size] if size else self._samples)
         else:
             calls = logs.placed({(0, 0): whole_notes}, [size or sum(self._samples)])
-        return StageReport(calls, whole_notes is not None, self.trainer.should_stop, self.call.setting.signals.received)
+        signals, counter = self.call.setting.signals.received, self.call.counters.found
+        return StageReport(calls, whole_notes is not None, self.trainer.should_stop, signals, counter)
 
     def _merged(self) -> tuple[Any, list[Score | None]]:
         order = range(len(self._samples))

@@ -1,9 +1,9 @@
 """Find the variables outside a module that its steps can reach."""
 
-import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,7 +13,12 @@ from lightning_pp.utilities.call_sites import is_users_module
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 HOOKS = ("on_", "configure_", "__init__", "setup", "teardown")
 EVALUATION = ("validation_", "test_", "predict_")
-Variable = tuple[str, Callable[[], Any]]
+
+
+class Variable(NamedTuple):
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
 
 
 def variables_of(root: nn.Module, skipped: tuple[str, ...] = HOOKS) -> list[Variable]:
@@ -26,8 +31,8 @@ def variables_of(root: nn.Module, skipped: tuple[str, ...] = HOOKS) -> list[Vari
     pending += [value for module in root.modules() for value in vars(module).values() if callable(value)]
     seen = set()
 
-    def add(owner: Any, name: str, read: Callable[[], Any]) -> None:
-        variables[id(owner), name] = name, read
+    def add(owner: Any, name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+        variables[id(owner), name] = Variable(name, read, write)
         pending.append(read())
 
     for item in pending:
@@ -40,7 +45,7 @@ def variables_of(root: nn.Module, skipped: tuple[str, ...] = HOOKS) -> list[Vari
             continue
         if isinstance(item, type):
             for name in (name for name in vars(item) if name in TRANSFER_HOOKS or not name.startswith(skipped)):
-                add(item, f"{item.__name__}.{name}", functools.partial(vars(item).get, name))
+                add(item, f"{item.__name__}.{name}", partial(vars(item).get, name), partial(setattr, item, name))
             continue
         pending.append(getattr(item, "__wrapped__", None))
         names = set(names_in(item.__code__))
@@ -48,10 +53,10 @@ def variables_of(root: nn.Module, skipped: tuple[str, ...] = HOOKS) -> list[Vari
         modules = [m for m in imported if isinstance(m, types.ModuleType) and is_users_module(m.__name__)]
         for space in (item.__globals__, *map(vars, modules)):
             for name in names & space.keys():
-                add(space, name, functools.partial(space.get, name))
+                add(space, name, partial(space.get, name), partial(space.__setitem__, name))
         for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
-            add(cell, name, functools.partial(_content, cell))
-    return [(name, read) for name, read in variables.values() if not name.endswith("__")]
+            add(cell, name, partial(_content, cell), partial(setattr, cell, "cell_contents"))
+    return [variable for variable in variables.values() if not variable.name.endswith("__")]
 
 
 def _content(cell: types.CellType) -> Any:
