@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from lightning_pp.distributed.failures import AbandonedError, Failure
 from lightning_pp.errors import PipelineError, UncheckedError
+from lightning_pp.lockstep.caches import Caches
 from lightning_pp.lockstep.session import PeerFailure
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.splitting import MicroBatch
@@ -49,6 +50,7 @@ class Pipeline:
             if stage.request.bitwise
             else BucketReducer(root, ranks, weights, stage.shares)
         )
+        self._caches = Caches(root, ranks)
         self._buffers_differ = False  # between the replicas
 
     def run(self, task: Task, batch: Any, stopwatch: Stopwatch | None = None) -> Outcome:
@@ -127,7 +129,7 @@ class Pipeline:
 
     def _pipelined(self, work: BatchWork, compiled: CompiledRoute) -> Outcome | None:
         """Run the batch pipelined. Return None if the step had to be planned anew and the batch must run again."""
-        task = work.task
+        task, self._caches.may_differ = work.task, True
         reducer = self._reducer if task.training else GradientReducer()
         joins = compiled.route.joins if task.training else None
         has_late_factor = joins is not None and joins.timing is Timing.UP_TO_A_FACTOR
@@ -151,6 +153,7 @@ class Pipeline:
         task, ranks = work.task, self._ranks
         self.stage.transport.finish()
         self.stage.interceptor.leftovers.take_back()
+        self._caches.align()
         batch = LockstepBatch(work, self.stage)
         reducer = self._reducer if task.training and not task.optimizes else GradientReducer()
         summary = report = None
@@ -250,6 +253,7 @@ class Pipeline:
 
     def _plan_step(self, work: BatchWork, replica: int, cause: Failure | None) -> bool:
         """Plan the step, and return whether the batch must run unsplit."""
+        self._caches.may_differ = True
         failure, error, whole, has_checked = self.router.plan_step(work, replica, cause)
         if failure is not None:
             work.error = error or work.error

@@ -45,7 +45,8 @@ def train(module, batches, ranks, folder, seed=0):
     trainer = make_trainer(ranks, folder, strategy=strategy, callbacks=[record], gradient_clip_val=1.0)
     trainer.fit(module, loader(copy.deepcopy(batches)))
     standing = standing_of(trainer.strategy, "training_step") if ranks > 1 else None
-    verdict = standing and (standing.verdict or standing.why_whole or Verdict(Rung.WHOLE))
+    # A single batch that stayed whole counts, although the later ones might overlap.
+    verdict = standing and (standing.why_whole or standing.verdict or Verdict(Rung.WHOLE))
     state = module.state_dict()
     return [*record.steps, {name: state[name] for name, _ in module.named_buffers() if name in state}], verdict
 

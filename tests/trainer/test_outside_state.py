@@ -1,5 +1,6 @@
 """Steps that keep count outside the module: in a global, a closure, a class attribute or an object there."""
 
+import functools
 import warnings
 from collections import deque
 
@@ -11,7 +12,7 @@ from torch import nn
 from lightning_pp.errors import PipelineError
 from lightning_pp.strategy import standing_of
 from toy import on_ranks
-from training import WIDTH, Stack, labelled
+from training import WIDTH, Stack, labelled, seeded
 
 DEFAULTS = {"micro_batches": None, "schedule": "auto"}
 CALLS = 0
@@ -253,6 +254,44 @@ def test_planning_leaves_no_cache_filled_on_one_stage_alone(layout):
 
     ours, alone = layout.fit(make, labelled(), **DEFAULTS), layout.alone(make, labelled())
     torch.testing.assert_close(ours.module.state_dict(), alone.module.state_dict())
+
+
+@on_ranks((2, 1), (2, 2), in_turn=True)
+@pytest.mark.parametrize("most", [None, 1])
+@pytest.mark.parametrize("place", ["step", "layer"])
+@pytest.mark.parametrize("first_batch", [0, 2])
+def test_lockstep_follows_a_function_whose_cache_only_some_stages_have_filled(layout, first_batch, place, most):
+    opened = []
+
+    def make():
+        ramp = functools.lru_cache(most)(lambda rows: (torch.arange(WIDTH) / WIDTH + 0.5).expand(rows, -1))
+
+        @functools.cache
+        def connection():
+            opened.append(None)
+
+        class Block(nn.Linear):
+            def forward(self, hidden):
+                return super().forward(hidden).tanh() * (ramp(len(hidden)) if place == "layer" else 1)
+
+        class Mixing(Stack):
+            def on_fit_start(self):
+                if self.trainer.is_global_zero:
+                    connection()
+
+            def training_step(self, batch, batch_idx):
+                hidden = self.blocks[0](batch[0])
+                hidden = hidden - hidden.mean(0) if batch_idx >= first_batch else hidden
+                for block in self.blocks[1:]:
+                    hidden = block(hidden) * (ramp(len(hidden)) if place == "step" else 1)
+                return self.loss(hidden, batch[1]) if batch_idx >= 0 else connection()
+
+        return Mixing(4, lambda: Block(WIDTH, WIDTH)), connection
+
+    module, connection = seeded(make)
+    ours = layout.fit(module, [batch for batch in labelled(4) for _ in range(layout.replicas)], **DEFAULTS)
+    assert connection.cache_info().currsize == len(opened) == ours.trainer.is_global_zero
+    torch.testing.assert_close(module.state_dict(), layout.alone(lambda: make()[0], labelled(4)).module.state_dict())
 
 
 @on_ranks((2, 1), (2, 2))

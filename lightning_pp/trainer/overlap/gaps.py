@@ -10,13 +10,13 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat import lightning_internals
 from lightning_pp._compat.torch_internals import MODULE_INTERNALS, no_overrides
+from lightning_pp.state.variables import EVALUATION, HOOKS, TRANSFER_HOOKS, variables_of
 from lightning_pp.trainer.coordination.hooks import written_hooks
 from lightning_pp.trainer.overlap import inputs
 from lightning_pp.trainer.overlap.inputs import ALWAYS, THE_BATCH, Part
 from lightning_pp.trainer.overlap.reads import Reads
 from lightning_pp.trainer.overlap.watch import Change, GradientWatch, Watch
 from lightning_pp.trainer.steps.calling import Setting
-from lightning_pp.trainer.steps.variables import EVALUATION, HOOKS, TRANSFER_HOOKS, variables_of
 from lightning_pp.utilities.layers import with_gradient_hooks
 
 _IN_A_GAP = ("on_before_backward", "on_after_backward", "on_train_batch_end", "on_train_batch_start")

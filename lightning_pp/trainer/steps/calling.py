@@ -20,13 +20,13 @@ from lightning_pp.sharding.calls import bare_shards_refused
 from lightning_pp.sharding.forms import gathered
 from lightning_pp.state.rest import TO_A_HOOK
 from lightning_pp.state.side_inputs import CODE
+from lightning_pp.state.variables import variables_of
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.trainer.coordination.rank_zero import patched_output
 from lightning_pp.trainer.coordination.signals import Signals
 from lightning_pp.trainer.reporting.metrics import StepValues
 from lightning_pp.trainer.steps.counters import Counters
 from lightning_pp.trainer.steps.surroundings import Surroundings
-from lightning_pp.trainer.steps.variables import variables_of
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.outermost_calls import generate_methods
 from lightning_pp.utilities.trees import fresh_copy

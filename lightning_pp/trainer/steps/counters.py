@@ -21,7 +21,7 @@ from lightning_pp.state.backups import Backups
 from lightning_pp.state.cells import Address, Reach
 from lightning_pp.state.rest import require_undoable
 from lightning_pp.state.snapshots import Snapshot, is_long
-from lightning_pp.trainer.steps.variables import Variable
+from lightning_pp.state.variables import Variable
 
 _NUMBERS = int, float, np.integer, np.floating
 
