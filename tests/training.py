@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import lightning as L
 import torch
@@ -65,6 +66,11 @@ def has_memory(tensor):
         return bool(tensor.untyped_storage().data_ptr())
     except RuntimeError:
         return False
+
+
+def unwatched(**values):
+    """An object in which a test can count the step's runs. The strategy would notice a counter anywhere else."""
+    return mock.NonCallableMock(spec=[], **values)
 
 
 def seeded(make_module):

@@ -28,6 +28,7 @@ RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, 
 CONTAINERS = (dict, list, set, deque)
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _FOREIGN_PACKAGES = (*_LIGHTNING, "lightning_pp", "torch", "logging", "threading", "unittest")
+_NAMESPACES = ("types", "argparse")  # their objects only hold attributes
 _TRAINING, _REQUIRES_GRAD = operator.attrgetter("training"), operator.attrgetter("requires_grad")
 _DEEPEST, _WIDEST = 6, 256  # how far the walk looks for containers within containers
 
@@ -113,7 +114,7 @@ def tensor_name(path: Address) -> str:
 def _opens(module: str, reach: Reach) -> bool:
     if reach is Reach.CONTAINERS or module.partition(".")[0] in _FOREIGN_PACKAGES:
         return False
-    return reach is Reach.OBJECTS or is_users_module(module)
+    return reach is Reach.OBJECTS or module in _NAMESPACES or is_users_module(module)
 
 
 def read(cell: Any) -> Any:

@@ -16,7 +16,7 @@ from lightning_pp import AlignedDataModule, plan
 from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch import tail
 from toy import on_ranks
-from training import CLASSES, WIDTH, loader, make_trainer, one_process, seeded
+from training import CLASSES, WIDTH, loader, make_trainer, one_process, seeded, unwatched
 from whole_steps import Net, assert_as_stock, both, error_of, padded, run
 
 
@@ -204,17 +204,17 @@ def test_a_micro_batchs_loss_is_what_the_step_returns_for_it_alone(layout, step)
 
 @on_ranks((2, 1))
 def test_sums_take_no_second_forward(layout):
-    rows = Counter()
+    computed = unwatched(rows=Counter())
 
     class Counting(nn.Linear):
         def forward(self, hidden):
-            rows[net.trainer.fit_loop.batch_idx] += len(hidden)
+            computed.rows[net.trainer.fit_loop.batch_idx] += len(hidden)
             return super().forward(hidden)
 
     net = Net(steps.two_denominators, lambda: Counting(WIDTH, WIDTH))
     ours = run(layout.folder, lambda: net, padded(4), 2, schedule="1f1b", cuts=["blocks.2"])
     assert ours.rung == 2
-    assert rows[3] == 2 * steps.SAMPLES
+    assert computed.rows[3] == 2 * steps.SAMPLES
 
 
 def line_of(function, text):

@@ -19,7 +19,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.schedule.generators import GENERATORS
 from lightning_pp.utilities.rng_state import derive_seed
 from toy import Toy, on_ranks
-from training import WIDTH, Module, Stack, labelled, loader, make_trainer, plain_block, seeded
+from training import WIDTH, Module, Stack, labelled, loader, make_trainer, plain_block, seeded, unwatched
 
 BATCH, MICRO_BATCH = 8, 2
 VOCABULARY, TOKENS = 19, 5
@@ -227,14 +227,14 @@ def test_a_last_partial_batch_may_leave_a_replica_empty(layout, left_over, accum
     assert_as_plain(layout, SharedWeight, BATCH + left_over, accumulate)
 
 
-calls = collections.Counter()  # outside the module, where a second attempt does not undo it
+probe = unwatched(calls=collections.Counter())
 
 
 class LateBranch(Stack):
     """A marked micro-batch reads an early value that did not cross the cut before."""
 
     def training_step(self, batch, batch_idx):
-        calls[batch_idx] += 1
+        probe.calls[batch_idx] += 1
         hidden = [batch[0]]
         for block in self.blocks:
             hidden.append(block(hidden[-1]))
@@ -247,9 +247,9 @@ class LateBranch(Stack):
 def test_a_batch_that_takes_a_new_branch_is_summed_once(layout, accumulate):
     ((inputs, labels),) = labelled(1, 6 * BATCH)
     inputs[4 * BATCH - 1 :: BATCH, 0] = 0  # the last micro-batch, from batch 3 on: others are in the sum by then
-    calls.clear()
+    probe.calls.clear()
     record = fit(layout, LateBranch, (inputs, labels), {"accumulate_grad_batches": accumulate}, cuts=["blocks.3"])
-    assert calls[3] > calls[2] == calls[4]
+    assert probe.calls[3] > probe.calls[2] == probe.calls[4]
     assert_same_bits(layout, record, plain(LateBranch, (inputs, labels), accumulate))
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from launching import launch
-from training import Outputs, Stack, labelled, loader, make_trainer, seeded
+from training import Outputs, Stack, labelled, loader, make_trainer, seeded, unwatched
 
 
 class Evaluates(Stack):
@@ -21,10 +21,10 @@ class Evaluates(Stack):
 
 
 class Counted(torch.nn.Linear):
-    rows = 0  # on the class, where the pipeline neither undoes nor shares it
+    probe = unwatched(rows=0)
 
     def forward(self, hidden):
-        Counted.rows += len(hidden)
+        Counted.probe.rows += len(hidden)
         return super().forward(hidden)
 
 
@@ -33,10 +33,10 @@ class RowsComputed(L.Callback):
         self.rows = []
 
     def on_validation_batch_start(self, *_):
-        Counted.rows = 0
+        Counted.probe.rows = 0
 
     def on_validation_batch_end(self, *_):
-        self.rows.append(Counted.rows)
+        self.rows.append(Counted.probe.rows)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end

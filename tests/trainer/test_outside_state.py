@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,6 +66,16 @@ def in_an_object():
     return lambda: clock.advance()
 
 
+def in_a_namespace():
+    state = SimpleNamespace(ticks=0)
+
+    def advance():
+        state.ticks += 1
+        return state.ticks
+
+    return advance
+
+
 def in_a_list():
     entries = []
     return lambda: entries.append(None) or len(entries)
@@ -103,7 +114,7 @@ def in_a_tensor():
 
 COUNTERS = [
     *(in_a_global, in_a_closure, in_a_class, in_an_object, in_a_list, in_a_list_that_is_rebuilt),
-    *(in_a_queue, in_a_full_ring, in_an_array, in_a_tensor),
+    *(in_a_namespace, in_a_queue, in_a_full_ring, in_an_array, in_a_tensor),
 ]
 
 
