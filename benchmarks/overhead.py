@@ -20,7 +20,7 @@ from lightning_pp.state.guards import Guard
 from lightning_pp.state.rest import Rest
 from lightning_pp.state.survivors import Leftovers
 from lightning_pp.state.views import ModuleState
-from lightning_pp.trainer.steps.surroundings import Surroundings
+from lightning_pp.trainer.outside.surroundings import Surroundings
 from works import STAGES, make_works
 
 MODEL, REPLAY = "the layers' forwards", "replay, tape, guards, loss"

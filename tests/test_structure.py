@@ -27,7 +27,15 @@ ORDER = [
         "planning",
     ),
     *("microbatch", "data", "distributed", "parameters", "lockstep", "runtime", "options", "checkpoint", "merge"),
-    *("trainer.reporting", "trainer.coordination", "trainer.optimization", "trainer.steps", "trainer", "strategy"),
+    *(
+        "trainer.reporting",
+        "trainer.coordination",
+        "trainer.optimization",
+        "trainer.outside",
+        "trainer.steps",
+        "trainer",
+        "strategy",
+    ),
     *("tools.verification", "tools", "check"),
 ]
 WITHOUT_LIGHTNING = set(ORDER[ORDER.index("errors") : ORDER.index("options")]) - {"data"}

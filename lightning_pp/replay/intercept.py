@@ -24,6 +24,8 @@ Call = Callable[..., Any]
 class Handler:
     """The base handler lets every call through, which runs the step uncut."""
 
+    enters_step = True  # whether the step's own Python runs
+
     def step(self, method: Call, data: Any, rest: tuple[Any, ...]) -> Any:
         """Handle the call of the user's step itself, inside the contexts that the Trainer puts around it."""
         return method(data, *rest)

@@ -207,7 +207,10 @@ class Decider:
             # Nothing overlaps, so further chunks and recomputation would gain nothing.
             self._request = dataclasses.replace(self._request, recompute=False)
             try:
-                plan = self._step_planner(pieces[:1], 0, Joining()).for_lockstep(can_probe, task.training)
+                step_planner = self._step_planner(pieces[:1], 0, Joining())
+                plan = step_planner.for_lockstep(can_probe, task.training)
+                if task.needs_second_trial:
+                    step_planner.for_lockstep(can_probe, task.training)
             except NoRoomError as error:
                 if not (why := verdict or work.refusal) or not why.remedy:
                     raise

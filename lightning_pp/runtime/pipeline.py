@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 from lightning_pp.distributed.failures import AbandonedError, Failure
 from lightning_pp.errors import PipelineError, UncheckedError
-from lightning_pp.lockstep.caches import Caches
 from lightning_pp.lockstep.session import PeerFailure
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.splitting import MicroBatch
@@ -50,7 +49,6 @@ class Pipeline:
             if stage.request.bitwise
             else BucketReducer(root, ranks, weights, stage.shares)
         )
-        self._caches = Caches(root, ranks)
         self._buffers_differ = False  # between the replicas
 
     def run(self, task: Task, batch: Any, stopwatch: Stopwatch | None = None) -> Outcome:
@@ -129,7 +127,7 @@ class Pipeline:
 
     def _pipelined(self, work: BatchWork, compiled: CompiledRoute) -> Outcome | None:
         """Run the batch pipelined. Return None if the step had to be planned anew and the batch must run again."""
-        task, self._caches.may_differ = work.task, True
+        task = work.task
         reducer = self._reducer if task.training else GradientReducer()
         joins = compiled.route.joins if task.training else None
         has_late_factor = joins is not None and joins.timing is Timing.UP_TO_A_FACTOR
@@ -153,7 +151,6 @@ class Pipeline:
         task, ranks = work.task, self._ranks
         self.stage.transport.finish()
         self.stage.interceptor.leftovers.take_back()
-        self._caches.align()
         batch = LockstepBatch(work, self.stage)
         reducer = self._reducer if task.training and not task.optimizes else GradientReducer()
         summary = report = None
@@ -239,6 +236,7 @@ class Pipeline:
         work.micro_batches, work.slots, work.is_taking_back = micro_batches, slots, False
         if failure := next((status.failure for status in statuses if status.failure), None):
             self._give_up(work, failure)
+        work.task.take_back_counters()
 
     def _find_cause(self, work: BatchWork, statuses: list[Status]) -> Failure | None:
         """Find the failure that explains the others. Return it if planning again might repair it, or else raise it."""
@@ -253,11 +251,11 @@ class Pipeline:
 
     def _plan_step(self, work: BatchWork, replica: int, cause: Failure | None) -> bool:
         """Plan the step, and return whether the batch must run unsplit."""
-        self._caches.may_differ = True
         failure, error, whole, has_checked = self.router.plan_step(work, replica, cause)
         if failure is not None:
             work.error = error or work.error
             self._give_up(work, failure)
+        work.task.take_back_counters()
         work.failure = work.error = None
         work.checks += cause is not None and (cause.is_a(Doubt) or cause.is_a(UncheckedError))
         work.needs_lockstep, work.is_checked = whole is not None, work.is_checked or has_checked

@@ -43,6 +43,13 @@ class Task(Step, Protocol):
     def effect(self) -> str | None:
         """Return a clause that says what a dry run has changed outside the module, or None."""
 
+    @property
+    def needs_second_trial(self) -> bool:
+        """Return whether a single trial run has left it open if the step has such an effect."""
+
+    def take_back_counters(self) -> None:
+        """Undo what the runs so far have counted outside the module. All ranks must call this."""
+
     def split(self, batch: Any) -> list[MicroBatch]: ...
     def step(self, data: Any, mode: Mode = Mode.TRIAL, muted: bool = True) -> Any:
         """Run the user's step. If it is `muted`, nothing is logged."""

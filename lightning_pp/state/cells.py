@@ -79,6 +79,8 @@ def walk(
 ) -> Iterator[tuple[Address, Any]]:
     """Yield the cells and tensors at and below `node`, each with its address."""
     seen = set() if seen is None else seen
+    if isinstance(node, random.SystemRandom):  # it has no state
+        return
     if isinstance(node, (Tensor, *RANDOM_GENERATORS)):
         yield path, node
         return

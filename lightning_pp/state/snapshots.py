@@ -80,9 +80,9 @@ def is_long(part: Any) -> bool:
     return isinstance(part, cells.CONTAINERS) and len(part) > _LONGEST
 
 
-def parts_of(modules: Mapping[str, nn.Module]) -> Iterator[tuple[Address, Any]]:
+def parts_of(modules: Mapping[str, nn.Module], seen: set[int] | None = None) -> Iterator[tuple[Address, Any]]:
     """Yield the cells, tensors and large arrays in the modules' attributes, containers and user-defined objects."""
-    seen: set[int] = set()
+    seen = set() if seen is None else seen
     for name, module in modules.items():
         space = vars(module)
         yield (name,), space

@@ -153,6 +153,7 @@ class _PlannedStep:
     """This adapter runs a module's `training_step` without a Trainer."""
 
     name, training, pools, batch_seed, effect, overlaps = "training_step", True, False, 0, None, 0
+    needs_second_trial = False
 
     def __init__(self, module: LightningModule, options: Options, stages: int, precision: forecasts.Precision) -> None:
         self._precision, self.interceptor = precision, Interceptor(module)

@@ -1,6 +1,7 @@
 """Steps that keep count outside the module: in a global, a closure, a class attribute or an object there."""
 
 import functools
+import random
 import warnings
 from collections import deque
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from torch import nn
 from lightning_pp.errors import PipelineError
 from lightning_pp.strategy import standing_of
 from toy import on_ranks
-from training import WIDTH, Stack, labelled, seeded
+from training import CLASSES, WIDTH, Stack, labelled, unwatched
 
 DEFAULTS = {"micro_batches": None, "schedule": "auto"}
 CALLS = 0
@@ -267,50 +268,86 @@ def test_planning_leaves_no_cache_filled_on_one_stage_alone(layout):
     torch.testing.assert_close(ours.module.state_dict(), alone.module.state_dict())
 
 
-@on_ranks((2, 1), (2, 2), in_turn=True)
+@on_ranks((2, 1))
 @pytest.mark.parametrize("most", [None, 1])
 @pytest.mark.parametrize("place", ["step", "layer"])
-@pytest.mark.parametrize("first_batch", [0, 2])
-def test_lockstep_follows_a_function_whose_cache_only_some_stages_have_filled(layout, first_batch, place, most):
-    opened = []
-
+def test_planning_leaves_no_function_cached_on_one_stage_alone(layout, place, most):
     def make():
         ramp = functools.lru_cache(most)(lambda rows: (torch.arange(WIDTH) / WIDTH + 0.5).expand(rows, -1))
-
-        @functools.cache
-        def connection():
-            opened.append(None)
+        connect = functools.cache(functools.partial(object))
 
         class Block(nn.Linear):
             def forward(self, hidden):
                 return super().forward(hidden).tanh() * (ramp(len(hidden)) if place == "layer" else 1)
 
         class Mixing(Stack):
-            def on_fit_start(self):
-                if self.trainer.is_global_zero:
-                    connection()
+            def forward(self, hidden):
+                connections.seen.add(connect())
+                for block in self.blocks:
+                    hidden = block(hidden - hidden.mean(0)) * (ramp(len(hidden)) if place == "step" else 1)
+                return self.head(hidden)
 
+        return Mixing(4, lambda: Block(WIDTH, WIDTH))
+
+    connections = unwatched(seen=set())
+    ours = layout.fit(make, labelled(), **DEFAULTS)
+    assert len(connections.seen) == 1
+    torch.testing.assert_close(ours.module.state_dict(), layout.alone(make, labelled()).module.state_dict())
+
+
+@on_ranks((2, 1))
+def test_a_cached_draw_outlasts_a_batch_in_lockstep(layout):
+    def make():
+        generator = torch.Generator().manual_seed(3)
+        target = functools.cache(lambda: torch.randn(CLASSES, generator=generator))
+
+        class Aiming(Stack):
             def training_step(self, batch, batch_idx):
-                hidden = self.blocks[0](batch[0])
-                hidden = hidden - hidden.mean(0) if batch_idx >= first_batch else hidden
-                for block in self.blocks[1:]:
-                    hidden = block(hidden) * (ramp(len(hidden)) if place == "step" else 1)
-                return self.loss(hidden, batch[1]) if batch_idx >= 0 else connection()
+                return (self(batch[0]) - target()).square().mean()
 
-        return Mixing(4, lambda: Block(WIDTH, WIDTH)), connection
+            def validation_step(self, batch, batch_idx):
+                self.log("mean", self(batch[0]).mean())
 
-    module, connection = seeded(make)
-    ours = layout.fit(module, [batch for batch in labelled(4) for _ in range(layout.replicas)], **DEFAULTS)
-    assert connection.cache_info().currsize == len(opened) == ours.trainer.is_global_zero
-    torch.testing.assert_close(module.state_dict(), layout.alone(lambda: make()[0], labelled(4)).module.state_dict())
+        return Aiming()
+
+    ours = layout.fit(make, labelled(), labelled(1, 1), {"max_epochs": 2}, **DEFAULTS)
+    alone = layout.alone(make, labelled(), max_epochs=2)
+    torch.testing.assert_close(ours.module.state_dict(), alone.module.state_dict())
+
+
+@on_ranks((2, 1))
+@pytest.mark.parametrize("guard", ["flag", "list"])
+@pytest.mark.parametrize(("rows", "counts"), [(8, False), (1, False), (8, True)])
+def test_what_the_step_does_once_is_not_done_again(layout, guard, rows, counts):
+    def make():
+        teacher, handles, is_ready, advance = nn.Linear(WIDTH, CLASSES).requires_grad_(False), [], False, in_a_list()
+
+        class Distilling(Stack):
+            def training_step(self, batch, batch_idx):
+                nonlocal is_ready
+                if not (is_ready or handles):
+                    handle = teacher.register_forward_hook(lambda module, inputs, output: output.square())
+                    is_ready = guard == "flag" or handles.append(handle)
+                difference = self(batch[0] - batch[0].mean(0) / 2) - teacher(batch[0])
+                return difference.square().mean() / (advance() if counts else 1)
+
+        return Distilling()
+
+    ours, alone = layout.fit(make, labelled(3, rows), **DEFAULTS), layout.alone(make, labelled(3, rows))
+    torch.testing.assert_close(ours.module.state_dict(), alone.module.state_dict())
 
 
 @on_ranks((2, 1), (2, 2))
-@pytest.mark.parametrize("habit", ["terms", "latest", "cache", "hook"])
+@pytest.mark.parametrize("habit", ["terms", "latest", "best", "cache", "hook", "attribute"])
 def test_what_keeps_no_count_costs_no_overlap(layout, habit):
-    terms, latest, cache, steps = [], {"rows": 0, "loss": 0.0}, {}, []
+    terms, latest, cache, steps, entropy = [], {"rows": 0, "loss": 0.0}, {}, [], random.SystemRandom()
+    meter = SimpleNamespace(batches=0)
 
     class Scribbling(Stack):
+        def __init__(self):
+            super().__init__()
+            self.meter = meter
+
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx) * (1 + len(steps))
             if habit == "terms":
@@ -319,8 +356,12 @@ def test_what_keeps_no_count_costs_no_overlap(layout, habit):
                 return sum(terms)
             if habit == "latest":
                 latest.update(rows=len(batch[0]), loss=loss.item(), index=batch_idx, x=batch[0].clone().neg_())
+                latest.update(total=int(batch[1].sum()), labels=np.array(batch[1].tolist(), np.uint8))
+            if habit == "best":
+                latest["loss"] = max(latest["loss"], loss.item())
             if habit == "cache":
-                cache.setdefault(len(batch[0]), "seen")
+                cache.setdefault(len(batch[0]), entropy.random())
+            meter.batches += habit == "attribute"
             return loss
 
         def on_train_batch_end(self, *args):
@@ -333,14 +374,17 @@ def test_what_keeps_no_count_costs_no_overlap(layout, habit):
 
 
 @on_ranks((2, 1))
-def test_a_variable_that_holds_the_module_is_left_alone(layout):
+def test_variables_that_hold_the_module_and_its_tensors_are_left_alone(layout):
     def make():
         class Named(Stack):
             def training_step(self, batch, batch_idx):
-                return Stack.training_step(modules[0], batch, batch_idx)
+                penalty = sum(parameter.square().sum() for parameter in parameters) / len(buffers)
+                return Stack.training_step(module, batch, batch_idx) + penalty
 
-        modules = [Named(4, lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.BatchNorm1d(WIDTH)))]
-        return modules[0]
+        module = Named(4, lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.BatchNorm1d(WIDTH)))
+        module.blocks[0].requires_grad_(False)
+        parameters, buffers = list(module.parameters()), list(module.buffers())
+        return module
 
     ours, alone = layout.fit(make, labelled(), **DEFAULTS), layout.alone(make, labelled())
     torch.testing.assert_close(ours.module.state_dict(), alone.module.state_dict())

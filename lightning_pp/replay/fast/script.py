@@ -74,6 +74,8 @@ class Script:
 class Playback(Handler):
     """This handler runs a script when the step is called."""
 
+    enters_step = False
+
     def __init__(self, script: Script, slots: Slots, state: ModuleState) -> None:
         self._script, self._slots, self._state = script, slots, state
 

@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat import lightning_internals
 from lightning_pp._compat.torch_internals import MODULE_INTERNALS, no_overrides
-from lightning_pp.state.variables import EVALUATION, HOOKS, TRANSFER_HOOKS, variables_of
 from lightning_pp.trainer.coordination.hooks import written_hooks
+from lightning_pp.trainer.outside.variables import EVALUATION, HOOKS, TRANSFER_HOOKS, variables_of
 from lightning_pp.trainer.overlap import inputs
 from lightning_pp.trainer.overlap.inputs import ALWAYS, THE_BATCH, Part
 from lightning_pp.trainer.overlap.reads import Reads

@@ -19,14 +19,13 @@ from lightning_pp.runtime.task import Mode
 from lightning_pp.sharding.calls import bare_shards_refused
 from lightning_pp.sharding.forms import gathered
 from lightning_pp.state.rest import TO_A_HOOK
-from lightning_pp.state.side_inputs import CODE
-from lightning_pp.state.variables import variables_of
 from lightning_pp.trainer.coordination.counting import Counting
 from lightning_pp.trainer.coordination.rank_zero import patched_output
 from lightning_pp.trainer.coordination.signals import Signals
+from lightning_pp.trainer.outside.caches import Caches, empty_of_tensors
+from lightning_pp.trainer.outside.counters import Counters
+from lightning_pp.trainer.outside.surroundings import Surroundings
 from lightning_pp.trainer.reporting.metrics import StepValues
-from lightning_pp.trainer.steps.counters import Counters
-from lightning_pp.trainer.steps.surroundings import Surroundings
 from lightning_pp.utilities.call_sites import call_site
 from lightning_pp.utilities.outermost_calls import generate_methods
 from lightning_pp.utilities.trees import fresh_copy
@@ -47,15 +46,13 @@ class Setting:
         may_refuse = self.stage.ranks.stages > 1 and not self.options.bitwise
         models = (module for module in self.stage.root.modules() if may_refuse and hasattr(module, "generation_config"))
         self.no_generation = [(kind, name, _refuse_generation) for kind, name in generate_methods(models)]
+        self.caches = Caches(self.stage.root)
         self._counters: dict[str, Counters] = {}
 
     def counters_of(self, hook: str) -> Counters:
         """The variables are listed when the step first runs, since the hooks before it may have defined more."""
         if hook not in self._counters:
-            variables = [each for each in variables_of(self.stage.root) if not isinstance(each.read(), CODE)]
-            # These are watched in other ways, and planning changes them for good.
-            excluded = (*self.stage.root.modules(), *self.trainer.optimizers, self.trainer, self.trainer.strategy)
-            self._counters[hook] = Counters(variables, set(map(id, excluded)))
+            self._counters[hook] = Counters(self.stage.root, self.trainer.optimizers)
         return self._counters[hook]
 
 
@@ -65,7 +62,7 @@ class StepCall:
     def __init__(self, setting: Setting, hook: str, rest: tuple[Any, ...]) -> None:
         self.setting, self._hook, self.rest = setting, hook, rest
         self.surroundings: Surroundings | None = None
-        self.begins_attempt = False  # whether the next call is the first of an attempt at the batch
+        self._empty_caches: list[Any] | None = None  # as they were before the batch's trial runs and passes
         self.counters, options = setting.counters_of(hook), setting.options
         policy = options.training_policy if hook == "training_step" else options.evaluation_policy
         self._may_stay_whole = policy is Policy.FREE  # stated micro-batches are not given up for a counter
@@ -126,11 +123,17 @@ class StepCall:
 
     @contextlib.contextmanager
     def _counted(self, mode: Mode) -> Iterator[None]:
-        counters, is_only_run = self.counters, mode in (Mode.LOCKSTEP, Mode.ONCE)
-        begins_attempt, self.begins_attempt = self.begins_attempt, False
-        if is_only_run or (begins_attempt and counters.have_moved):
-            counters.undo()
-        with contextlib.nullcontext() if is_only_run else counters.watching(on_trial=mode is Mode.TRIAL):
+        counters = self.counters
+        if mode in (Mode.LOCKSTEP, Mode.ONCE) or not self.setting.stage.interceptor.handler.enters_step:
+            if mode is Mode.LOCKSTEP and self._empty_caches is not None:
+                counters.empty_new_caches()
+                empty_of_tensors(self._empty_caches)
+                self._empty_caches = None
+            yield
+            return
+        if self._empty_caches is None:
+            self._empty_caches = self.setting.caches.empty_ones()
+        with counters.watching(on_trial=mode is Mode.TRIAL):
             yield
         # The first batch was judged by its trial runs, perhaps on another rank. It shows what is only overwritten.
         if name := mode is Mode.REPLAYED and self._may_stay_whole and not counters.is_first_batch and counters.found:

@@ -21,7 +21,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch.splitting import Splitter
 from lightning_pp.microbatch.verdict import Policy
 from lightning_pp.runtime.pipeline import Pipeline
-from lightning_pp.runtime.task import NoOverlapError, Outcome
+from lightning_pp.runtime.task import Outcome
 from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.trainer.coordination.data_fetchers import SharedIterator
 from lightning_pp.trainer.optimization.window import Window
@@ -150,11 +150,7 @@ class Steps:
         # A step that is never replayed can log for itself.
         logging = self._recorder.direct() if task.why_lockstep else self._recorder.replacements()
         with contextlib.closing(task.call), patched(logging + task.step_values.replacements()), unfused():
-            try:
-                return self.pipeline.run(task, batch, stopwatch)
-            except (NoOverlapError, UnjoinableError):  # the batch will run in another way
-                task.call.counters.undo()
-                raise
+            return self.pipeline.run(task, batch, stopwatch)
 
     def _initialise_lazy_layers(self, task: Evaluation, batch: Any) -> None:
         stage, self._has_lazy_layers = self._setting.stage, False

@@ -1,5 +1,6 @@
 """Describe one batch of a LightningModule's step as a task for the pipeline. `runtime/task.py` has the protocol."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -69,6 +70,15 @@ class Evaluation:
     def effect(self) -> str | None:
         return self.call.effect
 
+    @property
+    def needs_second_trial(self) -> bool:
+        return self.call.counters.is_in_doubt
+
+    def take_back_counters(self) -> None:
+        names = set().union(*self._ranks.exchange(self.call.counters.to_take_back()))
+        with self._ranks.all_or_none(f"in `{self.name}`") if names else contextlib.nullcontext():
+            self.call.counters.take_back(names)
+
     def seed(self, index: int) -> int:
         return derive_seed(*self.seed_parts, position_of(index, self._ranks.replica, self._ranks.replicas))
 
@@ -83,7 +93,6 @@ class Evaluation:
         self._samples, self._scores, self._outputs = [micro_batch.samples for micro_batch in micro_batches], {}, {}
         self._whole = micro_batches[0].data if len(micro_batches) == 1 and not self.takes_iterator else None
         self.step_values.begin_batch()
-        self.call.begins_attempt = True
 
     def finish(self, index: int, output: Any) -> Start | None:
         self._keep(index, output, self._losses_in(output))

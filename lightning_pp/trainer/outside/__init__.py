@@ -1,0 +1,1 @@
+"""Watch what a step changes outside its module, since the pipeline runs it several times for a batch."""
