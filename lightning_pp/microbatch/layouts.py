@@ -2,7 +2,8 @@
 
 It may be their rows concatenated, a total that can be reduced again, or shared by all; otherwise it mixes samples.
 Values can agree by luck, as when a first batch has no padding or a factor starts at zero. So a call that takes a value
-that mixes samples counts as mixing them too, whether or not its own results agree.
+that mixes samples counts as mixing them too, whether or not its own results agree. The exception is
+a call that takes an index which holds nothing of other samples.
 """
 
 from collections import Counter
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lightning_pp.microbatch import sketches
+from lightning_pp.microbatch.indices import Indices, takes_indices
 from lightning_pp.microbatch.sketches import CANCELLATION
 from lightning_pp.microbatch.tracing import Trace, TracedCall
 from lightning_pp.replay.joins import Layout
@@ -34,29 +36,27 @@ def find_layouts(
     repeats = [Counter(key[:2] for key in trace.calls) for trace in (whole, *parts)]
     drawn: set[CallKey] = set()  # calls that depend on random numbers, with no layer in between
     learned: set[CallKey] = set()  # layer calls, and calls that depend on one
+    indices = Indices(found.of, drawn)
     for key, call in whole.calls.items():
         if call.function == "layer" or any(source in learned for source, _ in call.sources):
             learned.add(key)
         if not isinstance(call.function, str) and (call.is_random or any(s in drawn for s, _ in call.sources)):
             drawn.add(key)
         others = [part.calls.get(key) for part in parts]
+        own = {at: _layout(call, others, at, tolerance) if any(others) else None for at in call.outputs}
+        unexplained = [at for at in own if own[at] is None and any(others) and not all(others)]
+        for at in unexplained:
+            outputs = [other.outputs.get(at) if other else None for other in others]
+            own[at] = sketches.some_rows_of(call.outputs[at], outputs, samples, tolerance)
         mixed = [source for source in call.sources if found.of.get(source, Layout("total")).kind == "total"]
-        # An index such as `arange(len(x))` differs between the batch and its parts, yet picks each sample's own row.
-        is_indexed = (isinstance(call.function, str) or call.function in torch_functions.INDEXING) and all(
-            source in found.mixing and source not in drawn and not whole.calls[source].outputs[position].is_float
-            for source, position in mixed
-        )
+        is_indexed = takes_indices(call) and all(indices.holds(value, whole.calls[value[0]]) for value in mixed)
         loops_over_samples = any(counts[key[:2]] not in (0, repeats[0][key[:2]]) for counts in repeats)
+        indices.note(key, call, others, own.values())
         if key in mixing or not any(others) or loops_over_samples or (mixed and not is_indexed):
             found.mixing.add(key)
             continue
-        for position in call.outputs:
-            layout = _layout(call, others, position, tolerance)
-            if layout is None and not all(others):
-                layout = sketches.some_rows_of(
-                    call.outputs[position], [o.outputs.get(position) if o else None for o in others], samples, tolerance
-                )
-                found.partial.add(key)
+        found.partial.update([key] if unexplained else [])
+        for position, layout in own.items():
             if layout and key in learned and _may_hide_a_move(call, position, layout, tolerance):
                 layout = None
             if layout is None or call.function == "metric" or (mixed and layout.kind != "rows"):

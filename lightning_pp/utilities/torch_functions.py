@@ -59,7 +59,8 @@ TEMPLATES = dict.fromkeys(
 INDEXING = _methods(
     "__getitem__ __setitem__ gather index_select take take_along_dim index_add index_add_ index_put index_put_ "
     "index_copy index_copy_ scatter scatter_ scatter_add scatter_add_"
-) | {F.embedding}
+) | {F.embedding, F.scaled_dot_product_attention}  # a mask picks the keys that attention looks at
+FINDING = _methods("nonzero argwhere where")  # given one tensor, these return positions in it
 REARRANGING = _methods("__getitem__ chunk split tensor_split narrow cat concat concatenate stack repeat tile")
 # These move or normalise elements along a dimension, which is the argument at that position or named `dim` or `dims`.
 _ALONG = dict.fromkeys(_methods("flip sort argsort cumsum cumprod cummax cummin logcumsumexp softmax log_softmax"), 1)

@@ -33,10 +33,11 @@ class Wrapped(Module):
         return self.model(**batch).loss
 
 
-# NLLB's experts have a capacity that all rows share, and DETR matches its boxes on the host.
+# NLLB's experts have a capacity that all rows share, and DETR matches its boxes on the host. PaliGemma attends in
+# another way where a batch has no padding, so a row's logits depend on whether other rows are padded.
 OVERLAPS = {
-    **dict.fromkeys(("gemma4_unified_text", "whisper", "paligemma"), True),
-    **dict.fromkeys(("nllb-moe", "detr"), False),
+    **dict.fromkeys(("gemma4_unified_text", "whisper"), True),
+    **dict.fromkeys(("nllb-moe", "detr", "paligemma"), False),
 }
 
 
