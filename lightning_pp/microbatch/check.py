@@ -86,7 +86,6 @@ class SplitCheck:
         """Run the check on `route`, which is uncut. `known` is what earlier checks found with the same layers open."""
         whole, parts, changed_buffer = self._trace(route)
         mixing = set(known.mixing - known.counts if known else ()) | (doubt.mixing if doubt else set())
-        mixing |= _given_other_floats(whole, parts)
         wanted = set(doubt.wanted if doubt else ())
         reading = frozenset(
             key[0][0]
@@ -308,16 +307,6 @@ _SIMPLIFY = "To let them overlap, compute it from each sample's own values, with
 def _listed(keys: Sequence[CallKey]) -> str:
     sites = list(dict.fromkeys(key[1] for key in keys))
     return (" and ".join(sites[:2]) + " and others" * (len(sites) > 2)) or "the loss"
-
-
-def _given_other_floats(whole: Ran, parts: Sequence[Ran]) -> set[CallKey]:
-    """Return the calls whose float arguments depend on the batch. They mix samples even while that has no effect."""
-    return {
-        key
-        for key, call in whole.trace.calls.items()
-        if any(output.shape for output in call.outputs.values()) and all(map(math.isfinite, call.floats))
-        if any(part.trace.calls.get(key, call).floats != call.floats for part in parts)
-    }
 
 
 def _carried(whole: Ran, root: torch.nn.Module) -> list[str]:

@@ -31,9 +31,11 @@ class Draws(torch_internals.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.place: Hashable = None  # the key of the current call, set by the pass that runs the step
+        self.on_operator: Callable[[Any, Any, Any, Any], None] | None = None  # gets its arguments and its result
         self.count = 0
         self.reads = 0  # how often Python has read a tensor's value
         self.from_host: dict[int, Tensor] = {}  # by storage: tensors made from Python's or NumPy's draws, in this run
+        self.after_reads: dict[int, Tensor] | None = None  # likewise, those made there since a tensor was read whole
         self.has_rows_from_host = False
         self._kept: dict[Hashable, Tensor] = {}
         self._seen: Counter[Hashable] = Counter()
@@ -47,7 +49,7 @@ class Draws(torch_internals.TorchDispatchMode):
         """Enter this around a run of the whole batch or, given each micro-batch's `samples`, of micro-batch `index`."""
         starts = [0, *itertools.accumulate(samples)]
         self._span = (starts[index], starts[index + 1], starts[-1]) if samples else None
-        self._seen, self.from_host, self.place = Counter(), {}, None
+        self._seen, self.from_host, self.after_reads, self.place = Counter(), {}, None, None
         self._host, self._follows_host = host_state(), follows_host
         self._seeds = _global_seeds()
 
@@ -66,7 +68,14 @@ class Draws(torch_internals.TorchDispatchMode):
         return torch_internals.without_dispatch_mode(self)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        result = self._run(op, args, kwargs or {})
+        if op is _aten.lift_fresh.default and self.after_reads is not None:
+            self.after_reads[torch_internals.storage_of(result)] = result
+        if self.on_operator is not None:
+            self.on_operator(op, args, kwargs or {}, result)
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         self.reads += op is torch_internals.READ_NUMBER
         if op is _aten.lift_fresh.default and self._follows_host and self._host != (now := host_state()):
             self._host, self.count, result = now, self.count + 1, op(*args)

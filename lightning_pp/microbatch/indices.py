@@ -5,7 +5,7 @@ so in every batch. A mask such as `x < x.mean() + 5`, or an expert's `cumsum(0) 
 the batch that is checked, and others in the next. Comparing results cannot tell the two apart, but their origin can.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 from lightning_pp.microbatch.tracing import TracedCall
 from lightning_pp.replay.joins import Layout
@@ -18,11 +18,11 @@ def takes_indices(call: TracedCall) -> bool:
 
 
 class Indices:
-    def __init__(self, layouts: Mapping[ValueKey, Layout], drawn: Collection[CallKey]) -> None:
-        """The caller fills both arguments as it goes through the step's calls."""
-        self._layouts, self._drawn = layouts, drawn
+    def __init__(self, layouts: Mapping[ValueKey, Layout], drawn: Collection[CallKey], blended: set[CallKey]) -> None:
+        """The caller fills `layouts` and `drawn` as it goes through the step's calls, and this fills `blended`."""
+        self._layouts, self._drawn, self._blended = layouts, drawn, blended
+        self._positions: set[CallKey] = set()  # calls whose results depend on where a sample is in the batch
         self._counted: set[CallKey] = set()  # calls that depend on sizes, and on no sample's values
-        self._blended: set[CallKey] = set()  # calls that may bring one sample's values to another's row
 
     def holds(self, value: ValueKey, maker: TracedCall) -> bool:
         """Return whether a value that mixes samples, or is a total, is such an index."""
@@ -31,21 +31,26 @@ class Indices:
             return False
         return position in maker.outputs and not maker.outputs[position].is_float
 
-    def note(
-        self, key: CallKey, call: TracedCall, others: Sequence[TracedCall | None], results: Iterable[Layout | None]
-    ) -> None:
+    def note(self, key: CallKey, call: TracedCall, results: Iterable[Layout | None], mixes_unseen: bool) -> None:
         """`results` are the layouts that comparing the call's results with the micro-batches' has suggested."""
         given = {value: self._layouts.get(value) for value in call.sources}
-        positions = [maker for (maker, _), layout in given.items() if layout is None]
-        has_total = Layout("total") in given.values()
-        has_other_floats = any(other and other.floats != call.floats for other in others)
-        is_traced = len(given) >= len(call.shapes) and not isinstance(call.function, str)  # no entry of the batch
-        if has_total or has_other_floats or self._blended.intersection(positions):
+        unexplained = {maker for (maker, _), layout in given.items() if layout is None}
+        has_positions = bool(unexplained & self._positions)
+        differs = any(layout is None or layout.kind == "total" for layout in results)
+        is_counted = len(given) >= len(call.shapes) and not isinstance(call.function, str)  # no entry of the batch
+        is_counted &= all(value[0] in self._counted or at == Layout("shared") for value, at in given.items())
+        self._counted.update([key] if is_counted else [])
+        uses_positions = call.function in torch_functions.COMPARING or call.reduction or call.along
+        takes_others = Layout("total") in given.values() or unexplained & self._blended
+        moves_values = differs and not (is_counted or self._gives_positions(call, has_positions))
+        if mixes_unseen or takes_others or moves_values or (has_positions and uses_positions):
             self._blended.add(key)
-        elif is_traced and all(value[0] in self._counted or at == Layout("shared") for value, at in given.items()):
-            self._counted.add(key)
-        elif any(layout is None or layout.kind == "total" for layout in results):
-            finds = call.function in torch_functions.FINDING and len(call.shapes) == 1
-            gathers = takes_indices(call) and not (is_traced and len(positions) == len(given))
-            if not finds and (not positions or gathers or call.reduction or call.along):
-                self._blended.add(key)
+        elif differs or (has_positions and not takes_indices(call)):
+            self._positions.add(key)
+
+    def _gives_positions(self, call: TracedCall, has_positions: bool) -> bool:
+        if call.function in torch_functions.FINDING and len(call.shapes) == 1:
+            return True
+        if call.function in torch_functions.INDEXING:
+            return any(maker in self._positions for maker, _ in call.first_sources)
+        return has_positions and not isinstance(call.function, str)

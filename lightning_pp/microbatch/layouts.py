@@ -6,10 +6,12 @@ that mixes samples counts as mixing them too, whether or not its own results agr
 a call that takes an index which holds nothing of other samples.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from lightning_pp.microbatch import sketches
@@ -25,6 +27,7 @@ from lightning_pp.utilities import torch_functions
 class Layouts:
     of: dict[ValueKey, Layout] = field(default_factory=dict)  # a value that mixes samples is not listed
     mixing: set[CallKey] = field(default_factory=set)  # the calls with such a value among their results
+    blended: set[CallKey] = field(default_factory=set)  # calls that may bring one sample's values to another's row
     partial: set[CallKey] = field(default_factory=set)  # calls that some micro-batches do not make
 
 
@@ -36,7 +39,7 @@ def find_layouts(
     repeats = [Counter(key[:2] for key in trace.calls) for trace in (whole, *parts)]
     drawn: set[CallKey] = set()  # calls that depend on random numbers, with no layer in between
     learned: set[CallKey] = set()  # layer calls, and calls that depend on one
-    indices = Indices(found.of, drawn)
+    indices = Indices(found.of, drawn, found.blended)
     for key, call in whole.calls.items():
         if call.function == "layer" or any(source in learned for source, _ in call.sources):
             learned.add(key)
@@ -51,8 +54,9 @@ def find_layouts(
         mixed = [source for source in call.sources if found.of.get(source, Layout("total")).kind == "total"]
         is_indexed = takes_indices(call) and all(indices.holds(value, whole.calls[value[0]]) for value in mixed)
         loops_over_samples = any(counts[key[:2]] not in (0, repeats[0][key[:2]]) for counts in repeats)
-        indices.note(key, call, others, own.values())
-        if key in mixing or not any(others) or loops_over_samples or (mixed and not is_indexed):
+        is_hidden = any(other and _mixes_unseen(call, other) for other in others)
+        indices.note(key, call, own.values(), is_hidden)
+        if key in mixing or is_hidden or not any(others) or loops_over_samples or (mixed and not is_indexed):
             found.mixing.add(key)
             continue
         found.partial.update([key] if unexplained else [])
@@ -64,6 +68,20 @@ def find_layouts(
             else:
                 found.of[key, position] = layout
     return found
+
+
+def _mixes_unseen(call: TracedCall, part: TracedCall) -> bool:
+    """Return whether the call depends on the whole batch, in a way that need not have any effect on this one."""
+    has_rows = any(output.shape for output in call.outputs.values())
+    if has_rows and all(map(math.isfinite, call.numbers)) and part.numbers != call.numbers:
+        return True
+    if call.host_shapes and part.host_shapes and call.host_shapes != part.host_shapes:
+        return True  # what happened to these rows on the host cannot be followed
+    if (table := torch_functions.TABLES.get(call.function)) is not None and len(call.shapes) == len(part.shapes) > 1:
+        is_by_row = call.function is torch.searchsorted and len(call.shapes[table]) > 1
+        return call.shapes[table] != part.shapes[table] and not is_by_row
+    sites = {total.site for total in call.thresholds}
+    return any(total.site in sites for total in part.thresholds - call.thresholds)
 
 
 def _may_hide_a_move(call: TracedCall, position: int, layout: Layout, tolerance: float) -> bool:

@@ -94,9 +94,10 @@ class Tail:
         """Name the first call that mixes samples among those that `keys` depend on."""
         earlier = self.ancestors(keys)
         totals = {key for (key, _), layout in self._layouts.of.items() if layout.kind == "total"}
-        mixing = [key for key in self._calls if key in earlier and key in self._layouts.mixing | totals]
-        # Prefer a call with float results: an index such as `arange(len(x))` is not the cause.
-        with_values = [key for key in mixing if any(out.is_float for out in self._calls[key].outputs.values())]
+        mixing = [key for key in self._calls if key in earlier and (key in self._layouts.mixing or key in totals)]
+        # An index such as `arange(len(x))` is not the cause.
+        floats = {key for key in mixing if any(out.is_float for out in self._calls[key].outputs.values())}
+        with_values = [key for key in mixing if key in floats or key in self._layouts.blended]
         return self.name((with_values or mixing or list(earlier))[0])
 
     def name(self, key: CallKey) -> str:

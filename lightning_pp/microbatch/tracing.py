@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import raw_apply, storage_of, tree_map_only
 from lightning_pp.microbatch.draws import Draws
 from lightning_pp.microbatch.sketches import Sketch
+from lightning_pp.microbatch.thresholds import Thresholds, Total
 from lightning_pp.microbatch.whole_pass import data_inputs
 from lightning_pp.replay.intercept import Call
 from lightning_pp.replay.passes import Pass
@@ -38,7 +40,10 @@ class TracedCall:
     parameters: set[str]
     shapes: list[tuple[int, ...]]  # the shapes of its inputs
     along: set[int]  # the dimensions of its first input along which it moves or normalises elements
-    floats: list[float]  # its Python float arguments, which unlike integers cannot be sizes
+    numbers: list[float]  # its Python arguments that cannot be sizes: floats, and integers that it compares with
+    first_sources: list[ValueKey]  # those of its first input
+    host_shapes: list[tuple[int, ...]]  # of its inputs that Python or NumPy may have computed from other tensors
+    thresholds: set[Total] = field(default_factory=set)  # the totals inside a layer that it compares
     outputs: dict[int, Sketch] = field(default_factory=dict)  # a write in place counts as an output
     size: int = 0  # bytes of the outputs
     writes: bool = False
@@ -105,6 +110,7 @@ class TracedPass(Pass):
         if self._on_gradient is not None:
             return super()._call(key, function, args, kwargs, run)
         inputs, draws, layers = data_inputs(function, args, kwargs), self._draws.count, self._layers_called
+        kinds = (float, int) if function in torch_functions.COMPARING else float
         call = TracedCall(
             function,
             call_site(),
@@ -112,10 +118,16 @@ class TracedPass(Pass):
             {self._names[id(tensor)] for tensor in inputs if id(tensor) in self._names},
             [() if tensor.is_nested else tuple(tensor.shape) for tensor in inputs],
             torch_functions.dims_moved(function, args, kwargs),
-            [argument for argument in (*args, *kwargs.values()) if isinstance(argument, float)],
+            [argument for argument in (*args, *kwargs.values()) if isinstance(argument, kinds)],
+            self.sources_of(inputs[:1]),
+            [tuple(tensor.shape) for tensor in inputs if storage_of(tensor) in (self._draws.after_reads or ())],
         )
-        reads = self._draws.reads
-        result = super()._call(key, function, args, kwargs, run)
+        if function in torch_functions.WHOLE_READS:
+            self._draws.after_reads = self._draws.after_reads or {}
+        reads, thresholds = self._draws.reads, Thresholds()
+        with patched([(self._draws, "on_operator", thresholds.note)] if function in ("layer", "function") else []):
+            result = super()._call(key, function, args, kwargs, run)
+        call.thresholds = thresholds.behind(reachable_tensors(result))
         call.has_reads = self._draws.reads > reads
         call.is_random = self._draws.count > draws or any(storage_of(t) in self._draws.from_host for t in inputs)
         call.has_layers = self._layers_called > layers

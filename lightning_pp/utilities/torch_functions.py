@@ -52,6 +52,7 @@ READS = _methods(
     "item tolist numpy equal allclose is_nonzero __bool__ __int__ __float__ __complex__ __index__ __array__ "
     "__contains__ __format__ __repr__ __reduce_ex__ __dlpack__"
 )
+WHOLE_READS = _methods("tolist numpy __array__")
 # These take only the shape, type or device of the argument at that position.
 TEMPLATES = dict.fromkeys(
     LOOKALIKES | _methods("rand_like randn_like randint_like new_empty new_zeros new_ones new_full new_tensor"), 0
@@ -60,7 +61,12 @@ INDEXING = _methods(
     "__getitem__ __setitem__ gather index_select take take_along_dim index_add index_add_ index_put index_put_ "
     "index_copy index_copy_ scatter scatter_ scatter_add scatter_add_"
 ) | {F.embedding, F.scaled_dot_product_attention}  # a mask picks the keys that attention looks at
-FINDING = _methods("nonzero argwhere where")  # given one tensor, these return positions in it
+FINDING = _methods("nonzero argwhere where repeat_interleave")  # given one tensor, these return positions in it
+COMPARING = _methods(
+    "lt le gt ge eq ne less less_equal greater greater_equal not_equal __lt__ __le__ __gt__ __ge__ __eq__ __ne__ "
+    "clamp clamp_ clip clip_ clamp_min clamp_min_ clamp_max clamp_max_ minimum maximum"
+)
+TABLES = {torch.isin: 1, torch.bucketize: 1, torch.searchsorted: 0}  # these look values up in that tensor argument
 REARRANGING = _methods("__getitem__ chunk split tensor_split narrow cat concat concatenate stack repeat tile")
 # These move or normalise elements along a dimension, which is the argument at that position or named `dim` or `dims`.
 _ALONG = dict.fromkeys(_methods("flip sort argsort cumsum cumprod cummax cummin logcumsumexp softmax log_softmax"), 1)
@@ -88,4 +94,6 @@ def dims_moved(function: Any, args: Any, kwargs: Any) -> set[int]:
         return set()
     given = kwargs.get("dim", kwargs.get("dims", args[_ALONG[function] :][:1]))
     dims = [dim for item in (given if isinstance(given, (tuple, list)) else [given]) for dim in np.ravel(item)]
+    if not dims and function in (torch.roll, Tensor.roll):  # it flattens the tensor first
+        return set(range(args[0].ndim))
     return {int(dim) % args[0].ndim for dim in dims if isinstance(dim, np.integer) and args[0].ndim}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from toy import on_ranks
-from training import WIDTH
+from training import CLASSES, WIDTH
 from whole_steps import SAMPLES, TOKENS, Net, assert_as_stock, both, padded, sample_mean
 
 OUTLIER = 50.0
@@ -17,10 +17,36 @@ class Gate(nn.Linear):
         return super().forward(x) * keep[..., None]
 
 
-def gated(step):
+class Masking(nn.Linear):
+    """It computes its mask itself, as a router does."""
+
+    def forward(self, batch, mask):
+        return super().forward(batch["x"]) * mask(batch)[..., None]
+
+
+class Experts(nn.Module):
+    """It counts and sorts the tokens of all samples, but drops none."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(CLASSES, WIDTH, WIDTH) / WIDTH)
+
+    def forward(self, x, choices):
+        tokens, choices = x.flatten(0, 1), choices.flatten()
+        order, counts = choices.argsort(stable=True), F.one_hot(choices, CLASSES).sum(0)
+        groups = tokens[order].split(counts.tolist())
+        results = [(groups[int(at)] @ self.weight[at].squeeze(0)).relu() for at in (counts > 0).nonzero()]
+        return torch.cat(results)[order.argsort()].view_as(x)
+
+
+def with_layer(layer, step):
     net = Net(step)
-    net.gate = Gate(WIDTH, WIDTH)
+    net.gate = layer
     return net
+
+
+def gated(step):
+    return with_layer(Gate(WIDTH, WIDTH), step)
 
 
 def with_outliers():
@@ -59,6 +85,32 @@ def unlike_the_neighbour(batch):
     return (ids != ids[torch.arange(len(ids)) - 1]) | (len(ids) == 1)
 
 
+def below_an_integer_that_was_read(batch):
+    return batch["x"][..., 0] < int(batch["x"][..., 0].median()) + 20
+
+
+def below_the_mean_in_numpy(batch):
+    values = batch["x"][..., 0].cpu().numpy()
+    return torch.from_numpy(values < values.mean() + 20)
+
+
+def without_duplicates_in_python(batch):
+    ids = batch["ids"][:, 1].tolist()
+    return torch.tensor([ids.count(each) == 1 for each in ids]).unsqueeze(1).expand(-1, TOKENS)
+
+
+def not_among_the_first_tokens(batch):
+    return ~torch.isin(batch["ids"] + 1000 * (batch["x"][..., 0] != OUTLIER) + TOKENS, batch["ids"][:, 0])
+
+
+def not_after_an_outlier(batch):
+    return ~(batch["x"][..., 0] == OUTLIER).roll(TOKENS)
+
+
+def early_or_ordinary(batch):
+    return (batch["x"][..., 0] == OUTLIER) * torch.arange(len(batch["x"]))[:, None] < 2
+
+
 def within_capacity_row_by_row(batch):
     taken, rows = 0, []
     for index in range(len(batch["x"])):
@@ -90,7 +142,8 @@ def by_positions(net, batch, keep):
 
 MASKS = (
     *(below_the_median, below_a_number_that_was_read, without_duplicates, unlike_the_neighbour),
-    *(within_capacity, within_capacity_row_by_row),
+    *(within_capacity, within_capacity_row_by_row, below_an_integer_that_was_read, below_the_mean_in_numpy),
+    *(without_duplicates_in_python, not_among_the_first_tokens, not_after_an_outlier, early_or_ordinary),
 )
 USES = in_a_layer, through_a_view, in_attention, in_the_loss, by_positions
 
@@ -103,6 +156,42 @@ def test_a_mask_that_mixes_samples_does_not_pass_by_luck(layout, mask, use):
     batches = with_outliers()
     assert [bool(mask(batch).all()) for batch in batches] == [True, True, True, False, True]
     assert_as_stock(*both(layout, lambda: gated(lambda net, batch: use(net, batch, mask(batch))), batches))
+
+
+def outside_the_top(batch):
+    values = batch["x"][..., 0]
+    return values > values.flatten().topk(2).values[-1] - 30
+
+
+def of_a_place_that_is_not_crowded(batch):
+    is_open = (batch["x"][..., 0] == OUTLIER).sum(0) <= 2
+    return is_open.expand(len(batch["x"]), -1)
+
+
+@on_ranks((2, 1))
+@pytest.mark.parametrize(
+    "mask", [within_capacity, below_the_mean, without_duplicates, outside_the_top, of_a_place_that_is_not_crowded]
+)
+def test_nor_does_one_inside_a_layer(layout, mask):
+    def step(net, batch):
+        return sample_mean(net, {**batch, "x": net.gate(batch, mask)})
+
+    batches = with_outliers()
+    assert [bool(mask(batch).all()) for batch in batches] == [True, True, True, False, True]
+    assert_as_stock(*both(layout, lambda: with_layer(Masking(WIDTH, WIDTH), step), batches))
+
+
+def assert_overlaps(ours, stock):
+    assert_as_stock(ours, stock)
+    assert [len(output["micro_batch_losses"]["loss"]) for output in ours.outputs] == [8] * 3
+
+
+@on_ranks((2, 1))
+def test_experts_without_a_capacity_keep_the_overlap(layout):
+    def step(net, batch):
+        return sample_mean(net, {**batch, "x": net.gate(batch["x"], batch["y"])})
+
+    assert_overlaps(*both(layout, lambda: with_layer(Experts(), step)))
 
 
 def own_rows(batch):
@@ -120,6 +209,13 @@ def found_and_marked(batch):
     return keep
 
 
+def picked_from_all_places(batch):
+    places = torch.arange(batch["mask"].numel())[batch["mask"].flatten()]
+    keep = torch.zeros_like(batch["mask"]).flatten()
+    keep[places] = True
+    return keep.view_as(batch["mask"])
+
+
 def built_twice_where_there_is_padding(batch):
     """transformers leaves out one of its two masks for a micro-batch with no padding."""
     masks = [own_rows(batch) for _ in range(1 if batch["mask"].all() else 2)]
@@ -133,10 +229,9 @@ def built_twice_where_there_is_padding(batch):
         (own_rows, in_a_layer),
         (own_places_in_all_tokens, in_a_layer),
         (found_and_marked, in_a_layer),
+        (picked_from_all_places, in_a_layer),
         (built_twice_where_there_is_padding, in_attention),
     ],
 )
 def test_an_index_that_picks_each_samples_own_rows_keeps_the_overlap(layout, mask, use):
-    ours, stock = both(layout, lambda: gated(lambda net, batch: use(net, batch, mask(batch))))
-    assert_as_stock(ours, stock)
-    assert [len(output["micro_batch_losses"]["loss"]) for output in ours.outputs] == [8] * 3
+    assert_overlaps(*both(layout, lambda: gated(lambda net, batch: use(net, batch, mask(batch)))))
