@@ -20,7 +20,7 @@ from lightning_pp.microbatch import comparison
 from lightning_pp.microbatch.assembly import Assembly, Pool
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.joined_batch import JoinedBatch
-from lightning_pp.microbatch.layouts import Layouts, find_layouts
+from lightning_pp.microbatch.mixing.layouts import Layouts, find_layouts
 from lightning_pp.microbatch.tail import Tail, bytes_of
 from lightning_pp.microbatch.trial import Ran, Trial
 from lightning_pp.microbatch.verdict import DECLARE, Rung

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from torch import nn
 
-from lightning_pp.microbatch.layouts import Layouts
+from lightning_pp.microbatch.mixing.layouts import Layouts
 from lightning_pp.microbatch.tracing import Trace
 from lightning_pp.replay.joins import Joins, Layout
 from lightning_pp.replay.tape import CallKey, ValueKey

@@ -18,8 +18,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lightning_pp._compat.patching import patched
 from lightning_pp._compat.torch_internals import raw_apply, storage_of, tree_map_only
 from lightning_pp.microbatch.draws import Draws
+from lightning_pp.microbatch.mixing.thresholds import Thresholds, Total
 from lightning_pp.microbatch.sketches import Sketch
-from lightning_pp.microbatch.thresholds import Thresholds, Total
 from lightning_pp.microbatch.whole_pass import data_inputs
 from lightning_pp.replay.intercept import Call
 from lightning_pp.replay.passes import Pass

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch import sketches
-from lightning_pp.microbatch.indices import Indices, takes_indices
+from lightning_pp.microbatch.mixing.indices import Indices, takes_indices
 from lightning_pp.microbatch.sketches import CANCELLATION
 from lightning_pp.microbatch.tracing import Trace, TracedCall
 from lightning_pp.replay.joins import Layout
