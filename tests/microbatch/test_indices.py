@@ -216,6 +216,13 @@ def picked_from_all_places(batch):
     return keep.view_as(batch["mask"])
 
 
+def with_a_squeezed_start(batch):
+    """mBART shifts its labels this way. Some of the micro-batches have one row."""
+    keep = batch["mask"].clone()
+    keep[:, 0] = batch["mask"][:, 1:2].squeeze()
+    return keep
+
+
 def built_twice_where_there_is_padding(batch):
     """transformers leaves out one of its two masks for a micro-batch with no padding."""
     masks = [own_rows(batch) for _ in range(1 if batch["mask"].all() else 2)]
@@ -229,6 +236,7 @@ def built_twice_where_there_is_padding(batch):
         (own_rows, in_a_layer),
         (own_places_in_all_tokens, in_a_layer),
         (found_and_marked, in_a_layer),
+        (with_a_squeezed_start, in_a_layer),
         (picked_from_all_places, in_a_layer),
         (built_twice_where_there_is_padding, in_attention),
     ],

@@ -7,6 +7,9 @@ the batch that is checked, and others in the next. Comparing results cannot tell
 
 from collections.abc import Collection, Iterable, Mapping
 
+import torch
+from torch import Tensor
+
 from lightning_pp.microbatch.tracing import TracedCall
 from lightning_pp.replay.joins import Layout
 from lightning_pp.replay.tape import CallKey, ValueKey
@@ -49,6 +52,8 @@ class Indices:
             self._positions.add(key)
 
     def _gives_positions(self, call: TracedCall, has_positions: bool) -> bool:
+        if call.function in (torch.squeeze, Tensor.squeeze):  # a single sample loses a dimension, but no value moves
+            return True
         if call.function in torch_functions.FINDING and len(call.shapes) == 1:
             return True
         if call.function in torch_functions.INDEXING:
