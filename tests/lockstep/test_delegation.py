@@ -94,6 +94,9 @@ class Looping(L.LightningModule):
 
 
 def predict(layout, kind):
+    global COUNT
+    COUNT = 0  # resetting what an earlier test has left would look like counting, and cost a second trial run
+    SEEN.clear()
     module = seeded(lambda: Looping(kind))
     options = {"evaluation_micro_batches": 1, "timeout": 40}
     return make_trainer(layout.stages, layout.folder, options).predict(module, loader(labelled(2))), module
