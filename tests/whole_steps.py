@@ -157,6 +157,10 @@ def run(folder, make_module, batches, ranks=1, strategy=None, flags=None, valida
     )
 
 
+def micro_batches_of(ours):
+    return [len(output["micro_batch_losses"]["loss"]) for output in ours.outputs]
+
+
 def error_of(ours, stock):
     """Of the update, as a share of its norm."""
     return float((ours.update - stock.update).norm() / stock.update.norm())

@@ -124,10 +124,14 @@ class TracedPass(Pass):
         )
         if function in torch_functions.WHOLE_READS:
             self._draws.after_reads = self._draws.after_reads or {}
-        reads, thresholds = self._draws.reads, Thresholds()
-        with patched([(self._draws, "on_operator", thresholds.note)] if function in ("layer", "function") else []):
+        reads = self._draws.reads
+        if function in ("layer", "function"):
+            thresholds = Thresholds()
+            with patched([(self._draws, "on_operator", thresholds.note)]):
+                result = super()._call(key, function, args, kwargs, run)
+            call.thresholds = thresholds.behind(reachable_tensors(result))
+        else:
             result = super()._call(key, function, args, kwargs, run)
-        call.thresholds = thresholds.behind(reachable_tensors(result))
         call.has_reads = self._draws.reads > reads
         call.is_random = self._draws.count > draws or any(storage_of(t) in self._draws.from_host for t in inputs)
         call.has_layers = self._layers_called > layers

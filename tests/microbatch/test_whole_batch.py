@@ -17,11 +17,7 @@ from lightning_pp.errors import PipelineError
 from lightning_pp.microbatch import tail
 from toy import on_ranks
 from training import CLASSES, WIDTH, loader, make_trainer, one_process, seeded, unwatched
-from whole_steps import Net, assert_as_stock, both, error_of, padded, run
-
-
-def micro_batches_of(ours):
-    return [len(output["micro_batch_losses"]["loss"]) for output in ours.outputs]
+from whole_steps import Net, assert_as_stock, both, error_of, micro_batches_of, padded, run
 
 
 def with_dropout():

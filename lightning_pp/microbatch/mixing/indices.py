@@ -5,7 +5,7 @@ so in every batch. A mask such as `x < x.mean() + 5`, or an expert's `cumsum(0) 
 the batch that is checked, and others in the next. Comparing results cannot tell the two apart, but their origin can.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -21,9 +21,10 @@ def takes_indices(call: TracedCall) -> bool:
 
 
 class Indices:
-    def __init__(self, layouts: Mapping[ValueKey, Layout], drawn: Collection[CallKey], blended: set[CallKey]) -> None:
-        """The caller fills `layouts` and `drawn` as it goes through the step's calls, and this fills `blended`."""
-        self._layouts, self._drawn, self._blended = layouts, drawn, blended
+    def __init__(self, layouts: Mapping[ValueKey, Layout], blended: set[CallKey]) -> None:
+        """The caller fills `layouts` as it goes through the step's calls, and this fills `blended`."""
+        self._layouts, self._blended = layouts, blended
+        self._drawn: set[CallKey] = set()  # calls that depend on random numbers, with no layer in between
         self._positions: set[CallKey] = set()  # calls whose results depend on where a sample is in the batch
         self._counted: set[CallKey] = set()  # calls that depend on sizes, and on no sample's values
 
@@ -36,6 +37,8 @@ class Indices:
 
     def note(self, key: CallKey, call: TracedCall, results: Iterable[Layout | None], mixes_unseen: bool) -> None:
         """`results` are the layouts that comparing the call's results with the micro-batches' has suggested."""
+        if not isinstance(call.function, str) and (call.is_random or any(s in self._drawn for s, _ in call.sources)):
+            self._drawn.add(key)
         given = {value: self._layouts.get(value) for value in call.sources}
         unexplained = {maker for (maker, _), layout in given.items() if layout is None}
         has_positions = bool(unexplained & self._positions)

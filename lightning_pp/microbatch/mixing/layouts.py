@@ -37,14 +37,11 @@ def find_layouts(
     """`mixing` names calls that are known to mix samples."""
     found = Layouts()
     repeats = [Counter(key[:2] for key in trace.calls) for trace in (whole, *parts)]
-    drawn: set[CallKey] = set()  # calls that depend on random numbers, with no layer in between
     learned: set[CallKey] = set()  # layer calls, and calls that depend on one
-    indices = Indices(found.of, drawn, found.blended)
+    indices = Indices(found.of, found.blended)
     for key, call in whole.calls.items():
         if call.function == "layer" or any(source in learned for source, _ in call.sources):
             learned.add(key)
-        if not isinstance(call.function, str) and (call.is_random or any(s in drawn for s, _ in call.sources)):
-            drawn.add(key)
         others = [part.calls.get(key) for part in parts]
         own = {at: _layout(call, others, at, tolerance) if any(others) else None for at in call.outputs}
         unexplained = [at for at in own if own[at] is None and any(others) and not all(others)]
