@@ -7,7 +7,7 @@ from torch import nn
 
 from toy import on_ranks
 from training import CLASSES, WIDTH
-from whole_steps import SAMPLES, TOKENS, Net, assert_as_stock, both, padded, sample_mean
+from whole_steps import SAMPLES, TOKENS, Net, assert_as_stock, both, micro_batches_of, padded, sample_mean
 
 OUTLIER = 50.0
 
@@ -168,9 +168,19 @@ def of_a_place_that_is_not_crowded(batch):
     return is_open.expand(len(batch["x"]), -1)
 
 
+def with_room_left(batch):
+    """It ends in `> 0`, as a search for the experts that have any tokens does."""
+    has_room = (batch["x"][..., 0] == OUTLIER).sum(0).neg_().add_(3) > 0
+    return has_room.expand(len(batch["x"]), -1)
+
+
 @on_ranks((2, 1))
 @pytest.mark.parametrize(
-    "mask", [within_capacity, below_the_mean, without_duplicates, outside_the_top, of_a_place_that_is_not_crowded]
+    "mask",
+    [
+        *(within_capacity, below_the_mean, without_duplicates, outside_the_top),
+        *(of_a_place_that_is_not_crowded, with_room_left),
+    ],
 )
 def test_nor_does_one_inside_a_layer(layout, mask):
     def step(net, batch):
@@ -183,7 +193,7 @@ def test_nor_does_one_inside_a_layer(layout, mask):
 
 def assert_overlaps(ours, stock):
     assert_as_stock(ours, stock)
-    assert [len(output["micro_batch_losses"]["loss"]) for output in ours.outputs] == [8] * 3
+    assert micro_batches_of(ours) == [8] * 3
 
 
 @on_ranks((2, 1))

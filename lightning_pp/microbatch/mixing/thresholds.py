@@ -53,6 +53,8 @@ class Thresholds:
         totals = self._of(inputs if takes_all else tensors_in(args[:1])) | self.behind(inputs)
         if kind in _COMPARING and not self._asks_for_any(args):
             totals = {total._replace(is_compared=True) for total in totals}
+        if self._latest in {storage_of(output) for output in outputs} and not getattr(op, "is_view", False):
+            self._latest = None  # it has been changed in place, or freed and its number given to another tensor
         if outputs and (elements := _elements(kind, args, kwargs, outputs[0])):
             totals.add(Total(call_site(), elements))
             self._latest = storage_of(outputs[0]) if kind in _REDUCING else None
