@@ -8,6 +8,9 @@ from collections.abc import Iterable, Iterator
 import torch
 
 OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
+ORDER_OF_SETS = (
+    "A set of strings has another order in each process: loop over `sorted(...)`, or launch with `PYTHONHASHSEED=0`."
+)
 _raised: list[list[Exception]] = []
 
 

@@ -16,7 +16,7 @@ from lightning_pp.distributed.failures import Failure
 from lightning_pp.distributed.gathering import begin_exchange
 from lightning_pp.distributed.hang_report import waits_for
 from lightning_pp.distributed.ranks import Ranks
-from lightning_pp.errors import PipelineError
+from lightning_pp.errors import ORDER_OF_SETS, PipelineError
 from lightning_pp.utilities.call_sites import call_site
 
 _NEWS, _TOLD_AT_ONCE = "news", 12  # a message costs its sender as much as six items cost the receivers
@@ -150,5 +150,6 @@ def _different_ways(stage: int, site: str, other: int, others_site: str) -> str:
         f"The stages have gone different ways in lockstep: stage {stage} is at {site}, and stage {other} at "
         f"{others_site}. Every stage must make the same calls on the model's weights and activations, with the same "
         "numbers. Read them outside `rank_zero_only` code, as with `.tolist()` or `.numpy()`. Let nothing that enters "
-        "the model depend on the process or the time, and keep counters and seeded generators on the module."
+        "the model depend on the process or the time, and keep counters and seeded generators on the module. "
+        f"{ORDER_OF_SETS}"
     )

@@ -5,7 +5,7 @@ stage for an operator: the one to which the fewest bytes must move. That stage d
 cache the description where the inputs' shapes determine it, so that later calls need no message.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -23,7 +23,7 @@ from lightning_pp.lockstep.shortcut import Shortcut
 from lightning_pp.lockstep.traits import KNOWN, Kind, Traits, learn
 from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.rng_state import RngState
-from lightning_pp.utilities.trees import tensors_in
+from lightning_pp.utilities.trees import tensors_by_path, tensors_in
 
 _MOST_DESCRIPTIONS = 20_000
 _PINNED_COST = 1000  # moving a weight's byte counts as moving this many of an activation
@@ -46,6 +46,16 @@ class Operators(torch_internals.EagerDispatchMode):
         self.in_module, self._current, self._origins = False, 0, Origins()
         if is_after_failure:
             self._forget()
+
+    def tell_apart(self, batch: Any) -> None:
+        """Give each entry of the batch an origin, so that it shows if the stages put different ones into the model."""
+        with torch_internals.unobserved():
+            entries = [(path, tensor) for path, tensor in tensors_by_path(batch) if is_dense(tensor)]
+            users = Counter(torch_internals.storage_of(tensor) for _, tensor in entries)
+            own = {path: tensor for path, tensor in entries if users[torch_internals.storage_of(tensor)] == 1}
+        # An origin belongs to a storage, and entries that share one on the last stage need not do so on the others.
+        for path in set.intersection(*self._link.exchange("the batch's entries", set(own))):
+            self._origins.name(own[path], path)
 
     def turn_to(self, stage: int, arguments: Sequence[Any]) -> None:
         """Make `stage` the current one, and add the arguments to the hash. Call this before a layer of that stage."""

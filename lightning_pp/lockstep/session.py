@@ -130,6 +130,10 @@ class Lockstep:
         if self.is_running:
             read_everywhere(self._places, items)
 
+    def note_batch(self, batch: Any) -> None:
+        if self._weights.is_spread:
+            self._operators.tell_apart(batch)
+
     def barrier(self) -> None:
         """Wait for the other stages before a collective over the replicas, so that all enter it or none does."""
         if self.is_running and self._weights.is_spread:

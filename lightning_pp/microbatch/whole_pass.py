@@ -29,6 +29,7 @@ from lightning_pp.replay.plan import Route
 from lightning_pp.replay.tape import CallKey, CallKeys, ValueKey
 from lightning_pp.state.guards import Filled
 from lightning_pp.utilities import torch_functions
+from lightning_pp.utilities.labels import Label, Labels
 from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 
 
@@ -40,13 +41,17 @@ class WholePass(TorchFunctionMode, Handler):
         modules: Mapping[str, nn.Module],
         seeding: Seeding,
         on_call: Callable[[CallKey], None] = lambda key: None,
+        labels: Labels | None = None,
     ) -> None:
+        """With `labels`, find out how each total is computed."""
         super().__init__()
         assert route.joins is not None
         self.share = Share()
         self.path_before_tail: set[tuple[Any, str]] = set()
         self.feeds: set[Hashable] = set()  # where a value that mixes samples went into a per-sample call
         self.outside: dict[int, Tensor] = {}  # by id: tensors other than joins that need a gradient from the tail
+        self.origins: dict[CallKey, Label] = {}  # of the totals
+        self._labels = labels
         self._joins, self._opened, self._assembly = route.joins, route.layers.opened, assembly
         self._modules, self._seeding, self._on_call = modules, seeding, on_call
         self._keys = CallKeys()
@@ -57,6 +62,8 @@ class WholePass(TorchFunctionMode, Handler):
         self._doubt: Doubt | None = None
 
     def run(self, step: Callable[[Any], Any], batch: Any, changed_tensors: Callable[[], list[Tensor]]) -> Any:
+        if self._labels:
+            self._labels.note_batch(batch)
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled()), CompilerSwitch().off(), self:
                 output = step(batch)
@@ -129,6 +136,9 @@ class WholePass(TorchFunctionMode, Handler):
             else:
                 result = self._repeat(key, function, run, inputs, args, kwargs)
         self.share.note(key, function, args, kwargs, result)
+        origin = self._labels and self._labels.trace(site, function, args, kwargs, result)
+        if origin and key in self._assembly.totals:
+            self.origins[key] = origin
         if key in joins.mixing:  # its arguments may differ from the micro-batches'
             del self.share.numbers[key]
         self._path += [key[:2]] * bool(tensors_in(*args, kwargs))

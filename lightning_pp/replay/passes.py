@@ -6,6 +6,7 @@ added to the tape. At the first layer of a later chunk, the pass leaves the step
 """
 
 import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pp._compat.torch_internals import CompilerSwitch, call_without
-from lightning_pp.errors import CutError, UncuttableError, UnplannedError, unswallowed
+from lightning_pp.errors import ORDER_OF_SETS, CutError, UncuttableError, UnplannedError, unswallowed
 from lightning_pp.replay.batch_draws import Seeding
 from lightning_pp.replay.branches import ReadWatcher
 from lightning_pp.replay.crossing import Receive, refuse_gradient_across_cut
@@ -30,6 +31,7 @@ from lightning_pp.state.guards import Filled
 from lightning_pp.state.views import ModuleState
 from lightning_pp.utilities import torch_functions
 from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.labels import Label, Labels, agree
 from lightning_pp.utilities.rng_state import RngState
 from lightning_pp.utilities.trees import detached, fresh_copy, reachable_tensors, tensors_in
 
@@ -80,7 +82,8 @@ class Pass(TorchFunctionMode, Handler):
         self._last = chunk == len(route.segments) - 1
         self._replaying = chunk > 0
         self._replayed = 0
-        self._keys = CallKeys()
+        self._keys, values = CallKeys(), self.values
+        self._labels = Labels(lambda tensor: values.key_of(tensor) or state.name_of(tensor))
         self._inside: str | None = None  # the kind of taped call that is running; calls within it are not taped
         self._region: _Region | None = None
         self._metric_arguments: list[Any] = []
@@ -89,6 +92,7 @@ class Pass(TorchFunctionMode, Handler):
     def run(self, step: Callable[[Any], Any], micro_batch: Any) -> Any:
         """Run the step. The last chunk returns its output, and any other chunk sets `handover`."""
         self.values.add_free(reachable_tensors(micro_batch))
+        self._labels.note_batch(micro_batch)
         if self._replaying:
             self._rng.move_to(self._position)
         try:
@@ -234,23 +238,24 @@ class Pass(TorchFunctionMode, Handler):
     def _join(self, key: CallKey, function: Any, args: Any, kwargs: Any, result: Any) -> Kept:
         joins, join = self._route.joins, (key[0], f"the join of {key[1]}", key[2])
         assert joins is not None
-        return self._taped(join, lambda: keep(joins, key, function, args, kwargs, result), (), {})
+        make = functools.partial(keep, joins, key, function, args, kwargs, result)
+        labels = self._labels.of(tensors_in(result))  # a call that depends only on the batch has no entry of its own
+        return self._replay(join, [], [], labels) if self._replaying else self._record(join, [], [], labels, make, [])
 
     def _op(self, key: CallKey, function: Any, args: Any, kwargs: Any) -> Any:
-        inputs = tensors_in(*args, kwargs)
+        inputs, arguments = tensors_in(*args, kwargs), [*args, *kwargs.values()]
+        labels = self._labels.of_call(args, kwargs)
         if self._replaying:
             if (entry := self._upcoming()) and entry.key == key:
                 if function not in torch_functions.HOOKS:
-                    return self._replay(key, inputs, [*args, *kwargs.values()])
+                    return self._replay(key, inputs, arguments, labels)
                 self._replayed += 1
                 return RemovableHandle(OrderedDict())
             if self.values.any_taped(inputs):
                 self._diverge(key)
-            result = function(*args, **kwargs)
-            self.values.add_free(tensors_in(result))
-            return result
+            return self._as_free(key, function, inputs, labels, function(*args, **kwargs))
         if self.values.all_free(inputs):
-            return self._free_op(key, function, inputs, args, kwargs)
+            return self._free_op(key, function, inputs, labels, args, kwargs)
         if function in torch_functions.DIFFERENTIATION:
             if function is not torch.autograd.grad and self._route.is_joined:
                 raise UncuttableError(f"{call_site()} runs a backward of its own. Add that loss to the step's.")
@@ -265,40 +270,52 @@ class Pass(TorchFunctionMode, Handler):
             self._allow_writes(inputs[:1])
             # No version counter shows these writes.
             writes = inputs[:1] if function == torch_functions.SET_DATA or inputs[0].is_inference() else []
-        return self._record(key, inputs, [*args, *kwargs.values()], lambda: function(*args, **kwargs), writes)
+        return self._record(key, inputs, arguments, labels, lambda: function(*args, **kwargs), writes)
 
-    def _free_op(self, key: CallKey, function: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
+    def _free_op(
+        self, key: CallKey, function: Any, inputs: list[Tensor], labels: list[Label], args: Any, kwargs: Any
+    ) -> Any:
         """Run an op that depends only on the batch. Every pass computes it, unless it is random and so gets taped."""
         position = self._rng.position()
         result = function(*args, **kwargs)
         if kwargs.get("generator") is None and all(map(torch.equal, position, self._rng.position())):
-            self.values.add_free(tensors_in(result))
-            return result
+            return self._as_free(key, function, inputs, labels, result)
         writes = torch_functions.written_by(function, inputs, kwargs)
-        return self.values.record(key, inputs, [*args, *kwargs.values()], lambda: result, writes)[0]
+        return self.values.record(key, inputs, [*args, *kwargs.values()], labels, lambda: result, writes)[0]
+
+    def _as_free(self, key: CallKey, function: Any, inputs: list[Tensor], labels: list[Label], result: Any) -> Any:
+        self.values.add_free(tensors_in(result))
+        self._labels.derive(key[1], function, labels, result, inputs)
+        return result
 
     def _taped(self, key: CallKey, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        inputs, arguments = tensors_in(*args, kwargs), [*args, *kwargs.values()]
-        return (
-            self._replay(key, inputs, arguments) if self._replaying else self._record(key, inputs, arguments, call, [])
-        )
+        given = tensors_in(*args, kwargs), [*args, *kwargs.values()], self._labels.of_call(args, kwargs)
+        return self._replay(key, *given) if self._replaying else self._record(key, *given, call, [])
 
     def _record(
-        self, key: CallKey, inputs: list[Tensor], arguments: list[Any], call: Callable[[], Any], writes: list[Tensor]
+        self,
+        key: CallKey,
+        inputs: list[Tensor],
+        arguments: list[Any],
+        labels: list[Label],
+        call: Callable[[], Any],
+        writes: list[Tensor],
     ) -> Any:
         self._read(inputs)
         if self.stray is None and any(map(self.values.is_stray, inputs)):
             self.stray = key[1]
-        result, written = self.values.record(key, inputs, arguments, call, writes)
+        result, written = self.values.record(key, inputs, arguments, labels, call, writes)
         self._allow_writes(written)
         return result
 
-    def _replay(self, key: CallKey, inputs: list[Tensor], arguments: list[Any]) -> Any:
+    def _replay(self, key: CallKey, inputs: list[Tensor], arguments: list[Any], labels: list[Label]) -> Any:
         entry = self._upcoming()
         if entry is None or entry.key != key:
             self._diverge(key)
         if entry.numbers != numbers_in(arguments):
             self._diverge((None, f"{key[1]} with {numbers_in(arguments)}", 0), f" with {entry.numbers}")
+        if not agree(entry.labels, labels):
+            self._diverge(key, " with other arguments")
         self._replayed += 1
         return self.values.replay(entry, inputs, arguments)
 
@@ -404,5 +421,5 @@ class Pass(TorchFunctionMode, Handler):
             f"The step took two paths for one micro-batch: chunk {self._chunk} came to {key[1]} where an earlier chunk "
             f"came to {expected[1] if expected else 'the end of the step'}{detail}. Before its last cut, a step must "
             "not depend on the rank, the time, an unseeded generator, or an attribute that it changes further on. "
-            "Move that code after the last layer, or count with `self.global_step`."
+            f"Move that code after the last layer, or count with `self.global_step`. {ORDER_OF_SETS}"
         )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_pp.errors import CutError
 from lightning_pp.placeholders.tensors import Spec
 from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.labels import Label
 from lightning_pp.utilities.pickling import put_together, take_apart
 
 # A call is known by the layer call before it, its site, and how often that site has come up since. A position on the
@@ -64,6 +65,7 @@ class Known(NamedTuple):
 class Entry(NamedTuple):
     key: CallKey
     numbers: tuple[Any, ...]  # the call's plain numeric arguments, on which all passes must agree
+    labels: tuple[Label, ...]  # likewise for its tensors, its strings and what its containers hold
     skeleton: bytes | str | None  # the pickled result, or why there is none; None for a lone tensor
     parts: tuple[Made | Known, ...]
     adopted: tuple[int, ...]  # inputs from outside the tape that the call wrote to or made a view of

@@ -22,6 +22,7 @@ from lightning_pp.errors import CutError, UncuttableError
 from lightning_pp.placeholders.tensors import Placeholder, PlaceholderTensor, Spec, describe_origin, refuse
 from lightning_pp.replay.tape import CallKey, Entry, Known, Made, Tape, ValueKey, split_result
 from lightning_pp.utilities.call_sites import call_site
+from lightning_pp.utilities.labels import Label
 from lightning_pp.utilities.pickling import UNPICKLABLE
 
 
@@ -98,6 +99,10 @@ class Values:
         value = self._find(tensor)
         return value is not None and value.entry is not None and value.key[1] >= 0
 
+    def key_of(self, tensor: Tensor) -> ValueKey | None:
+        value = self._find(tensor)
+        return value.key if value else None
+
     def keys_of(self, tensors: list[Tensor]) -> set[ValueKey]:
         return {value.key for tensor in tensors if (value := self._find(tensor))}
 
@@ -109,7 +114,13 @@ class Values:
             refuse(stale[0])
 
     def record(
-        self, key: CallKey, inputs: list[Tensor], arguments: list[Any], call: Callable[[], Any], writes: list[Tensor]
+        self,
+        key: CallKey,
+        inputs: list[Tensor],
+        arguments: list[Any],
+        labels: list[Label],
+        call: Callable[[], Any],
+        writes: list[Tensor],
     ) -> tuple[Any, list[Tensor]]:
         """Make the call and tape it. Return its result and the inputs that it wrote to, `writes` among them."""
         before = [(version_of(tensor), tensor.shape, tensor.requires_grad) for tensor in inputs]
@@ -157,7 +168,8 @@ class Values:
             raise
         except UNPICKLABLE as error:  # harmless unless a later chunk must replay the call
             skeleton, described = f"a {type(result).__name__} that cannot be pickled ({error})", ()
-        self.entries.append(Entry(key, numbers_in(arguments), skeleton, described, tuple(adopted), tuple(reshaped)))
+        given = numbers_in(arguments), tuple(labels)
+        self.entries.append(Entry(key, *given, skeleton, described, tuple(adopted), tuple(reshaped)))
         return result, written
 
     def replay(self, entry: Entry, inputs: list[Tensor], arguments: list[Any]) -> Any:

@@ -64,6 +64,8 @@ class LockstepBatch:
 
     def _step(self, index: int) -> Any:
         task, rng = self._task, self._stage.rng
+        if not task.takes_iterator:
+            self._stage.lockstep.note_batch(self._work.data(index))
         is_seeded = task.is_seeded or len(self._work.micro_batches) > 1
         with rng.preserved() if is_seeded else contextlib.nullcontext():
             if is_seeded:

@@ -27,6 +27,7 @@ from lightning_pp.runtime.task import Mode, Task
 from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.state.history import History
 from lightning_pp.state.views import ModuleState
+from lightning_pp.utilities.labels import Labels
 from lightning_pp.utilities.rng_state import derive_seed
 from lightning_pp.utilities.trees import fresh_copy
 
@@ -107,7 +108,9 @@ class BatchWork:
         def run_whole(assembly: Assembly, is_final: bool) -> WholeRun:
             counts, notes = is_final and not joins.only_logs, list[Any]()
             seeding = Seeding(rng, route.batch_draws, seed, task.batch_seed)
-            whole_pass, view = WholePass(route, assembly, state.modules, seeding), WHOLE if is_final else WHOLE - 1
+            labels = Labels(state.name_of) if gather and joins.pooling else None
+            whole_pass = WholePass(route, assembly, state.modules, seeding, labels=labels)
+            view = WHOLE if is_final else WHOLE - 1
             state.restart(view, like=len(route.segments) - 1, within=joins.split_metrics)
             with state.view(view), stage.interceptor.handled_by(whole_pass, notes), rng.forked(own_seed):
                 step = functools.partial(task.step, mode=self.mode, muted=not counts)

@@ -98,6 +98,11 @@ class Outline:
         return {path for path, tensor in tensors if users[storage_of(tensor)] > 1}
 
     @functools.cached_property
+    def parameter_names(self) -> dict[int, str]:
+        own = set(map(id, self._parameters))  # these are kept alive, so their ids cannot be reused
+        return {id(p): name for name, p in self.modules[""].named_parameters() if id(p) in own}
+
+    @functools.cached_property
     def side_inputs(self) -> SideInputs:
         return SideInputs(module for parts in self.layers.values() for module in parts.modules.values())
 
@@ -192,6 +197,17 @@ class ModuleState:
         """Return the modules, and the tensors that they had when the batch began, by id."""
         tensors = (*self.tensors.values(), *self._layer_writes, *(self._rest.tensors if self._rest else ()))
         return {id(part): part for part in (*self.modules.values(), *tensors)}
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        """Return the name by which every stage knows a parameter, or a tensor of a module between the layers."""
+        return self._outline.parameter_names.get(id(tensor)) or self._names.get(id(tensor))
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        # Another stage may have two copies of a tensor that has two names here, or a list of another length.
+        counts = Counter(map(id, self.tensors.values()))
+        named = (pair for pair in self.tensors.items() if all(isinstance(key, str) for key in pair[0]))
+        return {id(tensor): tensor_name(path) for path, tensor in named if counts[id(tensor)] == 1}
 
     def has_changes(self, chunk: int) -> bool:
         return chunk in self._views and bool(self._views[chunk].contents)

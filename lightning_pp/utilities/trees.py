@@ -68,6 +68,17 @@ def reachable_tensors(node: Any) -> list[Tensor]:
     return [item for item in reachable(node) if isinstance(item, Tensor)]
 
 
+def tensors_by_path(node: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor with its place. A key that is no string may print differently elsewhere, so it is counted."""
+    seen = set() if seen is None else seen
+    if isinstance(node, Tensor):
+        yield path, node
+    elif id(node) not in seen and (entries := children(node)):
+        seen.add(id(node))
+        for position, (key, child) in enumerate(entries.items()):
+            yield from tensors_by_path(child, f"{path}/{key if isinstance(key, str) else position}", seen)
+
+
 def data_children(node: Any) -> dict[Any, Any] | None:
     """Like `children`, but an object that holds no array is a leaf: a path or a tokenizer is not data."""
     entries = children(node)

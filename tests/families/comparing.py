@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import tempfile
 from typing import NamedTuple
 
@@ -64,21 +65,32 @@ def worst_difference(found, expected):
     return max(errors)
 
 
-def compare(module, batches, seconds=120):
+def widened(module, batches):
+    wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, batches)
+    return copy.deepcopy(module).double(), wide
+
+
+def compare(module, batches, seconds=120, on_rank_one=None):
+    """`on_rank_one(folder, dtype)` stands in for that rank's call of `train`."""
+    dtype = next(module.parameters()).dtype
+
+    def work(folder):
+        is_own = on_rank_one is None or os.environ["RANK"] == "0"
+        return train(module, batches, 2, folder) if is_own else on_rank_one(folder, dtype)
+
     with tempfile.TemporaryDirectory() as folder:
         expected, _ = train(module, batches, 1, folder)
         try:
-            results = launch(2, lambda folder: train(module, batches, 2, folder), seconds)
+            results = launch(2, work, seconds)
         except AssertionError as error:
             return Comparison("FAILS", detail=str(error))
         (last, verdict), (first, _) = results
         error, place = worst_difference([a | b for a, b in zip(first, last, strict=True)], expected)
-        if error < TOLERANCES[dtype := next(module.parameters()).dtype]:
+        if error < TOLERANCES[dtype]:
             return Comparison("same", int(verdict.rung), verdict.reason)
         is_random = worst_difference(train(module, batches, 1, folder, seed=1)[0], expected)[0] > 0
         if not is_random and dtype is torch.float32:
             # Some shrunken models magnify rounding. A fault would not shrink with it.
-            wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, batches)
             with contextlib.suppress(RuntimeError):  # not every model runs in float64
-                return compare(copy.deepcopy(module).double(), wide, seconds)
+                return compare(*widened(module, batches), seconds, on_rank_one)
         return Comparison("random" if is_random else "DIFFERS", int(verdict.rung), f"{place} is off by {error:.1e}")
