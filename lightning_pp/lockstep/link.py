@@ -69,7 +69,7 @@ class Link:
             self._inbox = self.exchange(_NEWS)[teller]
         told_topic, trail, item = self._inbox.pop(0)
         if (told_topic, trail) != (topic, self.trail):
-            raise PipelineError(_different_ways(self.stage, call_site(), teller, f"`{told_topic}`"))
+            raise PipelineError(different_ways(self.stage, call_site(), teller, f"`{told_topic}`"))
         return item
 
     def flush(self) -> None:
@@ -140,12 +140,12 @@ class Link:
         if failures:
             self.failure = failures[-1]
         elif odd is not None:
-            text = _different_ways(odd, everyone[odd].site, self.stages - 1, everyone[-1].site)
+            text = different_ways(odd, everyone[odd].site, self.stages - 1, everyone[-1].site)
             self.failure = Failure(PipelineError, text, "in lockstep", self._ranks.rank_of(odd), 0)
         return everyone
 
 
-def _different_ways(stage: int, site: str, other: int, others_site: str) -> str:
+def different_ways(stage: int, site: str, other: int, others_site: str) -> str:
     return (
         f"The stages have gone different ways in lockstep: stage {stage} is at {site}, and stage {other} at "
         f"{others_site}. Every stage must make the same calls on the model's weights and activations, with the same "

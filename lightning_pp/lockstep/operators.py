@@ -5,7 +5,7 @@ stage for an operator: the one to which the fewest bytes must move. That stage d
 cache the description where the inputs' shapes determine it, so that later calls need no message.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -20,10 +20,11 @@ from lightning_pp.lockstep.link import Link
 from lightning_pp.lockstep.origins import Origins
 from lightning_pp.lockstep.places import Place, Places, Stages, place_of
 from lightning_pp.lockstep.shortcut import Shortcut
+from lightning_pp.lockstep.sources import Sources
 from lightning_pp.lockstep.traits import KNOWN, Kind, Traits, learn
 from lightning_pp.utilities.memory import is_dense
 from lightning_pp.utilities.rng_state import RngState
-from lightning_pp.utilities.trees import tensors_by_path, tensors_in
+from lightning_pp.utilities.trees import tensors_in
 
 _MOST_DESCRIPTIONS = 20_000
 _PINNED_COST = 1000  # moving a weight's byte counts as moving this many of an activation
@@ -36,6 +37,7 @@ class Operators(torch_internals.EagerDispatchMode):
     def __init__(self, link: Link, places: Places, rng: RngState) -> None:
         super().__init__()
         self.in_module = False
+        self.sources: Sources | None = None
         self._link, self._places, self._rng, self._stage = link, places, rng, link.stage
         self._alone = [frozenset([stage]) for stage in range(link.stages)]
         self._current = 0  # the stage that has used a weight last
@@ -46,16 +48,6 @@ class Operators(torch_internals.EagerDispatchMode):
         self.in_module, self._current, self._origins = False, 0, Origins()
         if is_after_failure:
             self._forget()
-
-    def tell_apart(self, batch: Any) -> None:
-        """Give each entry of the batch an origin, so that it shows if the stages put different ones into the model."""
-        with torch_internals.unobserved():
-            entries = [(path, tensor) for path, tensor in tensors_by_path(batch) if is_dense(tensor)]
-            users = Counter(torch_internals.storage_of(tensor) for _, tensor in entries)
-            own = {path: tensor for path, tensor in entries if users[torch_internals.storage_of(tensor)] == 1}
-        # An origin belongs to a storage, and entries that share one on the last stage need not do so on the others.
-        for path in set.intersection(*self._link.exchange("the batch's entries", set(own))):
-            self._origins.name(own[path], path)
 
     def turn_to(self, stage: int, arguments: Sequence[Any]) -> None:
         """Make `stage` the current one, and add the arguments to the hash. Call this before a layer of that stage."""
@@ -70,6 +62,12 @@ class Operators(torch_internals.EagerDispatchMode):
         if traits.is_view:
             return traits.run(*args, **kwargs) if kwargs else traits.run(*args)
         self._link.post()  # so that the other stages catch up while this operator runs
+        trail, result = self._link.trail, self._follow(op, traits, types, args, kwargs)
+        if self.sources and traits.kind is not Kind.LISTS:
+            self.sources.note(traits.pointwise, args, result, is_in_model=self._link.trail != trail)
+        return result
+
+    def _follow(self, op: Any, traits: Traits, types: Any, args: Any, kwargs: Any) -> Any:
         if not traits.is_pure or kwargs or types:
             return self._dispatch(op, traits, args, kwargs or {})
         key, result = self._shortcut.run(traits, args, self._current, self._origins)
@@ -117,7 +115,7 @@ class Operators(torch_internals.EagerDispatchMode):
         if op is torch_internals.UNSCALE:
             with self:
                 return _unscale(*args)
-        self._link.trail = hash((self._link.trail, origin))
+        self._link.trail = hash((self._link.trail, origin, traits.number))
         if kind is Kind.LISTS and not kwargs.get("out"):
             return self._by_place(op, traits, args, kwargs)
         return self._place(op, traits, args, kwargs, inputs, places)

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pp.utilities.labels import checksum
 from lightning_pp.utilities.memory import host_bytes, is_dense
 from lightning_pp.utilities.trees import tensors_in
 
@@ -43,9 +42,6 @@ class Origins:
         for tensor in tensors_in(result) if origin else ():
             if is_dense(tensor):
                 vars(tensor.untyped_storage())["origin"] = self, origin
-
-    def name(self, tensor: Tensor, path: str) -> None:
-        self.pass_on(checksum(path), tensor)
 
     def read_from_values(self, tensor: Tensor) -> None:
         self.pass_on(zlib.crc32(host_bytes(tensor)), tensor)

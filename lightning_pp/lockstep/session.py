@@ -24,6 +24,7 @@ from lightning_pp.lockstep.link import Link, Stopped
 from lightning_pp.lockstep.operators import Operators
 from lightning_pp.lockstep.places import Places
 from lightning_pp.lockstep.reads import read_everywhere, reads_followed
+from lightning_pp.lockstep.sources import Sources
 from lightning_pp.parameters.placement import Weights
 from lightning_pp.parameters.shares import gradient_type
 from lightning_pp.utilities.outermost_calls import outermost_calls
@@ -130,9 +131,16 @@ class Lockstep:
         if self.is_running:
             read_everywhere(self._places, items)
 
-    def note_batch(self, batch: Any) -> None:
-        if self._weights.is_spread:
-            self._operators.tell_apart(batch)
+    @contextlib.contextmanager
+    def following(self, batch: Any) -> Iterator[None]:
+        """Enter this around a step. It raises at the end if the stages have used different parts of the batch."""
+        sources = self._operators.sources = Sources(self._link, batch) if self._weights.is_spread else None
+        try:
+            yield
+        finally:
+            self._operators.sources = None
+        if sources:
+            sources.require_agreement()
 
     def barrier(self) -> None:
         """Wait for the other stages before a collective over the replicas, so that all enter it or none does."""

@@ -65,7 +65,7 @@ class Shortcut:
         if (known := self._known.get(key)) is None:
             return key, None
         size, shape, strides, template = known
-        self._link.trail = hash(tuple(numbers))
+        self._link.trail = hash((traits.number, *numbers))
         if stage == self._stage:
             result = traits.run(*args)
             storage = result.untyped_storage()

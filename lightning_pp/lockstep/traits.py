@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_pp._compat import torch_internals
+from lightning_pp.utilities.labels import checksum
 
 _aten = torch.ops.aten
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
@@ -33,6 +34,8 @@ class Traits:
     is_regular: bool = False  # whether the shapes of its inputs settle those of its result
     is_view: bool = False  # always returns a view, never a copy
     is_pure: bool = False  # regular, and with no effect besides its result
+    number: int = 0  # the same in every process
+    pointwise: str = ""  # its name, if it changes each element by itself
 
 
 KNOWN: dict[int, Traits] = {}  # by id, since an operator's hash is computed in Python
@@ -45,6 +48,7 @@ def learn(op: Any) -> Traits:
 
 def _traits_of(op: Any) -> Traits:
     tags, name, traits = set(op.tags), op.overloadpacket.__name__, Traits(op, torch_internals.beneath_python(op))
+    traits.number, traits.pointwise = checksum(name), name if torch.Tag.pointwise in tags and name != "clone" else ""
     if op.namespace in ("c10d", "_c10d_functional") or name in ("resize_", "resize_as_"):
         traits.kind = Kind.EVERYWHERE
     elif op is _aten.lift_fresh.default:

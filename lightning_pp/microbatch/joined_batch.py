@@ -7,7 +7,6 @@ the step runs on the whole batch and tests the forecast. If it was wrong, the ba
 The test's result is read only when the batch ends, so that the host need not wait for the device.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +14,13 @@ import torch
 from torch import Tensor
 
 from lightning_pp.microbatch import doubts
-from lightning_pp.microbatch.assembly import Assembly, Leaf, Pool, Total
+from lightning_pp.microbatch.ancestry import under_own_keys
+from lightning_pp.microbatch.assembly import Assembly, Leaf, Pool
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.whole_pass import WholePass
 from lightning_pp.replay.joins import Joins, Share, Timing
 from lightning_pp.replay.reductions import Count, may_count, zero_if_empty
-from lightning_pp.replay.tape import CallKey, ValueKey
-from lightning_pp.utilities.labels import Label
+from lightning_pp.replay.tape import ValueKey
 
 _TOLERANCE = 1e-5  # a correct forecast differs only by the rounding of a few scalar operations
 
@@ -157,10 +156,11 @@ class JoinedBatch:
         assert self._objective is not None
         own, weight = sum(self._samples), 1.0
         if self._gather is not None:
-            origins = whole.whole_pass.origins
+            assert whole.whole_pass.ancestry is not None
+            origins = whole.whole_pass.ancestry.origins
             others = self._gather((own, assembly.totals, origins))
             weight = (own + sum(samples for samples, _, _ in others)) / own
-            matched = [_under_own_keys(totals, theirs, origins) for _, totals, theirs in others]
+            matched = [under_own_keys(totals, theirs, origins) for _, totals, theirs in others]
             pool = Pool(matched, 1 / weight if self._joins.pooling == "shares" else 1.0)
             assembly = assembly.pooled(pool)
             whole = self._run_whole(assembly, False)
@@ -196,14 +196,6 @@ def proportion(forecast: Mapping[Leaf, Tensor | None], actual: Mapping[Leaf, Ten
     factor = (torch.vdot(expected, found) / torch.vdot(expected, expected)).real
     fits = factor.isfinite() & torch.isclose(expected * factor, found, rtol=_TOLERANCE, atol=0).all()
     return torch.where(is_right, 1.0, torch.where(fits, factor, 0.0))
-
-
-def _under_own_keys(
-    totals: Mapping[CallKey, Total], origins: Mapping[CallKey, Label], own: Mapping[CallKey, Label]
-) -> dict[CallKey, Total]:
-    """Match another replica's totals by how they are computed, since its loop over a set may take another order."""
-    counts, keys = Counter(origins.values()), {origin: key for key, origin in origins.items()}
-    return {**totals, **{key: totals[keys[origin]] for key, origin in own.items() if counts[origin] == 1}}
 
 
 def _take_roots(share: Share) -> dict[ValueKey, tuple[Tensor, Count]]:

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pp._compat.torch_internals import CompilerSwitch, call_without, tree_map_only
+from lightning_pp.microbatch.ancestry import Ancestry
 from lightning_pp.microbatch.assembly import Assembly
 from lightning_pp.microbatch.doubts import FEEDS, Doubt
 from lightning_pp.placeholders.tensors import PlaceholderTensor, Spec, local_device
@@ -29,7 +30,6 @@ from lightning_pp.replay.plan import Route
 from lightning_pp.replay.tape import CallKey, CallKeys, ValueKey
 from lightning_pp.state.guards import Filled
 from lightning_pp.utilities import torch_functions
-from lightning_pp.utilities.labels import Label, Labels
 from lightning_pp.utilities.trees import reachable_tensors, tensors_in
 
 
@@ -41,17 +41,15 @@ class WholePass(TorchFunctionMode, Handler):
         modules: Mapping[str, nn.Module],
         seeding: Seeding,
         on_call: Callable[[CallKey], None] = lambda key: None,
-        labels: Labels | None = None,
+        ancestry: Ancestry | None = None,
     ) -> None:
-        """With `labels`, find out how each total is computed."""
         super().__init__()
         assert route.joins is not None
         self.share = Share()
         self.path_before_tail: set[tuple[Any, str]] = set()
         self.feeds: set[Hashable] = set()  # where a value that mixes samples went into a per-sample call
         self.outside: dict[int, Tensor] = {}  # by id: tensors other than joins that need a gradient from the tail
-        self.origins: dict[CallKey, Label] = {}  # of the totals
-        self._labels = labels
+        self.ancestry = ancestry
         self._joins, self._opened, self._assembly = route.joins, route.layers.opened, assembly
         self._modules, self._seeding, self._on_call = modules, seeding, on_call
         self._keys = CallKeys()
@@ -62,8 +60,6 @@ class WholePass(TorchFunctionMode, Handler):
         self._doubt: Doubt | None = None
 
     def run(self, step: Callable[[Any], Any], batch: Any, changed_tensors: Callable[[], list[Tensor]]) -> Any:
-        if self._labels:
-            self._labels.note_batch(batch)
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled()), CompilerSwitch().off(), self:
                 output = step(batch)
@@ -136,9 +132,8 @@ class WholePass(TorchFunctionMode, Handler):
             else:
                 result = self._repeat(key, function, run, inputs, args, kwargs)
         self.share.note(key, function, args, kwargs, result)
-        origin = self._labels and self._labels.trace(site, function, args, kwargs, result)
-        if origin and key in self._assembly.totals:
-            self.origins[key] = origin
+        if self.ancestry:
+            self.ancestry.note(key, function, args, kwargs, result, key in self._assembly.totals)
         if key in joins.mixing:  # its arguments may differ from the micro-batches'
             del self.share.numbers[key]
         self._path += [key[:2]] * bool(tensors_in(*args, kwargs))

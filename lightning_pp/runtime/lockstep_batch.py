@@ -64,13 +64,12 @@ class LockstepBatch:
 
     def _step(self, index: int) -> Any:
         task, rng = self._task, self._stage.rng
-        if not task.takes_iterator:
-            self._stage.lockstep.note_batch(self._work.data(index))
         is_seeded = task.is_seeded or len(self._work.micro_batches) > 1
         with rng.preserved() if is_seeded else contextlib.nullcontext():
             if is_seeded:
                 rng.seed(task.seed(index))
             with (
+                self._stage.lockstep.following(None if task.takes_iterator else self._work.data(index)),
                 self._stage.interceptor.handled_by(Handler(), self.notes.setdefault((index, 0), [])),
                 torch.set_grad_enabled(torch.is_grad_enabled()),
             ):

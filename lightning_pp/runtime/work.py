@@ -10,6 +10,7 @@ import torch
 from lightning_pp._compat.old_python import add_note
 from lightning_pp.distributed.failures import Failure
 from lightning_pp.distributed.ranks import Ranks
+from lightning_pp.microbatch.ancestry import Ancestry
 from lightning_pp.microbatch.assembly import Assembly
 from lightning_pp.microbatch.doubts import Doubt
 from lightning_pp.microbatch.joined_batch import Gather, JoinedBatch, WholeRun
@@ -27,7 +28,6 @@ from lightning_pp.runtime.task import Mode, Task
 from lightning_pp.runtime.timeline import Stopwatch
 from lightning_pp.state.history import History
 from lightning_pp.state.views import ModuleState
-from lightning_pp.utilities.labels import Labels
 from lightning_pp.utilities.rng_state import derive_seed
 from lightning_pp.utilities.trees import fresh_copy
 
@@ -108,13 +108,13 @@ class BatchWork:
         def run_whole(assembly: Assembly, is_final: bool) -> WholeRun:
             counts, notes = is_final and not joins.only_logs, list[Any]()
             seeding = Seeding(rng, route.batch_draws, seed, task.batch_seed)
-            labels = Labels(state.name_of) if gather and joins.pooling else None
-            whole_pass = WholePass(route, assembly, state.modules, seeding, labels=labels)
-            view = WHOLE if is_final else WHOLE - 1
+            data, view = fresh_copy(batch), WHOLE if is_final else WHOLE - 1
+            ancestry = Ancestry(data, state.name_of) if gather and joins.pooling else None
+            whole_pass = WholePass(route, assembly, state.modules, seeding, ancestry=ancestry)
             state.restart(view, like=len(route.segments) - 1, within=joins.split_metrics)
             with state.view(view), stage.interceptor.handled_by(whole_pass, notes), rng.forked(own_seed):
                 step = functools.partial(task.step, mode=self.mode, muted=not counts)
-                return WholeRun(whole_pass.run(step, fresh_copy(batch), state.changed_tensors), notes, whole_pass)
+                return WholeRun(whole_pass.run(step, data, state.changed_tensors), notes, whole_pass)
 
         objective = task.objective if task.training and not joins.only_logs else None
         self.joined = JoinedBatch(joins, [each.samples for each in self.micro_batches], run_whole, objective, gather)

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_pp._compat.patching import patched
-from lightning_pp._compat.sorted_sets import sorting_sets
+from lightning_pp._compat.sorted_sets import sets_sorted
 from lightning_pp.options.validation import Options
 from lightning_pp.runtime.stage import Stage
 from lightning_pp.trainer import pruning
@@ -50,7 +50,7 @@ class Run:
             stack.enter_context(weights_fetched_for_hooks(trainer, stage, self._counting, self._supervisor.settle))
             stack.enter_context(synced_over_replicas(trainer, self.collectives.gather_metric_state))
             stack.callback(stage.interceptor.leftovers.take_back)
-            stack.enter_context(patched(sorting_sets(stage.root)))
+            stack.enter_context(sets_sorted(stage.root))
             if fitting:
                 digests = Digests(trainer, stage, digest == "all") if digest else None
                 loop = PipelineLoop(trainer, stage, self._window, digests)

@@ -4,16 +4,20 @@ A call's key says only where it comes from and how often that line has come up. 
 differently in each process, so in a loop over one, the same key stands for different calls. Their arguments show that.
 """
 
+import enum
 import functools
+import types
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_pp.utilities import torch_functions
-from lightning_pp.utilities.trees import reachable_tensors, tensors_by_path, tensors_in
+from lightning_pp.utilities.trees import tensors_by_path, tensors_in
 
 Label = Hashable  # None stands for a tensor of which nothing is known, and agrees with any label
 
@@ -39,33 +43,29 @@ class Labels:
                 found.append(self._name_of(argument) or self._derived(argument))
             elif kind is str:
                 found.append("cuda" if argument.startswith("cuda") else argument)  # each stage has its own device
-            elif kind is int or (kind is float and argument == argument):  # NaN differs from itself
+            elif kind is int or kind is bool or (kind is float and argument == argument):  # NaN differs from itself
                 found.append(argument)
             elif kind is slice:
                 found += self.of((argument.start, argument.stop, argument.step))
             elif isinstance(argument, (tuple, list, dict)):
                 found += self.of(argument.values() if isinstance(argument, dict) else argument)
+            elif kind is types.FunctionType or kind is types.BuiltinFunctionType:
+                found.append(argument.__name__)
+            elif isinstance(argument, (enum.Enum, torch.dtype, np.generic)):
+                found.append(argument.name if isinstance(argument, enum.Enum) else str(argument))
         return found
 
     def derive(self, site: str, function: Any, given: list[Label], result: Any, inputs: list[Tensor]) -> None:
         """Label the tensors that a call has made or changed, from its site and the labels that it was `given`."""
-        # A device may be given as a number, which differs between the stages.
-        given = given[: len(inputs[:1])] if function in torch_functions.MOVES else given
+        if function in torch_functions.MOVES:  # whether it copies, and to which device, may differ between the stages
+            self._by_id.update({id(t): (weakref.ref(t), self._derived(inputs[0])) for t in tensors_in(result)})
+            return
         parts = (site, getattr(function, "__name__", ""), *given)
         origin = None if None in given else hash(tuple(map(_number, parts)))
         writes = torch_functions.writes_first_argument(function)
         for position, tensor in enumerate(inputs[:1] if writes else tensors_in(result)):
             if writes or not any(tensor is other for other in inputs):
                 self._by_id[id(tensor)] = weakref.ref(tensor), origin and hash((origin, position))
-
-    def trace(self, site: str, function: Any, args: Any, kwargs: Any, result: Any) -> Label:
-        """Like `derive`, but the label is also the same for another batch of other sizes. Return it."""
-        picks = function in torch_functions.COMPARING or function in torch_functions.INDEXING
-        inputs, given = tensors_in(*args, kwargs), self.of_call(args, kwargs)
-        # Other whole numbers are likely to be sizes.
-        given = [label or "" for label in (given if picks else [*self.of(inputs), *filter(_is_no_int, given)])]
-        self.derive(site, function, given, reachable_tensors(result), inputs)
-        return self._derived(result) if isinstance(result, Tensor) else None
 
     def _derived(self, tensor: Tensor) -> int | None:
         reference, label = self._by_id.get(id(tensor), (None, None))
@@ -75,10 +75,6 @@ class Labels:
 def agree(first: Iterable[Label], second: Iterable[Label]) -> bool:
     """Labels of unlike types are not compared: one pass may find in a cache what another has to compute."""
     return all(own == other or type(own) is not type(other) for own, other in zip(first, second, strict=False))
-
-
-def _is_no_int(label: Label) -> bool:
-    return type(label) is not int
 
 
 def _number(label: Label) -> Any:

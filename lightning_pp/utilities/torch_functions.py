@@ -42,7 +42,7 @@ BOOKKEEPING = (
 )
 ALIASES, COPIES = _getters("data") | _methods("detach"), _methods("clone")
 CASTS = frozenset({Tensor.to, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16})
-MOVES = _methods("to cuda")
+MOVES = _methods("to cpu cuda contiguous")
 LOOKALIKES = _methods("empty_like zeros_like ones_like full_like")
 DRAWS = _methods("normal_ uniform_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_")
 HOOKS = frozenset({Tensor.register_hook, Tensor.register_post_accumulate_grad_hook})

@@ -1,8 +1,8 @@
 """Steps that loop over a set of strings, on ranks that have different hash seeds, as those of a real launch do."""
 
+import enum
 import functools
 import os
-import pickle
 
 import lightning as L
 import pytest
@@ -14,7 +14,7 @@ from torch import nn
 from hash_seeds import call_in, other_interpreter
 from launching import launch
 from lightning_pp import AlignedDataModule
-from lightning_pp._compat.sorted_sets import SortedSet, sorting_sets
+from lightning_pp._compat.sorted_sets import set_in_order, sets_sorted
 from lightning_pp.errors import PipelineError
 from training import WIDTH, make_trainer, one_process, seeded
 from whole_steps import Net, assert_as_stock, error_of, micro_batches_of, padded, run
@@ -22,6 +22,7 @@ from whole_steps import Net, assert_as_stock, error_of, micro_batches_of, padded
 NAMES = {"left", "right"}
 LAYER_TYPES = ["sliding_attention", "full_attention"]
 FACTORS = {"left": 1.0, "right": -3.0}
+Side = enum.Enum("Side", list(FACTORS))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def on_two_ranks(address, work, *args):
 
 class Named(nn.Linear):
     def forward(self, x, name):
-        return super().forward(x) * FACTORS[name]
+        return super().forward(x) * FACTORS[getattr(name, "name", name)]
 
 
 class TwoSided(Net):
@@ -65,6 +66,16 @@ def loss_of(net, batch, sides):
 
 def by_a_string(net, batch):
     return loss_of(net, batch, {name: net.named(batch["x"], name) for name in NAMES})
+
+
+def by_an_enum(net, batch):
+    return loss_of(net, batch, {name: net.named(batch["x"], Side[name]) for name in NAMES})
+
+
+def by_a_function(net, batch):
+    functions = {"left": torch.sin, "right": torch.cos}
+    turns = {name: (net(functions[name](batch["x"])), batch["y"] * (name == "left")) for name in NAMES}
+    return sum(F.cross_entropy(logits.transpose(1, 2), labels) for logits, labels in turns.values())
 
 
 def by_an_entry(net, batch):
@@ -108,7 +119,7 @@ def outcome(folder, step):
 @pytest.mark.parametrize(
     "step",
     [
-        *(by_a_string, by_an_entry, by_a_number_on_the_batch, by_a_parameter),
+        *(by_a_string, by_an_enum, by_a_function, by_an_entry, by_a_number_on_the_batch, by_a_parameter),
         *(by_an_attribute, by_an_activation, by_a_slice, with_its_own_labels),
     ],
 )
@@ -126,17 +137,24 @@ def two_denominators(net, batch):
     return means["left"] + 0.1 * means["right"]
 
 
-def pooled(folder):
+def two_ignored_labels(net, batch):
+    logits, ignored = net(batch["x"]).transpose(1, 2), {"left": 0, "right": 1}
+    means = {name: F.cross_entropy(logits, batch["y"], ignore_index=ignored[name]) for name in NAMES}
+    return means["left"] + 0.1 * means["right"]
+
+
+def pooled(folder, step):
     rows = [{name: value[row] for name, value in batch.items()} for batch in padded(3, samples=8) for row in range(8)]
     data = AlignedDataModule(rows, global_batch_size=8, micro_batch_size=2, shuffle=False)
-    net = seeded(lambda: Net(two_denominators))
+    net = seeded(lambda: Net(step))
     make_trainer(2, folder, {"stages": 1}, limit_val_batches=0).fit(net, datamodule=data)
     return net.state_dict()
 
 
-def test_replicas_that_take_other_orders_pool_the_same_totals(address):
-    expected = one_process(lambda: Net(two_denominators), padded(3, samples=8), 1).weights
-    torch.testing.assert_close(on_two_ranks(address, pooled)[0], expected)
+@pytest.mark.parametrize("step", [two_denominators, two_ignored_labels])
+def test_replicas_that_take_other_orders_pool_the_same_totals(address, step):
+    expected = one_process(lambda: Net(step), padded(3, samples=8), 1).weights
+    torch.testing.assert_close(on_two_ranks(address, pooled, step)[0], expected)
 
 
 class Gemma(L.LightningModule):
@@ -158,9 +176,7 @@ class Gemma(L.LightningModule):
 
 def train_gemma(folder, flags):
     batches = list(torch.randint(3, 64, (3, 8, 12), generator=torch.Generator().manual_seed(0)))
-    result = run(folder, Gemma, batches, **flags)._replace(module=None)
-    assert "set" not in vars(transformers.models.gemma3.modeling_gemma3)
-    return result
+    return run(folder, Gemma, batches, **flags)._replace(module=None)
 
 
 def test_a_model_that_loops_over_its_layer_types_keeps_the_overlap(address, tmp_path):
@@ -169,14 +185,50 @@ def test_a_model_that_loops_over_its_layer_types_keeps_the_overlap(address, tmp_
     assert micro_batches_of(ours) == [8] * 3
 
 
-def test_only_a_file_with_such_a_loop_has_its_sets_sorted():
-    assert "transformers.models.gemma3.modeling_gemma3" in [file.__name__ for file, _, _ in sorting_sets(Gemma())]
-    assert sorting_sets(TwoSided(by_a_string)) == []
+def test_lockstep_is_not_alarmed_by_a_batch_whose_memory_differs_between_the_stages():
+    """Only the last stage has the loader's own tensors: here a slice with gaps, and rows of the module's table."""
+
+    def step(net, batch):
+        logits = net(batch["x"] - net.table.mean(0))
+        return F.cross_entropy(logits.flatten(0, 1), batch["y"].reshape(-1))
+
+    def work(folder):
+        def trained(**options):
+            net = seeded(lambda: Net(step))
+            net.table = torch.cat([batch["x"] for batch in padded()])
+            pairs = zip(net.table.chunk(3), padded(), strict=True)
+            batches = [{"x": x, "y": F.pad(batch["y"], (1, 0))[:, 1:]} for x, batch in pairs]
+            return run(folder, lambda: net, batches, **options)
+
+        assert_as_stock(trained(ranks=2, micro_batches=1), trained(strategy="auto"))
+
+    launch(2, work)
 
 
-def test_a_sorted_set_stands_in_for_the_built_in_one():
-    names = SortedSet("stage")
-    assert list(names) == ["a", "e", "g", "s", "t"]
-    assert isinstance({1}, SortedSet)
-    assert type(pickle.loads(pickle.dumps(names))) is set
-    assert SortedSet([1, "a"]) == {"a", 1} == set(iter(SortedSet([1, "a"])))
+class Looping(nn.Module):
+    def forward(self, x, names):
+        for name in set(names):
+            x = x * 2 + len(name)
+        return x
+
+    @staticmethod
+    def letters(word):
+        return [letter for letter in set(word.lower())]  # noqa: C416
+
+    def needs_a_real_set(self, items):
+        return [item for item in set(items) - {1}], type(items) is set  # noqa: C416
+
+
+def test_only_plain_loops_are_sorted_and_only_during_the_run():
+    module, codes = Looping(), [Looping.forward.__code__, Looping.needs_a_real_set.__code__]
+    with sets_sorted(module):
+        assert module.letters("PipelineStages") == list("aegilnpst")
+        assert module.needs_a_real_set({1, 2}) == ([2], True)
+        compiled = torch.compile(module, backend="eager", fullgraph=True)
+        assert compiled(torch.zeros(()), ("ccc", "a", "bb", "a")) == ((0 * 2 + 1) * 2 + 2) * 2 + 3
+    assert [Looping.forward.__code__, Looping.needs_a_real_set.__code__] == codes
+    assert not [name for name in globals() if name.startswith("_lightning_pp")]
+
+
+def test_a_set_of_numbers_keeps_pythons_order():
+    assert list(set_in_order([8, 1, 16])) == list({8, 1, 16})
