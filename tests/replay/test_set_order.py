@@ -14,7 +14,7 @@ from torch import nn
 from hash_seeds import call_in, other_interpreter
 from launching import launch
 from lightning_pp import AlignedDataModule
-from lightning_pp._compat.sorted_sets import set_in_order, sets_sorted
+from lightning_pp._compat.sorted_sets import sets_sorted
 from lightning_pp.errors import PipelineError
 from training import WIDTH, make_trainer, one_process, seeded
 from whole_steps import Net, assert_as_stock, error_of, micro_batches_of, padded, run
@@ -206,6 +206,13 @@ def test_lockstep_is_not_alarmed_by_a_batch_whose_memory_differs_between_the_sta
 
 
 class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kinds = set("PipelineStages".lower())
+
+    def own_kinds(self):
+        return [kind for kind in self.kinds]  # noqa: C416
+
     def forward(self, x, names):
         for name in set(names):
             x = x * 2 + len(name)
@@ -222,13 +229,13 @@ class Looping(nn.Module):
 def test_only_plain_loops_are_sorted_and_only_during_the_run():
     module, codes = Looping(), [Looping.forward.__code__, Looping.needs_a_real_set.__code__]
     with sets_sorted(module):
-        assert module.letters("PipelineStages") == list("aegilnpst")
+        assert module.letters("PipelineStages") == list("aegilnpst") == module.own_kinds()
+        module.kinds.add("b")
+        assert module.own_kinds()[:3] == ["a", "b", "e"]
+        module.kinds = {8, 1, 16}
+        assert module.own_kinds() == list(module.kinds)  # numbers have one order in all processes
         assert module.needs_a_real_set({1, 2}) == ([2], True)
         compiled = torch.compile(module, backend="eager", fullgraph=True)
         assert compiled(torch.zeros(()), ("ccc", "a", "bb", "a")) == ((0 * 2 + 1) * 2 + 2) * 2 + 3
     assert [Looping.forward.__code__, Looping.needs_a_real_set.__code__] == codes
-    assert not [name for name in globals() if name.startswith("_lightning_pp")]
-
-
-def test_a_set_of_numbers_keeps_pythons_order():
-    assert list(set_in_order([8, 1, 16])) == list({8, 1, 16})
+    assert not [name for name in (*globals(), *vars(Looping)) if name.startswith("_lightning_pp")]
